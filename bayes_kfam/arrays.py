@@ -1,0 +1,34 @@
+"""Type names, and the few operations that NumPy and PyTensor spell differently."""
+
+from typing import Any
+
+import numpy as np
+
+type Array = np.ndarray[Any, Any]
+type Tensor = Any  # a NumPy array or a PyTensor variable
+type Namespace = Any  # numpy or pytensor.tensor
+type Seed = int | np.random.Generator | np.random.SeedSequence | None
+
+
+def logsumexp(a: Tensor, xp: Namespace = np) -> Tensor:
+    """log Σ exp over the last axis. SciPy's costs too much per call for a sampler's inner loop."""
+    if xp is not np:
+        return xp.logsumexp(a, axis=-1)
+    top = a.max(axis=-1)
+    return top + np.log(np.exp(a - top[..., None]).sum(axis=-1))
+
+
+def softmax(a: Array) -> Array:
+    unnormalised = np.exp(a - a.max(axis=-1, keepdims=True))
+    return unnormalised / unnormalised.sum(axis=-1, keepdims=True)
+
+
+def draw_index(probabilities: Array, rng: np.random.Generator) -> Array:
+    """One index from each distribution on the last axis."""
+    below = probabilities.cumsum(axis=-1)[..., :-1]
+    return (below < rng.random((*probabilities.shape[:-1], 1))).sum(axis=-1)
+
+
+def spread_indices(length: int, most: int) -> Array:
+    """At most `most` evenly spaced indices: a subsample that needs no seed."""
+    return np.linspace(0, length - 1, min(length, most)).round().astype(int)

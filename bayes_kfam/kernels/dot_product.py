@@ -1,0 +1,60 @@
+"""Kernels that depend only on x · x′."""
+
+import math
+
+from bayes_kfam.arrays import Array, Namespace, Tensor
+from bayes_kfam.inputs import check_count
+from bayes_kfam.kernels.base import ColumnChoice, Inputs, Kernel
+from bayes_kfam.priors import Hyper, LogNormal, check_hyper
+
+
+class Linear(Kernel):
+    """x · x′. With it, each family is the generalised linear model with a ridge penalty.
+
+    Parameters
+    ----------
+    columns : names or positions, optional
+        The columns that the kernel sees.
+    """
+
+    def __init__(self, *, columns: ColumnChoice = None) -> None:
+        self.columns = columns
+
+    def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
+        return x @ z.T
+
+    def _diagonal(self, x: Array) -> Array:
+        return (self._active(x) ** 2).sum(axis=1)
+
+
+class Polynomial(Kernel):
+    """(x · x′ + offset) ** degree.
+
+    Parameters
+    ----------
+    degree : int
+    offset : float, PreliZ distribution or None
+        At least zero. None gives it a prior scaled to the mean of x · x.
+    columns : names or positions, optional
+        The columns that the kernel sees.
+    """
+
+    def __init__(
+        self, degree: int = 3, *, offset: Hyper = 1.0, columns: ColumnChoice = None
+    ) -> None:
+        check_hyper(offset, "offset", zero=True)
+        self.degree = check_count(degree, "degree")
+        self.offset = offset
+        self.columns = columns
+
+    def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
+        return (x @ z.T + self.offset) ** self.degree
+
+    def _diagonal(self, x: Array) -> Array:
+        return ((self._active(x) ** 2).sum(axis=1) + self.offset) ** self.degree
+
+    def _defaults(self, inputs: Inputs) -> dict[str, Hyper]:
+        if self.offset is not None:
+            return {}
+        typical = (self._active(inputs.x) ** 2).sum(axis=1).mean() or 1.0
+        return {"offset": LogNormal(math.log(typical), 1.0)}

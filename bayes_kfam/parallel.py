@@ -1,0 +1,57 @@
+"""Independent tasks through joblib, and progress bars for long work."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import Any
+
+from threadpoolctl import ThreadpoolController
+from tqdm import tqdm
+
+
+def progress(items: Iterable[Any] | None, label: str, show: bool = True, **options: Any) -> tqdm:
+    """A bar that appears only once the work has taken a few seconds."""
+    # tqdm's own switch, which an explicit `disable` would otherwise override.
+    hidden = not show or bool(os.environ.get("TQDM_DISABLE"))
+    return tqdm(items, desc=label, disable=hidden, delay=3, leave=False, **options)
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    import scipy.linalg  # noqa: F401  (its BLAS must be loaded to be found)
+
+    return ThreadpoolController()
+
+
+def blas_threads(limit: int | None) -> Any:
+    """A context that caps the BLAS threads; None leaves them alone."""
+    return _thread_pools().limit(limits=limit, user_api="blas")
+
+
+def _run_numbered[T, R](function: Callable[[T], R], number: int, task: T) -> tuple[int, R]:
+    with blas_threads(1):
+        return number, function(task)
+
+
+def run_tasks[T, R](
+    function: Callable[[T], R],
+    tasks: Sequence[T],
+    *,
+    n_jobs: int | None = None,
+    label: str = "Working",
+    progressbar: bool = True,
+) -> list[R]:
+    """`function` on each task, in order, on the active joblib backend.
+
+    Every task gets one BLAS thread, even when there is one worker: that avoids oversubscription,
+    and keeps rounding, and so the results, the same for any number of workers.
+    """
+    from joblib import Parallel, delayed
+
+    # Held here too, since threads of one process share the limit and would undo each other's.
+    with blas_threads(1):
+        results = Parallel(n_jobs=n_jobs, return_as="generator_unordered")(
+            delayed(_run_numbered)(function, number, task) for number, task in enumerate(tasks)
+        )
+        finished = dict(progress(results, label, progressbar, total=len(tasks)))
+    return [finished[number] for number in range(len(tasks))]
