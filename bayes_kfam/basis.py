@@ -19,7 +19,12 @@ _BLOCK_VALUES = 200_000  # kernel values computed at a time, so that they stay i
 
 def jittered(gram: Tensor, rank: int) -> Tensor:
     """Raise the diagonal just above rounding, for pivots that a long length scale makes alike."""
-    return gram * (1 + 1e-13 * rank * np.eye(rank)) + 1e-300 * np.eye(rank)
+    if not isinstance(gram, np.ndarray):
+        return gram * (1 + 1e-13 * rank * np.eye(rank)) + 1e-300 * np.eye(rank)
+    gram = np.ascontiguousarray(gram, dtype=float)
+    diagonal = gram.reshape(-1)[:: rank + 1]  # a view: no more square matrices in the inner loop
+    diagonal += 1e-13 * rank * diagonal + 1e-300
+    return gram
 
 
 def _not_positive_definite(kernel: Kernel) -> np.linalg.LinAlgError:
@@ -28,9 +33,9 @@ def _not_positive_definite(kernel: Kernel) -> np.linalg.LinAlgError:
     )
 
 
-def _solve_from_right(factor: Array, gram: Array) -> Array:
-    """gram L⁻ᵀ, overwriting `gram`."""
-    return blas.dtrsm(1.0, factor, gram.T, lower=1, overwrite_b=1).T
+def _solve_from_right(factor: Array, gram: Array, scale: float = 1.0) -> Array:
+    """scale · gram L⁻ᵀ, overwriting `gram`."""
+    return blas.dtrsm(scale, factor, gram.T, lower=1, overwrite_b=1).T
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,13 +53,13 @@ class Basis:
             raise _not_positive_definite(self.kernel)
         return factor
 
-    def features(self, x: Array, out: Array | None = None) -> Array:
-        """φ(x), with shape (rows, rank)."""
+    def features(self, x: Array, scale: float = 1.0, out: Array | None = None) -> Array:
+        """scale · φ(x), with shape (rows, rank)."""
         out = np.empty((len(x), len(self.pivots))) if out is None else out
         step = max(_BLOCK_VALUES // len(self.pivots), 1024)
         for start in range(0, len(x), step):
             gram = self.kernel._gram(x[start : start + step], self.pivots)
-            out[start : start + step] = _solve_from_right(self.factor, gram)
+            out[start : start + step] = _solve_from_right(self.factor, gram, scale)
         return out
 
     def symbolic_features(self, x: Array, pt: Namespace) -> Tensor:

@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 from scipy import sparse
 
-from bayes_kfam.arrays import Array
+from bayes_kfam.arrays import Array, Seed
 from bayes_kfam.checks import warn
 from bayes_kfam.storage import stored
 
@@ -194,6 +194,19 @@ def check_fraction(value: Any, name: str) -> float:
     return float(value)
 
 
+def read_seed(random_seed: Seed) -> int:
+    """An integer that reproduces the run, even if none was given."""
+    if isinstance(random_seed, Integral):
+        return check_count(random_seed, "random_seed", 0)
+    if isinstance(random_seed, np.random.RandomState):
+        return int(random_seed.randint(2**31))
+    if not isinstance(random_seed, np.random.Generator | np.random.SeedSequence | None):
+        raise ValueError(
+            f"random_seed must be an integer, a Generator or None, not {random_seed!r}."
+        )
+    return int(np.random.default_rng(random_seed).integers(2**31))
+
+
 def is_constant(values: Array) -> Array:
     """For each column, whether it varies by no more than rounding."""
     return np.ptp(values, axis=0) <= 4 * np.finfo(float).eps * np.abs(values).max(axis=0)
@@ -227,6 +240,12 @@ class Columns:
             centre = np.where(np.array(table.kinds) == "number", 0.0, values.min(axis=0))
             scale = np.ones(len(centre))
         return cls(table.names, table.named, table.kinds, centre, scale, constant)
+
+    @classmethod
+    def unscaled(cls, table: Table) -> "Columns":
+        """For matching other tables to this one, and nothing more."""
+        zeros = np.zeros(len(table.names))
+        return cls(table.names, table.named, table.kinds, zeros, zeros + 1, zeros > 0)
 
     def match(self, table: Table, name: str = "X") -> Array:
         """The table's values in the training order: by name where both sides have names."""

@@ -6,6 +6,7 @@ PreliZ's interface that the package uses, so the rest of the code treats both ki
 
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -121,7 +122,21 @@ def check_hyper(value: Hyper, name: str, *, many: bool = False, zero: bool = Fal
         )
 
 
-@stored("hyperparameter")
+def check_number(value: Any, name: str) -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < np.inf:
+        raise ValueError(f"{name} must be a positive number, not {value!r}.")
+    return float(value)
+
+
+def rescaled(default: Hyper, factor: float) -> Hyper:
+    """One of the package's own defaults, for a quantity `factor` times as large."""
+    if isinstance(default, LogNormal):
+        return LogNormal(default.mu + np.log(factor), default.sigma, default.lower * factor)
+    if isinstance(default, LogUniform):
+        return LogUniform(default.lower * factor, default.upper * factor)
+    return default * factor
+
+
 @dataclass(frozen=True, eq=False)
 class Hyperparameter:
     """A free hyperparameter: a scalar, or a vector with one entry for each of `labels`.

@@ -80,9 +80,7 @@ class Kernel(StoredByName, ABC):
     def __call__(self, X: Any, Z: Any = None) -> Array:
         """The matrix of k between the rows of `X` and `Z` (by default `X`), with no scaling."""
         table = read_table(X)
-        width = len(table.names)
-        units = np.zeros(width), np.ones(width), np.zeros(width, dtype=bool)
-        columns = Columns(table.names, table.named, table.kinds, *units)
+        columns = Columns.unscaled(table)
         kernel = self._resolve(Inputs(table.values, table.names, columns.scale))
         free = [name for _, name, _ in kernel._free()]
         if free:
@@ -130,7 +128,7 @@ class Kernel(StoredByName, ABC):
         """A copy with its columns as positions and its defaults filled in."""
         leaves = []
         for leaf in self._leaves():
-            located = with_attributes(leaf, columns=_positions(leaf.columns, inputs.names))
+            located = with_attributes(leaf, columns=column_positions(leaf.columns, inputs.names))
             leaves.append(with_attributes(located, **located._defaults(inputs)))
         return self._rebuild(iter(leaves))
 
@@ -156,7 +154,7 @@ class Kernel(StoredByName, ABC):
         return self._rebuild(iter(leaves))
 
 
-def _positions(columns: ColumnChoice, names: tuple[str, ...]) -> list[int] | None:
+def column_positions(columns: ColumnChoice, names: tuple[str, ...]) -> list[int] | None:
     if columns is None:
         return None
     chosen: list[Any] = [columns] if isinstance(columns, str | Integral) else list(columns)  # type: ignore[arg-type]
@@ -174,26 +172,26 @@ def _positions(columns: ColumnChoice, names: tuple[str, ...]) -> list[int] | Non
 
 
 class Constant(Kernel):
-    """k = value. As a factor, it gives one term of a sum its own variance.
+    """k = variance. As a factor, it gives one term of a sum its own variance.
 
     Parameters
     ----------
-    value : float, PreliZ distribution or None
+    variance : float, PreliZ distribution or None
         Left out, it has a log-normal prior with median 1.
     """
 
-    def __init__(self, value: Hyper = None) -> None:
-        check_hyper(value, "value")
-        self.value = value
+    def __init__(self, variance: Hyper = None) -> None:
+        check_hyper(variance, "variance")
+        self.variance = variance
 
     def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
-        return self.value * np.ones((len(x), len(z)))
+        return self.variance * np.ones((len(x), len(z)))
 
     def _diagonal(self, x: Array) -> Array:
-        return np.full(len(x), float(self.value))
+        return np.full(len(x), float(self.variance))
 
     def _defaults(self, inputs: Inputs) -> dict[str, Any]:
-        return {"value": LogNormal(0.0, 2.0)} if self.value is None else {}
+        return {"variance": LogNormal(0.0, 2.0)} if self.variance is None else {}
 
 
 class Combination(Kernel):

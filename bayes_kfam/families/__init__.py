@@ -1,0 +1,27 @@
+"""The likelihoods. A model takes one by its name, or as an object with settings."""
+
+from bayes_kfam.families.bernoulli import Bernoulli
+from bayes_kfam.families.categorical import Categorical
+from bayes_kfam.families.conditional_density import ConditionalDensity
+from bayes_kfam.families.density import Density
+from bayes_kfam.families.exponential import ExponentialFamily
+from bayes_kfam.families.hinge import Hinge
+from bayes_kfam.families.natural_normal import NaturalNormal
+from bayes_kfam.families.normal import Normal
+from bayes_kfam.families.one_class import OneClass
+from bayes_kfam.families.point_process import PointProcess
+from bayes_kfam.families.poisson import Poisson
+
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "ConditionalDensity",
+    "Density",
+    "ExponentialFamily",
+    "Hinge",
+    "NaturalNormal",
+    "Normal",
+    "OneClass",
+    "PointProcess",
+    "Poisson",
+]

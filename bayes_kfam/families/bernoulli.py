@@ -1,0 +1,55 @@
+"""Two classes: kernel logistic regression."""
+
+from typing import Any
+
+import numpy as np
+
+from bayes_kfam.arrays import Array, Namespace, Tensor
+from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.families.exponential import ExponentialFamily
+from bayes_kfam.families.labels import LabelFamily
+from bayes_kfam.inputs import Table, quoted
+from bayes_kfam.priors import LogNormal
+
+
+class Bernoulli(LabelFamily, ExponentialFamily):
+    """p(y | x) ∝ exp(y θ(x)), with y = +1 for the later of two sorted classes and −1 for the other.
+
+    The joint kernel is k(x, x′) y y′, and the log odds are 2θ.
+    """
+
+    name = "bernoulli"
+
+    def learn_more(self, table: Table, y: Any, standardize: bool) -> dict[str, Any]:
+        learned = super().learn_more(table, y, standardize)
+        classes = learned["_classes"].tolist()
+        if len(classes) > 2:
+            raise ValueError(
+                f"The bernoulli family needs two classes, but y has {len(classes)}: "
+                f"{quoted(classes[:10])}. Use the categorical family."
+            )
+        return learned
+
+    def latents(self, data: Data) -> list[Latent]:
+        return [Latent(sigma=LogNormal(0.0, 1.0), intercept_sd=1.25)]
+
+    def statistic(self, y: Array) -> Array:
+        return 2.0 * y[:, None] - 1
+
+    def log_partition(self, theta: Tensor, xp: Namespace) -> Tensor:
+        if xp is not np:
+            return xp.logaddexp(theta[..., 0], -theta[..., 0])
+        size = np.abs(theta[..., 0])  # several times faster than np.logaddexp
+        return size + np.log1p(np.exp(-2 * size))
+
+    def expected_statistic(self, theta: Array) -> Array:
+        return np.tanh(theta)
+
+    def moments(self, theta: Array) -> tuple[Array, Array]:
+        mean = np.tanh(theta)
+        return mean, (1 - mean**2)[..., None]
+
+    def observe(self, theta: list[Tensor], data: Data) -> Tensor:
+        import pymc as pm
+
+        return pm.Bernoulli("y", logit_p=2 * theta[0][:, 0], observed=data.y, dims="obs")

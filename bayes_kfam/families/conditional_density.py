@@ -1,0 +1,136 @@
+"""A conditional density of any shape, for a scalar response."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from bayes_kfam.arrays import Array, Namespace, Tensor, draw_index, softmax
+from bayes_kfam.basis import Basis
+from bayes_kfam.curvature import Latents
+from bayes_kfam.families.base import Coords, Data, Latent
+from bayes_kfam.families.gaussian import RealFamily
+from bayes_kfam.families.integrated import IntegratedFamily
+from bayes_kfam.families.quadrature import Quadrature, normal_log_density, resolvable
+from bayes_kfam.inputs import Table, is_constant, read_column
+from bayes_kfam.kernels import RBF, Kernel
+from bayes_kfam.kernels.base import Inputs
+from bayes_kfam.priors import LogNormal
+from bayes_kfam.storage import with_attributes
+
+
+class ConditionalDensity(RealFamily, IntegratedFamily):
+    """p(y | x) = h(y) exp(θ(x, y) − g(θ | x)), where h is a normal fitted to y.
+
+    The model's kernel is the joint kernel. It sees the columns of X and then y, which is column −1
+    or goes by its name. The default is an RBF kernel on X times an RBF kernel on y.
+
+    Parameters
+    ----------
+    nodes : int, optional
+        The number of values of y in each row's g; 40 by default. Cost grows in proportion.
+    """
+
+    name = "conditional_density"
+
+    #: The mean, standard deviation, minimum and maximum of the encoded response, as a column.
+    _summary: Array
+    #: Values of y that are paired with every row, where the data has no response.
+    _extra_levels: Any = ()
+
+    def learn_more(self, table: Table, y: Any, standardize: bool) -> dict[str, Any]:
+        values = read_column(y, "y", len(table))
+        if is_constant(values):
+            raise ValueError(f"y is constant at {values[0]:g}, so it has no density. Use `normal`.")
+        if self._response in table.names:
+            raise ValueError(f"X has a column named {self._response!r}, as the response is.")
+        learned = super().learn_more(table, y, standardize)
+        values = (values - learned["_shift"]) / learned["_unit"]
+        summary = np.array([[values.mean()], [values.std()], [values.min()], [values.max()]])
+        return learned | {"_summary": summary}
+
+    def build_quadrature(self) -> Quadrature:
+        mean, sd, low, high = self._summary
+        count = (self.nodes or 40) * (4 if self._refinement else 1)
+        return Quadrature.normal_grid(mean, sd, low, high, count)
+
+    def sites(self, data: Data) -> Array:
+        def pairs(levels: Array) -> Array:
+            return np.column_stack(
+                [np.repeat(data.x, len(levels), axis=0), np.tile(levels, len(data))]
+            )
+
+        first = (
+            pairs(np.asarray(self._extra_levels))
+            if data.y is None
+            else np.column_stack([data.x, data.y])
+        )
+        return np.vstack([first, pairs(self.quadrature.nodes[:, 0])])
+
+    def with_extra_levels(self, levels: Array) -> Self:
+        return with_attributes(self, _extra_levels=levels)
+
+    def density_at_extra_levels(self, theta: Latents, data: Data) -> Array:
+        levels = self._extra_levels
+        values = theta[0][:, : len(data) * len(levels), 0].reshape(-1, len(data), len(levels))
+        base = self.log_base(Data(data.x, levels))
+        return np.exp(values + base - self.log_normaliser(theta, data)[..., None])
+
+    def latents(self, data: Data) -> list[Latent]:
+        return [Latent(sigma=LogNormal(np.log(3), 1.0), intercept_sd=0.0)]
+
+    def default_kernel(self) -> Kernel:
+        return RBF(columns=list(range(len(self._columns.names)))) * RBF(columns=-1)
+
+    def kernel_inputs(self, data: Data) -> Inputs:
+        names, scale = (
+            (*self._columns.names, self._response),
+            np.append(self._columns.scale, self._unit),
+        )
+        inputs = Inputs(np.column_stack([data.x, data.y]), names, scale)
+        return resolvable(inputs, 1.5 * self.quadrature.widths.min(), typical=0.7)
+
+    def log_base(self, data: Data) -> Array:
+        return normal_log_density(data.y[:, None], *self._summary[:2]) - np.log(self._unit)
+
+    def residual_pattern(self, sites: Array, basis: Basis) -> Array:
+        # Noise that is the same for all y would cancel in g. Borrow θ's shape in y at a known x.
+        levels, position = np.unique(sites[:, -1], return_inverse=True)
+        known = np.tile(basis.pivots[0], (len(levels), 1))
+        known[:, -1] = levels
+        features = basis.features(known)
+        return (features / (np.linalg.norm(features, axis=1, keepdims=True) + 1e-300))[position]
+
+    def _grid(self) -> Array:
+        return self.decode_response(self.quadrature.nodes[:, 0])
+
+    def theta_coords(self, data: Data) -> Coords:
+        return {"y": self._grid()} if data.y is None else {}
+
+    def theta_at_rows(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
+        if data.y is None:
+            return self.node_terms(theta, data) - self.quadrature.log_weights
+        return super().theta_at_rows(theta, data, xp)
+
+    def expectation(self, theta: Latents, data: Data) -> Array:
+        return softmax(self.node_terms(theta, data)) @ self._grid()
+
+    def noise_sd(self, theta: Latents, data: Data) -> Array:
+        errors = self._grid() - self.expectation(theta, data)[..., None]
+        return np.sqrt((softmax(self.node_terms(theta, data)) * errors**2).sum(axis=-1))
+
+    def predictive_quantiles(self, theta: Latents, data: Data, levels: Array) -> Array:
+        masses = softmax(self.node_terms(theta, data)).mean(axis=0)
+        upper_edges = self._grid() + self._unit * self.quadrature.widths[:, 0] / 2
+        return np.array([np.interp(levels, row.cumsum(), upper_edges) for row in masses])
+
+    def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
+        chosen = draw_index(softmax(self.node_terms(theta, data)), rng)
+        return self.decode_response(self.quadrature.scatter(chosen, rng)[..., 0])
+
+    def joint_features(self, data: Data) -> tuple[Array, list[Array]]:
+        return np.column_stack([data.x, data.y]), [np.ones((len(data), 1))]
+
+    def result_type(self) -> Any:
+        from bayes_kfam.results.density import ConditionalDensityFit
+
+        return ConditionalDensityFit

@@ -1,0 +1,98 @@
+"""Density estimation."""
+
+from typing import Any
+
+import numpy as np
+
+from bayes_kfam.arrays import Array, softmax
+from bayes_kfam.curvature import Latents
+from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.families.integrated import IntegratedFamily
+from bayes_kfam.families.quadrature import Quadrature, normal_log_density, resolvable
+from bayes_kfam.inputs import Table
+from bayes_kfam.kernels.base import Inputs
+from bayes_kfam.priors import LogNormal
+
+
+class Density(IntegratedFamily):
+    """p(x) = h(x) exp(θ(x) − g), where h has independent normal columns fitted to the data.
+
+    g comes from a grid in one and two dimensions, and from quasi-Monte Carlo above that. A constant
+    column is a point mass: it adds nothing to the log density, and any other value has density 0.
+
+    Parameters
+    ----------
+    nodes : int, optional
+        The number of nodes for g. By default 256, 2,304 and 4,096 in one, two and more dimensions.
+    """
+
+    name = "density"
+    conditional = False
+
+    #: Rows of the mean, standard deviation, minimum and maximum of the columns that vary.
+    _summary: Array
+    #: A row with the constant columns' values.
+    _fixed: Array
+
+    def learn_more(self, table: Table, y: Any, standardize: bool) -> dict[str, Any]:
+        if self._columns.constant.all():
+            raise ValueError("All rows of X are identical, so it has no density. Use `one_class`.")
+        x = self._columns.encode(table)[:, ~self._columns.constant]
+        fixed = self._columns.encode(table)[0] * self._columns.constant
+        summary = np.array([x.mean(axis=0), x.std(axis=0), x.min(axis=0), x.max(axis=0)])
+        return {"_summary": summary, "_fixed": fixed}
+
+    def _node_count(self) -> int:
+        return self.nodes or {1: 256, 2: 2304}.get(self._summary.shape[1], 4096)
+
+    def build_quadrature(self) -> Quadrature:
+        mean, sd, low, high = self._summary
+        count = self._node_count() * (4 if self._refinement else 1)
+        if len(mean) > 2:
+            return Quadrature.normal_sobol(mean, sd, count, self._refinement)
+        return Quadrature.normal_grid(mean, sd, low, high, round(count ** (1 / len(mean))))
+
+    def _with_constants(self, points: Array) -> Array:
+        whole = np.broadcast_to(self._fixed, (*points.shape[:-1], len(self._fixed))).copy()
+        whole[..., ~self._columns.constant] = points
+        return whole
+
+    def sites(self, data: Data) -> Array:
+        return np.vstack([data.x, self._with_constants(self.quadrature.nodes)])
+
+    def basis_sites(self, data: Data) -> Array:
+        # Nodes that together hold next to none of the base measure would take most of the rank.
+        weights = np.exp(self.quadrature.log_weights)
+        order = np.argsort(weights, kind="stable")
+        kept = np.sort(order[weights[order].cumsum() > 1e-4])
+        return np.vstack([data.x, self._with_constants(self.quadrature.nodes[kept])])
+
+    def latents(self, data: Data) -> list[Latent]:
+        return [Latent(sigma=LogNormal(0.0, 1.0), intercept_sd=0.0)]
+
+    def kernel_inputs(self, data: Data) -> Inputs:
+        sd = self._summary[1]
+        if len(sd) > 2:
+            shortest = 4 * sd.mean() * self._node_count() ** (-1 / len(sd))
+        else:
+            shortest = 1.5 * self.quadrature.widths.min(axis=0).max()
+        return resolvable(super().kernel_inputs(data), shortest, typical=0.5)
+
+    def log_base(self, data: Data) -> Array:
+        constant = self._columns.constant
+        jacobian = np.log(self._columns.scale[~constant]).sum()
+        base = normal_log_density(data.x[:, ~constant], *self._summary[:2]) - jacobian
+        seen = self._columns.decode(self._fixed)[constant]
+        elsewhere = ~np.isclose(self._columns.decode(data.x)[:, constant], seen, rtol=1e-12, atol=0)
+        return np.where(elsewhere.any(axis=1), -np.inf, base)
+
+    def expectation(self, theta: Latents, data: Data) -> Array:
+        return np.exp(self.pointwise(theta, data))
+
+    def draw(self, theta: Latents, data: Data, size: int, rng: np.random.Generator) -> Array:
+        probabilities = softmax(self.node_terms(theta, data))[..., 0, :]
+        points = self.quadrature.draw(probabilities, size, rng)
+        return self._columns.decode(self._with_constants(points))
+
+    def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
+        return self.draw(theta, data, len(data), rng)

@@ -1,0 +1,133 @@
+"""Families in natural form with independent rows: p(y | θ) = h(y) exp(T(y) · θ − g(θ))."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bayes_kfam.arrays import Array, Namespace, Tensor
+from bayes_kfam.curvature import Curvature, Latents, RowCurvature, side_by_side, split_like
+from bayes_kfam.families.base import Data, Family, Latent
+from bayes_kfam.inputs import read_column, refuse_rows
+from bayes_kfam.storage import attributes, stored
+
+
+@stored("natural_data")
+@dataclass(frozen=True, eq=False)
+class NaturalData(Data):
+    """Data with T(y) and log h(y) worked out once."""
+
+    statistic: Any = None
+    log_base: Any = None
+
+
+class ExponentialFamily(Family):
+    """The base for a family of your own, with a scalar response.
+
+    Write `statistic`, `log_partition` and `moments`, and the family has MAP, Laplace and MCMC.
+    There is one latent function for each of the J sufficient statistics. The other methods named
+    here have defaults. Arrays of θ have shape (..., J).
+    """
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "name" not in vars(cls):
+            cls.name = cls.__name__
+
+    @abstractmethod
+    def statistic(self, y: Array) -> Array:
+        """T(y), with shape (rows, J)."""
+
+    @abstractmethod
+    def log_partition(self, theta: Tensor, xp: Namespace) -> Tensor:
+        """g(θ), with shape (...); NaN or infinite where θ gives no distribution.
+
+        Take functions such as `log` from `xp`, which is `numpy` or `pytensor.tensor`.
+        """
+
+    @abstractmethod
+    def moments(self, theta: Array) -> tuple[Array, Array]:
+        """The mean (..., J) and covariance (..., J, J) of T: the gradient and Hessian of g."""
+
+    def log_base(self, y: Array) -> Array:
+        """log h(y); −∞ for a y that cannot occur. Zero by default."""
+        return np.zeros(len(y))
+
+    def centre(self, y: Array) -> Array:
+        """The prior mean of θ, given the training responses. Zero by default."""
+        return np.zeros(self.statistic(y).shape[1])
+
+    def mean(self, theta: Array) -> Array:
+        """E[y | θ], with shape (...). By default the mean of the first statistic."""
+        return self.moments(theta)[0][..., 0]
+
+    def sample(self, theta: Array, rng: np.random.Generator) -> Array:
+        """A draw of y for each θ, with shape (...). Needed only for predictive draws."""
+        raise NotImplementedError(f"Give {type(self).__name__} a `sample` method to draw from it.")
+
+    def learn_more(self, table: Any, y: Any, standardize: bool) -> dict[str, Any]:
+        values = self.encode_response(y, len(table))
+        self._terms(values)
+        centre = np.atleast_1d(np.asarray(self.centre(values), dtype=float))
+        if np.any(self.outside_domain([centre])):
+            raise ValueError(
+                f"The log partition of {self.name} is not finite at the prior mean {centre}. "
+                "Give the family a `centre` method that returns a valid θ."
+            )
+        return {"_centre": centre}
+
+    _centre: Array
+
+    def encode_response(self, y: Any, rows: int) -> Array:
+        return read_column(y, "y", rows)
+
+    def encode(self, X: Any, y: Any = None, **rows: Any) -> Data:
+        data = super().encode(X, y, **rows)
+        return NaturalData(**attributes(data), **({} if y is None else self._terms(data.y)))
+
+    def _terms(self, y: Array) -> dict[str, Array]:
+        with np.errstate(all="ignore"):
+            statistic, log_base = np.asarray(self.statistic(y), dtype=float), self.log_base(y)
+        if statistic.ndim != 2 or len(statistic) != len(y):
+            raise ValueError(f"`statistic` must return shape (rows, J), not {statistic.shape}.")
+        impossible = ~np.isfinite(statistic.sum(axis=1) + log_base)
+        refuse_rows(impossible, "y", f"value(s) that the {self.name} family cannot produce")
+        return {"statistic": statistic, "log_base": log_base}
+
+    def latents(self, data: Data) -> list[Latent]:
+        if len(self._centre) == 1:
+            return [Latent(centre=self._centre[0])]
+        return [Latent(f"theta{j + 1}", centre=centre) for j, centre in enumerate(self._centre)]
+
+    def natural_parameter(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
+        return theta[0] if len(theta) == 1 else xp.concatenate(theta, axis=-1)
+
+    def pointwise(self, theta: list[Tensor], data: Any, xp: Namespace = np) -> Tensor:
+        eta = self.natural_parameter(theta, data, xp)
+        return (eta * data.statistic).sum(axis=-1) - self.log_partition(eta, xp) + data.log_base
+
+    def expected_statistic(self, theta: Array) -> Array:
+        """The first of `moments`, which some families can give for less."""
+        return self.moments(theta)[0]
+
+    def value_and_gradient(self, theta: Latents, data: Any) -> tuple[float, Latents]:
+        gap = data.statistic - self.expected_statistic(self.natural_parameter(theta, data))
+        return data.total(self.pointwise(theta, data)), split_like(data.weighted(gap), theta)
+
+    def curvature(self, theta: Latents, data: Data) -> Curvature:
+        return RowCurvature(data.weighted(self.moments(self.natural_parameter(theta, data))[1]))
+
+    def expectation(self, theta: Latents, data: Data) -> Array:
+        return self.mean(self.natural_parameter(theta, data))
+
+    def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
+        return self.sample(self.natural_parameter(theta, data), rng)
+
+    def outside_domain(self, theta: Latents) -> Array | None:
+        with np.errstate(all="ignore"):
+            return ~np.isfinite(self.log_partition(side_by_side(theta), np))
+
+    def joint_features(self, data: Any) -> tuple[Array, list[Array]]:
+        edges = np.cumsum([latent.width for latent in self.latents(data)])
+        return data.x, np.split(data.statistic, edges[:-1], axis=1)

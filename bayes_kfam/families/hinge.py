@@ -1,0 +1,62 @@
+"""The support vector machine, for two classes and for many."""
+
+from typing import Any
+
+import numpy as np
+
+from bayes_kfam.arrays import Array, logsumexp, softmax
+from bayes_kfam.curvature import Latents
+from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.families.labels import LabelFamily, class_scores
+from bayes_kfam.families.margin import MarginFamily, Margins
+from bayes_kfam.priors import LogNormal, check_number
+
+
+class Hinge(LabelFamily, MarginFamily):
+    """The loss max(0, ρ − the log odds of the true class against its best rival).
+
+    With two classes the log odds are 2θ, and the MAP is the SVM with C = 4σ² / ρ. With more it is
+    the Crammer–Singer machine. The posterior is a generalised one, since the loss is no likelihood.
+
+    Parameters
+    ----------
+    rho : float
+        The margin.
+    """
+
+    name = "hinge"
+    _sharpness: float = 1.0  # turns scores into log odds
+
+    def __init__(self, rho: float = 1.0) -> None:
+        self.rho = check_number(rho, "rho")
+
+    def latents(self, data: Data) -> list[Latent]:
+        sigma = LogNormal(np.log(self.rho) / 2, 1.0)
+        if len(self._classes) == 2:
+            return [Latent(sigma=sigma, intercept_sd=np.inf)]
+        # Shifting all classes together leaves the loss alone, so a flat prior would be improper.
+        return [Latent(coords=self.expectation_coords(), sigma=sigma, intercept_sd=10 * self.rho)]
+
+    def _statistic(self, y: Array) -> Array:
+        return 2.0 * y[:, None] - 1 if len(self._classes) == 2 else np.eye(len(self._classes))[y]
+
+    def margins(self, data: Data) -> Margins:
+        own = self._statistic(data.y)
+        if len(self._classes) == 2:
+            return Margins.hinge(self.rho, 2 * own[:, 0])
+        return Margins(self.rho * (1 - own), np.eye(len(self._classes)) - own[:, None])
+
+    def expectation(self, theta: Latents, data: Data) -> Array:
+        return softmax(self._sharpness * class_scores(theta[0]))
+
+    def log_probability(self, theta: Latents, data: Data) -> Array:
+        scores = self._sharpness * class_scores(theta[0])
+        return scores[..., np.arange(len(data)), data.y] - logsumexp(scores)
+
+    def joint_features(self, data: Data) -> tuple[Array, list[Array]]:
+        return data.x, [self._statistic(data.y)]
+
+    def result_type(self) -> Any:
+        from bayes_kfam.results.margin import HingeFit
+
+        return HingeFit

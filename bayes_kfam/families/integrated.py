@@ -1,0 +1,86 @@
+"""What families share whose g is an integral of exp θ, taken over quadrature nodes."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from bayes_kfam.arrays import Array, Namespace, Tensor, logsumexp, softmax
+from bayes_kfam.checks import Check
+from bayes_kfam.curvature import Curvature, Latents, SoftmaxCurvature
+from bayes_kfam.families.base import Data, Family
+from bayes_kfam.families.quadrature import Quadrature, normaliser_check
+from bayes_kfam.inputs import check_count
+from bayes_kfam.storage import with_attributes
+
+
+class IntegratedFamily(Family):
+    """One latent. Its sites are the observations, then one or more groups of nodes."""
+
+    row_arguments = ()
+    #: Zero while fitting. Any other value gives a finer, different set of nodes.
+    _refinement: int = 0
+
+    def __init__(self, *, nodes: int | None = None) -> None:
+        self.nodes = None if nodes is None else check_count(nodes, "nodes", 16)
+
+    @abstractmethod
+    def build_quadrature(self) -> Quadrature: ...
+
+    @abstractmethod
+    def log_base(self, data: Data) -> Array:
+        """log h at each observation, with the Jacobian to the data's units."""
+
+    @cached_property
+    def quadrature(self) -> Quadrature:
+        return self.build_quadrature()
+
+    def refined(self, variant: int = 1) -> Self:
+        return with_attributes(self, _refinement=variant)
+
+    def groups(self, data: Data) -> int:
+        """How many normalisers there are: one for the sample, or one for each observation."""
+        return len(data) if self.conditional else 1
+
+    def node_terms(self, theta: list[Tensor], data: Data) -> Tensor:
+        """θ plus the log weight at the nodes, with shape (..., groups, nodes)."""
+        shape = self.groups(data), len(self.quadrature.nodes)
+        values = theta[0][..., -shape[0] * shape[1] :, 0]
+        return (
+            values.reshape((*values.shape[:-1], *shape) if values.ndim > 1 else shape)
+            + self.quadrature.log_weights
+        )
+
+    def log_normaliser(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
+        return logsumexp(self.node_terms(theta, data), xp)
+
+    def pointwise(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
+        at_rows = theta[0][..., : len(data), 0]
+        return at_rows + self.log_base(data) - self.log_normaliser(theta, data, xp)
+
+    def value_and_gradient(self, theta: Latents, data: Data) -> tuple[float, Latents]:
+        expected = softmax(self.node_terms(theta, data)).ravel() * len(data) / self.groups(data)
+        gradient = np.concatenate([np.ones(len(data)), -expected])
+        return self.pointwise(theta, data).sum(), [gradient[:, None]]
+
+    def curvature(self, theta: Latents, data: Data) -> Curvature:
+        counts = np.full(self.groups(data), len(data) / self.groups(data))
+        return SoftmaxCurvature(softmax(self.node_terms(theta, data)), counts)
+
+    def normaliser_error(self, theta_at: Callable[[Array], Latents], data: Data) -> float:
+        """How far g moves on a finer set of nodes, averaged over the normalisers."""
+        coarse, fine = (
+            family.log_normaliser(theta_at(family.sites(data)), data)
+            for family in (self, self.refined())
+        )
+        return float(np.abs(coarse - fine).mean())
+
+    def checks(self, theta_at: Callable[[Array], Latents], data: Data) -> list[Check]:
+        return [normaliser_check(self.normaliser_error(theta_at, data))]
+
+    def result_type(self) -> Any:
+        from bayes_kfam.results.density import DensityFit
+
+        return DensityFit

@@ -1,0 +1,58 @@
+"""Regression with varying noise in natural parameters, which makes it convex."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bayes_kfam.arrays import Array, Namespace, Tensor
+from bayes_kfam.curvature import Latents
+from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.families.exponential import ExponentialFamily
+from bayes_kfam.families.gaussian import GaussianFamily
+from bayes_kfam.priors import LogUniform
+
+
+class NaturalNormal(GaussianFamily, ExponentialFamily):
+    """p(y | x) ∝ exp(θ₁(x) y + θ₂(x) y²), with θ₂ < 0.
+
+    The joint kernel is k₁(x, x′) y y′ + k₂(x, x′) y² y′². Give the model `kernel=(k1, k2)` and
+    `sigma=(s1, s2)` to set them apart. The prior on θ₂ is centred on −1 / (2 var y).
+    """
+
+    name = "natural_normal"
+
+    def latents(self, data: Data) -> list[Latent]:
+        # θ grows as the inverse of the noise variance, so σ may need to span many decades.
+        def latent(name: str, unit: float) -> Latent:
+            return Latent(name, sigma=LogUniform(0.01 * unit, 1e5 * unit), intercept_sd=10 * unit)
+
+        second = latent("theta2", self._spread**-2)
+        return [latent("theta1", 1 / self._spread), replace(second, centre=-0.5 / self._spread**2)]
+
+    def statistic(self, y: Array) -> Array:
+        return np.column_stack([y, y**2])
+
+    def log_base(self, y: Array) -> Array:
+        return np.full(len(y), -np.log(self._unit))
+
+    def log_partition(self, theta: Tensor, xp: Namespace) -> Tensor:
+        first, second = theta[..., 0], theta[..., 1]
+        return -(first**2) / (4 * second) + 0.5 * xp.log(-np.pi / second)
+
+    def moments(self, theta: Array) -> tuple[Array, Array]:
+        variance = -0.5 / theta[..., 1]
+        mean = theta[..., 0] * variance
+        cross = 2 * mean * variance
+        covariance = np.stack([variance, cross, cross, 2 * variance**2 + 2 * mean * cross], axis=-1)
+        return np.stack([mean, mean**2 + variance], axis=-1), covariance.reshape(*theta.shape, 2)
+
+    def mean_and_sd(self, theta: list[Tensor], xp: Namespace = np) -> tuple[Tensor, Tensor]:
+        variance = -0.5 / theta[1][..., 0]
+        return self.decode_response(theta[0][..., 0] * variance), self._unit * xp.sqrt(variance)
+
+    def outside_domain(self, theta: Latents) -> Array:
+        return theta[1][..., 0] >= 0
+
+    def observe(self, theta: list[Tensor], data: Data) -> Tensor:
+        # The general form, whose log density is −∞ and not NaN where θ₂ ≥ 0.
+        return ExponentialFamily.observe(self, theta, data)

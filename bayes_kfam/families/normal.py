@@ -1,0 +1,73 @@
+"""Regression with the mean and the log variance as the latents."""
+
+import numpy as np
+
+from bayes_kfam.arrays import Namespace, Tensor
+from bayes_kfam.curvature import Curvature, Latents, RowCurvature
+from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.families.gaussian import GaussianFamily
+from bayes_kfam.priors import Hyper, LogNormal, check_hyper
+
+
+class Normal(GaussianFamily):
+    """y ~ N(θ₁(x), exp θ₂(x)): the everyday heteroscedastic Gaussian process.
+
+    It is not in natural form and not convex, so its MAP is a local optimum.
+
+    Parameters
+    ----------
+    constant_noise : bool
+        Give the log variance no kernel, which leaves plain Gaussian-process regression.
+    noise : float, PreliZ distribution or None
+        The standard deviation about which the noise varies, in the units of y.
+    """
+
+    name = "normal"
+    natural = False
+
+    def __init__(self, *, constant_noise: bool = False, noise: Hyper = None) -> None:
+        check_hyper(noise, "noise")
+        self.constant_noise = constant_noise
+        self.noise = noise
+
+    def latents(self, data: Data) -> list[Latent]:
+        # The overall noise level is a hyperparameter: as a weight, its joint MAP would be zero.
+        sd = self._unit * self._spread
+        noise = (
+            LogNormal(np.log(sd / 2), 1.5, lower=1e-3 * sd) if self.noise is None else self.noise
+        )
+        size = self._spread if data.y is None else max(self._spread, np.sqrt(np.mean(data.y**2)))
+        return [
+            Latent("mean", sigma=LogNormal(np.log(self._spread), 1.0), intercept_sd=size),
+            Latent(
+                "log_variance",
+                centre=-2 * np.log(self._unit),
+                sigma=None if self.constant_noise else LogNormal(0.0, 0.75),
+                intercept_sd=0.0,
+                level=("noise", noise),
+            ),
+        ]
+
+    def mean_and_sd(self, theta: list[Tensor], xp: Namespace = np) -> tuple[Tensor, Tensor]:
+        return self.decode_response(theta[0][..., 0]), self._unit * xp.exp(theta[1][..., 0] / 2)
+
+    def pointwise(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
+        error, log_variance = data.y - theta[0][..., 0], theta[1][..., 0]
+        constant = np.log(2 * np.pi) + 2 * np.log(self._unit)
+        return -0.5 * (error**2 * xp.exp(-log_variance) + log_variance + constant)
+
+    def value_and_gradient(self, theta: Latents, data: Data) -> tuple[float, Latents]:
+        error = data.y[:, None] - theta[0]
+        pull = error * np.exp(-theta[1])
+        gradient = [data.weighted(pull), data.weighted((pull * error - 1) / 2)]
+        return data.total(self.pointwise(theta, data)), gradient
+
+    def curvature(self, theta: Latents, data: Data) -> Curvature:
+        blocks = np.zeros((len(data), 2, 2))
+        blocks[:, 0, 0], blocks[:, 1, 1] = np.exp(-theta[1][:, 0]), 0.5
+        return RowCurvature(data.weighted(blocks))
+
+    def hessian(self, theta: Latents, data: Data) -> Curvature:
+        error, precision = data.y - theta[0][:, 0], np.exp(-theta[1][:, 0])
+        entries = precision * np.stack([np.ones(len(data)), error, error, error**2 / 2])
+        return RowCurvature(data.weighted(entries.T.reshape(-1, 2, 2)))

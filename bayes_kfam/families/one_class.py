@@ -1,0 +1,80 @@
+"""The one-class support vector machine."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from bayes_kfam.arrays import Array
+from bayes_kfam.curvature import Latents
+from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.families.margin import MarginFamily, Margins
+from bayes_kfam.inputs import check_fraction
+from bayes_kfam.kernels.base import Inputs
+from bayes_kfam.priors import check_number
+from bayes_kfam.storage import with_attributes
+
+
+class OneClass(MarginFamily):
+    """The loss max(0, ρ − θ(x)), under which θ(x) < ρ marks x as novel. It has no intercept.
+
+    The loss always favours a longer length scale and a larger σ, so it cannot choose them. Left
+    out, they are fixed at a quarter of the median distance between rows, and at 1.
+
+    Parameters
+    ----------
+    rho : float, optional
+        The margin.
+    nu : float, optional
+        In place of `rho`, the largest share of training rows that the MAP may leave below the
+        margin; 0.1 if neither is given. MCMC keeps the MAP's margin.
+    """
+
+    name = "one_class"
+    conditional = False
+    _solved_rho: float | None = None
+
+    def __init__(self, rho: float | None = None, *, nu: float | None = None) -> None:
+        if rho is not None and nu is not None:
+            raise ValueError("Give OneClass either rho or nu, not both.")
+        self.rho = None if rho is None else check_number(rho, "rho")
+        self.nu = check_fraction(0.1 if nu is None else nu, "nu") if rho is None else None
+
+    @property
+    def margin(self) -> Any:
+        return self._solved_rho if self.rho is None else self.rho
+
+    @property
+    def has_free_margin(self) -> bool:
+        return self.margin is None
+
+    def latents(self, data: Data) -> list[Latent]:
+        return [Latent(sigma=1.0, intercept_sd=0.0)]
+
+    def kernel_inputs(self, data: Data) -> Inputs:
+        return replace(super().kernel_inputs(data), lengthscale=lambda distance: distance / 4)
+
+    def margins(self, data: Data) -> Margins:
+        if self.nu is not None and self.has_free_margin:
+            return Margins.hinge(0.0, np.ones(len(data)), price=self.nu * len(data))
+        return Margins.hinge(self.margin, np.ones(len(data)))
+
+    def with_margin(self, rho: float) -> Self:
+        return with_attributes(self, _solved_rho=rho)
+
+    def expectation(self, theta: Latents, data: Data) -> Array:
+        # Support vectors lie on the margin, to within the solver's accuracy.
+        return (theta[0][..., 0] >= self.margin - 1e-6 * abs(self.margin)).astype(float)
+
+    def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
+        raise ValueError("The one_class loss is not a distribution to draw from. Use `density`.")
+
+    def log_probability(self, theta: Latents, data: Data) -> Array:
+        raise ValueError(
+            "The one_class loss is unnormalised. Use `theta` as a score, or `density`."
+        )
+
+    def result_type(self) -> Any:
+        from bayes_kfam.results.margin import OneClassFit
+
+        return OneClassFit

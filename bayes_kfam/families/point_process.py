@@ -1,0 +1,218 @@
+"""Event times or locations: a Poisson process with log intensity θ."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.spatial import KDTree
+from scipy.special import gammaln
+
+from bayes_kfam.arrays import Array, Tensor, softmax
+from bayes_kfam.basis import Basis
+from bayes_kfam.curvature import Curvature, Latents, RowCurvature
+from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.families.integrated import IntegratedFamily
+from bayes_kfam.families.quadrature import Quadrature, resolvable
+from bayes_kfam.inputs import Columns, Table, is_constant, quoted, read_table, refuse_rows
+from bayes_kfam.kernels import RBF, Kernel, Laplacian, Linear
+from bayes_kfam.kernels.base import Inputs
+from bayes_kfam.priors import LogNormal
+
+
+def _select(table: Table, positions: list[int]) -> Table:
+    names, kinds = (tuple(part[i] for i in positions) for part in (table.names, table.kinds))
+    return replace(table, values=table.values[:, positions], names=names, kinds=kinds)
+
+
+def read_window(window: Any, columns: Columns) -> Array:
+    """The low and high corners as two rows, in the data's units."""
+    if not isinstance(window, dict):
+        pairs = list(window) if np.iterable(window) else []
+        window = list(zip(*pairs, strict=True)) if pairs and np.ndim(pairs[0]) else pairs
+    corners = columns.match(read_table(window, "window", min_rows=2), "window")
+    if len(corners) != 2 or (corners[0] >= corners[1]).any():
+        raise ValueError("A window is a pair (low, high) for each column, with low below high.")
+    return corners
+
+
+class PointProcess(IntegratedFamily):
+    """Events in an interval or a rectangle, at an intensity of exp θ(x) for each unit of x.
+
+    X holds one event in each row. Times count in seconds.
+
+    Parameters
+    ----------
+    window : (low, high), one such pair for each column, or a dict of pairs by name; optional
+        Where events could have been seen. By default, the smallest window that holds them all.
+    covariates : table, optional
+        The columns of X on a grid that covers the window, and further columns with values there.
+        Each place takes its nearest grid row. The kernel sees them after the columns of X, and
+        the default kernel is linear in them.
+    nodes : int, optional
+        The number of cells for the integral. By default 256 in one dimension and 4,096 in two.
+    """
+
+    name = "point_process"
+    conditional = False
+
+    _corners: Array
+    #: The covariates' grid and scaled values, in model units, and their columns.
+    _places: Array | None = None
+    _values: Array
+    _covariate_columns: Columns
+
+    def __init__(
+        self, window: Any = None, *, covariates: Any = None, nodes: int | None = None
+    ) -> None:
+        super().__init__(nodes=nodes)
+        self.window = window
+        self.covariates = None if covariates is None else read_table(covariates, "covariates")
+
+    def __repr__(self) -> str:
+        names = "" if self.covariates is None else f", covariates=[{quoted(self.covariates.names)}]"
+        return f"PointProcess(window={self.window!r}{names})"
+
+    def _window(self, table: Table) -> Array:
+        if len(table.names) > 2:
+            raise ValueError(
+                f"Events have one or two coordinates, but X has the columns {quoted(table.names)}. "
+                "Pass other columns as the family's `covariates`."
+            )
+        if self.window is not None:
+            return read_window(self.window, Columns.unscaled(table))
+        if is_constant(table.values).any():
+            raise ValueError("All events share a coordinate, so the family needs a `window`.")
+        return np.array([table.values.min(axis=0), table.values.max(axis=0)])
+
+    def learn_columns(self, table: Table, standardize: bool) -> Columns:
+        columns = Columns.learn(replace(table, values=self._window(table)), standardize=standardize)
+        # The standard deviation of a uniform point in the window, not that of its two corners.
+        return replace(columns, scale=columns.scale / np.sqrt(3)) if standardize else columns
+
+    def learn_more(self, table: Table, y: Any, standardize: bool) -> dict[str, Any]:
+        corners = (self._window(table) - self._columns.centre) / self._columns.scale
+        if self.covariates is None:
+            return {"_corners": corners}
+        grid, names = self.covariates, self._columns.names
+        by_name = grid.named and self._columns.named
+        own = [i for i, n in enumerate(grid.names) if (n in names if by_name else i < len(names))]
+        others = _select(grid, [i for i in range(len(grid.names)) if i not in own])
+        if len(own) < len(names) or not others.names:
+            raise ValueError(f"covariates needs the columns {quoted(names)} and at least one more.")
+        columns = Columns.learn(others, standardize=standardize)
+        places = self._columns.encode(_select(grid, own), "covariates")
+        return {
+            "_corners": corners,
+            "_places": places,
+            "_values": columns.encode(others),
+            "_covariate_columns": columns,
+        }
+
+    def cells(self, corners: Array, count: int) -> Quadrature:
+        """About `count` cells between corners in model units, square in the data's if that is sane."""
+        sides = (corners[1] - corners[0]) * self._columns.scale
+        aspect = np.clip(sides / np.exp(np.log(sides).mean()), 0.5, 2)
+        counts = np.ceil(aspect * count ** (1 / len(sides)) - 1e-9).astype(int)
+        box = Quadrature.box(corners[0], corners[1], counts)
+        return replace(box, log_weights=box.log_weights + np.log(self._columns.scale).sum())
+
+    def build_quadrature(self) -> Quadrature:
+        count = self.nodes or (256 if self._corners.shape[1] == 1 else 4096)
+        return self.cells(self._corners, count * (4 if self._refinement else 1))
+
+    @cached_property
+    def _covariate_index(self) -> tuple[KDTree, float]:
+        """The grid as a tree, and the distance within which a place counts as covered by it."""
+        assert self._places is not None
+        tree = KDTree(self._places)
+        widest_gap = [np.diff(np.unique(axis)).max(initial=0) for axis in self._places.T]
+        neighbour = tree.query(self._places, k=2)[0][:, 1].max()
+        return tree, 1.01 * max(float(np.linalg.norm(widest_gap)), 2 * neighbour)
+
+    def with_covariates(self, x: Array) -> Array:
+        if self._places is None:
+            return x
+        tree, reach = self._covariate_index
+        distance, nearest = tree.query(x)
+        if distance.max() > reach:
+            place = self._columns.to_frame(x[[distance.argmax()]]).iloc[0].to_dict()
+            raise ValueError(f"The covariates do not cover the place {place}.")
+        return np.hstack([x, self._values[nearest]])
+
+    def sites(self, data: Data) -> Array:
+        return self.with_covariates(np.vstack([data.x, self.quadrature.nodes]))
+
+    def latents(self, data: Data) -> list[Latent]:
+        log_area = np.logaddexp.reduce(self.quadrature.log_weights)
+        return [Latent(centre=np.log(len(data)) - log_area, sigma=LogNormal(np.log(0.7), 1.0))]
+
+    def default_kernel(self) -> Kernel:
+        width = len(self._columns.names)
+        # Spatial patterns cluster at every scale, which only a rough kernel can follow.
+        place = RBF(columns=0) if width == 1 else Laplacian(columns=[0, 1], per_column=True)
+        if self._places is None:
+            return place
+        return place + Linear(columns=list(range(width, width + self._values.shape[1])))
+
+    def kernel_inputs(self, data: Data) -> Inputs:
+        names, scale = self._columns.names, self._columns.scale
+        if self._places is not None:
+            names += self._covariate_columns.names
+            scale = np.append(scale, self._covariate_columns.scale)
+        self.check_inside(data)
+        inputs = Inputs(self.with_covariates(self.quadrature.nodes), names, scale)
+        return resolvable(inputs, 1.5 * self.quadrature.widths.max(), typical=0.5)
+
+    def outside(self, x: Array) -> Array:
+        low, high = self._corners
+        x, slack = x[:, : len(low)], 1e-9 * (high - low)
+        return ((x < low - slack) | (x > high + slack)).any(axis=1)
+
+    def check_inside(self, data: Data) -> None:
+        refuse_rows(self.outside(data.x), "X", "event(s) outside the window")
+
+    def residual_pattern(self, sites: Array, basis: Basis) -> Array:
+        # Inside the window, variance that the fit never saw would inflate every expected count.
+        return self.outside(sites)[:, None].astype(float)
+
+    def log_base(self, data: Data) -> Array:
+        return np.zeros(len(data))
+
+    # The likelihood is that of each event's place (`pointwise`) times a Poisson for their number.
+
+    def value_and_gradient(self, theta: Latents, data: Data) -> tuple[float, Latents]:
+        events = len(data)
+        expected = np.exp(self.node_terms(theta, data)[0])
+        value = theta[0][:events].sum() - expected.sum() - gammaln(events + 1)
+        return value, [np.concatenate([np.ones(events), -expected])[:, None]]
+
+    def curvature(self, theta: Latents, data: Data) -> Curvature:
+        expected = np.exp(self.node_terms(theta, data)[0])
+        return RowCurvature(np.concatenate([np.zeros(len(data)), expected])[:, None, None])
+
+    def observe(self, theta: list[Tensor], data: Data) -> Tensor:
+        import pymc as pm
+        import pytensor.tensor as pt
+
+        pm.Poisson("count", pt.exp(self.log_normaliser(theta, data, pt)[0]), observed=len(data))
+        return super().observe(theta, data)
+
+    def log_probability(self, theta: Latents, data: Data) -> Array:
+        self.check_inside(data)
+        return self.pointwise(theta, data)
+
+    def expectation(self, theta: Latents, data: Data) -> Array:
+        return np.exp(theta[0][..., : len(data), 0])
+
+    def draw(self, theta: Latents, data: Data, size: int, rng: np.random.Generator) -> Array:
+        probabilities = softmax(self.node_terms(theta, data))[..., 0, :]
+        return self._columns.decode(self.quadrature.draw(probabilities, size, rng))
+
+    def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
+        return self.draw(theta, data, len(data), rng)
+
+    def result_type(self) -> Any:
+        from bayes_kfam.results.density import PointProcessFit
+
+        return PointProcessFit

@@ -1,0 +1,99 @@
+"""Nodes and weights for the integral in g, and the check of its error."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy import special
+
+from bayes_kfam.arrays import Array, Tensor
+from bayes_kfam.checks import Check
+from bayes_kfam.kernels.base import Inputs
+from bayes_kfam.priors import Hyper, LogNormal
+
+_TRUSTED_ERROR = 0.02
+_TAIL = 6.0  # standard deviations of the base measure beyond the data
+
+
+def normal_log_density(x: Tensor, mean: Array, sd: Array) -> Tensor:
+    return (-0.5 * ((x - mean) / sd) ** 2 - np.log(sd * np.sqrt(2 * np.pi))).sum(axis=-1)
+
+
+def _product(axes: list[Array]) -> Array:
+    return np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, len(axes))
+
+
+@dataclass(frozen=True, eq=False)
+class Quadrature:
+    """∫ h(x) f(x) dx ≈ Σ exp(log_weights) f(nodes). Each node stands for a box of `widths`."""
+
+    nodes: Array
+    log_weights: Array
+    widths: Array
+
+    @classmethod
+    def box(cls, low: Array, high: Array, counts: Array) -> Self:
+        """The midpoint rule, with h = 1."""
+        width = (high - low) / counts
+        nodes = low + width * (_product([np.arange(count) for count in counts]) + 0.5)
+        return cls(
+            nodes, np.full(len(nodes), np.log(width).sum()), np.broadcast_to(width, nodes.shape)
+        )
+
+    @classmethod
+    def normal_grid(cls, mean: Array, sd: Array, low: Array, high: Array, count: int) -> Self:
+        """For a normal h: nodes evenly spaced from `low` to `high`, then thinning into the tails.
+
+        It is the midpoint rule under a smooth change of variable, so it converges very fast.
+        """
+        u = (2 * np.arange(count) + 1) / count - 1
+        axes, steps = [], []
+        for middle, half, unit in zip((low + high) / 2, (high - low) / 2, sd, strict=True):
+            inner = 1.3 * half
+            outer = max(half + _TAIL * unit - inner, 0.0)
+            axes.append(middle + inner * u + outer * u**11)
+            steps.append((inner + 11 * outer * u**10) * 2 / count)
+        nodes, widths = _product(axes), _product(steps)
+        return cls(nodes, np.log(widths).sum(axis=1) + normal_log_density(nodes, mean, sd), widths)
+
+    @classmethod
+    def normal_sobol(cls, mean: Array, sd: Array, count: int, scramble: int) -> Self:
+        """For a normal h in any dimension: quasi-Monte Carlo draws from it."""
+        from scipy.stats import qmc
+
+        uniform = qmc.Sobol(len(mean), rng=scramble).random_base2(int(np.ceil(np.log2(count))))
+        nodes = mean + sd * special.ndtri(uniform + 2.0**-31)  # the offset keeps clear of 0
+        return cls(nodes, np.full(len(nodes), -np.log(len(nodes))), np.zeros_like(nodes))
+
+    def draw(self, probabilities: Array, size: int, rng: np.random.Generator) -> Array:
+        """`size` points for each distribution over the nodes, with shape (..., size, d)."""
+        rows = probabilities.reshape(-1, len(self.nodes))
+        chosen = np.array([rng.choice(len(p), size, p=p) for p in rows])
+        return self.scatter(chosen.reshape(*probabilities.shape[:-1], size), rng)
+
+    def scatter(self, chosen: Array, rng: np.random.Generator) -> Array:
+        """A uniform point in the box of each chosen node."""
+        widths = self.widths[chosen]
+        return self.nodes[chosen] + widths * rng.uniform(-0.5, 0.5, widths.shape)
+
+
+def resolvable(inputs: Inputs, shortest: float, typical: float) -> Inputs:
+    """Default length scales near `typical` median distances, and no shorter than the nodes can see.
+
+    Below that, θ could spike at each observation without raising the computed normaliser.
+    """
+
+    def lengthscale(distance: float) -> Hyper:
+        return LogNormal(np.log(max(typical * distance, shortest)), 1.0, lower=shortest)
+
+    return Inputs(inputs.x, inputs.names, inputs.scale, lengthscale)
+
+
+def normaliser_check(error: float) -> Check:
+    detail = f"g differs by {error:.2g} on a finer set of nodes"
+    if error > _TRUSTED_ERROR:
+        detail += (
+            f", more than {_TRUSTED_ERROR}, so the fit is not normalised well enough to trust; "
+            "raise the family's `nodes`, or use fewer columns or a longer length scale"
+        )
+    return Check("normaliser", error <= _TRUSTED_ERROR, detail, convergence=False)

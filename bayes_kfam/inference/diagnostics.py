@@ -1,0 +1,55 @@
+"""Convergence checks on MCMC draws. Neither sampler runs any by itself."""
+
+import numpy as np
+import xarray as xr
+
+from bayes_kfam.arrays import spread_indices
+from bayes_kfam.checks import Check
+
+MAX_RHAT = 1.01
+MIN_ESS = 400
+_MOST_ENTRIES = 300  # of each variable
+
+
+def convergence_checks(
+    posterior: xr.Dataset, sample_stats: xr.Dataset | None = None
+) -> list[Check]:
+    """R-hat, bulk and tail ESS over the variables (evenly spaced entries of the large ones)."""
+    from arviz_stats.base import array_stats
+
+    worst_rhat, least_ess = (1.0, "all"), (np.inf, "all")
+    for name, variable in posterior.data_vars.items():
+        draws = variable.transpose("chain", "draw", ...).to_numpy()
+        draws = draws.reshape(*draws.shape[:2], -1)
+        draws = np.moveaxis(draws[..., spread_indices(draws.shape[-1], _MOST_ENTRIES)], -1, 0)
+        # A chain that never moved gives NaN, which must fail; a single chain is compared by halves.
+        half = draws.shape[2] // 2
+        pairs = draws if draws.shape[1] > 1 else draws[..., : 2 * half].reshape(len(draws), 2, half)
+        with np.errstate(all="ignore"):
+            rhat = np.nan_to_num(array_stats.rhat(pairs), nan=np.inf).max()
+            bulk = array_stats.ess(draws, method="bulk")
+            tail = array_stats.ess(draws, method="tail", prob=(0.05, 0.95))
+        worst_rhat = max(worst_rhat, (float(rhat), str(name)))
+        least_ess = min(least_ess, (float(np.nan_to_num([bulk, tail]).min()), str(name)))
+
+    def check(name: str, passed: bool, detail: str, remedy: str) -> Check:
+        return Check(name, bool(passed), detail if passed else f"{detail}; {remedy}")
+
+    rhat_detail = "the largest is {:.3f}, for {}".format(*worst_rhat)
+    ess_detail = "the smallest is {:.0f}, for {}".format(*least_ess)
+    checks = [
+        check(
+            "R-hat",
+            worst_rhat[0] <= MAX_RHAT,
+            rhat_detail,
+            f"raise `draws` to get under {MAX_RHAT}",
+        ),
+        check("ESS", least_ess[0] >= MIN_ESS, ess_detail, f"raise `draws` to reach {MIN_ESS}"),
+    ]
+    if sample_stats is not None:
+        count = int(sample_stats["diverging"].sum())
+        detail = f"{count} of {sample_stats['diverging'].size} draws diverged"
+        checks.append(
+            check("divergences", count == 0, detail, "raise `tune` or tighten the priors")
+        )
+    return checks

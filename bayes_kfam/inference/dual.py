@@ -1,0 +1,142 @@
+"""The exact MAP of a margin loss, by an augmented Lagrangian method on its dual.
+
+The dual gives each row shares over its linear pieces. Each round maximises a smoothed objective by
+Newton's method and projects the shares onto the simplex, which makes them exactly zero off the
+support vectors. Only rows on the margin enter the Hessian, so a step is cheap.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import brentq
+
+from bayes_kfam.arrays import Array
+from bayes_kfam.checks import Check
+from bayes_kfam.families.margin import MarginFamily, Margins
+from bayes_kfam.inference.gaussian import cholesky, solve
+from bayes_kfam.inference.newton import Mode
+from bayes_kfam.problem import Objective
+
+MAX_ROUNDS = 100
+
+
+def project_on_simplex(points: Array) -> Array:
+    if points.shape[1] == 2:
+        second = np.clip((1 + points[:, 1] - points[:, 0]) / 2, 0, 1)
+        return np.column_stack([1 - second, second])
+    points = points - points.max(axis=1, keepdims=True)
+    ranked = -np.sort(-points, axis=1)
+    shifts = (ranked.cumsum(axis=1) - 1) / np.arange(1, points.shape[1] + 1)
+    return np.maximum(points - shifts.max(axis=1, keepdims=True), 0)
+
+
+@dataclass(frozen=True)
+class _Pieces:
+    """The loss's pieces as a linear map of the unknowns: the weights, then any free margin."""
+
+    margins: Margins
+    design: Array
+
+    def push(self, unknowns: Array) -> Array:
+        width = self.margins.slopes.shape[2]
+        theta = self.design @ unknowns[: width * self.design.shape[1]].reshape(width, -1).T
+        pieces = np.einsum("icj,ij->ic", self.margins.slopes, theta)
+        if self.margins.price is not None:
+            pieces[:, -1] += unknowns[-1]
+        return pieces
+
+    def pull(self, shares: Array) -> Array:
+        pulled = -(self.margins.pull(shares).T @ self.design).ravel()
+        if self.margins.price is None:
+            return pulled
+        return np.append(pulled, shares[:, -1].sum() - self.margins.price)
+
+    def kinks(self, shares: Array) -> Array:
+        """U such that Uᵀ U is the Hessian: Helmert contrasts among the pieces that tie in a row."""
+        rows = np.flatnonzero(np.count_nonzero(shares, axis=1) > 1)
+        tied = shares[rows] > 0
+        earlier = tied.cumsum(axis=1) - tied
+        row, piece = np.nonzero(tied & (earlier > 0))
+        count = earlier[row, piece, None]
+        position = np.arange(shares.shape[1])
+        contrast = (tied[row] & (position < piece[:, None])) / count - (position == piece[:, None])
+        contrast *= np.sqrt(count / (count + 1))
+        slopes = np.einsum("rc,rcj->rj", contrast, self.margins.slopes[rows[row]])
+        size = slopes.shape[1] * self.design.shape[1]
+        kinks = (slopes[:, :, None] * self.design[rows[row], None]).reshape(len(row), size)
+        return kinks if self.margins.price is None else np.hstack([kinks, contrast[:, -1:]])
+
+
+def _solve_step(kinks: Array, diagonal: Array, gradient: Array) -> Array:
+    """(diag + Uᵀ U)⁻¹ gradient, factorising whichever side of U is smaller."""
+    if len(kinks) == 0:
+        return gradient / diagonal
+    if len(kinks) >= len(diagonal):
+        return solve(cholesky(kinks.T @ kinks + np.diag(diagonal)), gradient)
+    root = np.sqrt(diagonal)
+    kinks, gradient = kinks / root, gradient / root
+    factor = cholesky(kinks @ kinks.T + np.eye(len(kinks)))
+    return (gradient - solve(factor, kinks @ gradient) @ kinks) / root
+
+
+def solve_margins(objective: Objective, tolerance: float = 1e-9) -> tuple[Mode, MarginFamily]:
+    """The mode, to a relative duality gap of `tolerance`, and the family with any margin solved."""
+    problem = objective.problem
+    family = problem.family
+    assert isinstance(family, MarginFamily)
+    margins = family.margins(problem.data)
+    linear = _Pieces(margins, objective.designs[0])
+    precision = np.append(problem.precision, [] if margins.price is None else [0.0])
+    flat = precision == 0
+    unknowns = np.zeros(len(precision))
+    pieces = margins.offsets.copy()
+    shares = np.full(pieces.shape, 1 / pieces.shape[1])
+    # `stiffness` starts where the loss is smooth at the scale of θ, and rises towards the kinks.
+    variance = float(np.mean(np.einsum("ij,ij->i", linear.design, linear.design))) or 1.0
+    stiffness, stiffest = 0.3 / np.sqrt(variance), 1e7 / variance
+
+    for rounds in range(1, MAX_ROUNDS + 1):  # noqa: B007
+        # Unknowns with no prior are held near their last value, which keeps each round convex.
+        diagonal, anchor = np.where(flat, 1e-2 / (stiffness * variance**2), 1.0), unknowns * flat
+        for _ in range(50):
+            point = shares + stiffness * pieces
+            trial = project_on_simplex(point)
+            shrinkage = diagonal * (unknowns - anchor)
+            gradient = shrinkage + linear.pull(trial)
+            step = -_solve_step(np.sqrt(stiffness) * linear.kinks(trial), diagonal, gradient)
+            if -step @ gradient <= 1e-20 + 1e-3 * np.sum((trial - shares) ** 2) / stiffness:
+                break
+            change = linear.push(step)
+            fixed = shrinkage @ step - (margins.price or 0.0) * step[-1]
+            length = _line_search(point, stiffness, change, fixed, (diagonal * step) @ step)
+            if length == 0:
+                break
+            unknowns, pieces = unknowns + length * step, pieces + length * change
+        shares = project_on_simplex(shares + stiffness * pieces)
+        imbalance = precision * unknowns + linear.pull(shares)
+        slack = np.sum(shares * (pieces.max(axis=1, keepdims=True) - pieces))
+        scale = pieces.max(axis=1).sum() + (precision * unknowns) @ unknowns / 2 + 1e-300
+        gap = (slack + imbalance @ imbalance / 2 + np.abs(imbalance * unknowns)[flat].sum()) / scale
+        if gap < tolerance:
+            break
+        stiffness = min(4 * stiffness, stiffest)
+
+    weights = unknowns[: len(problem.precision)]
+    if margins.price is not None:
+        family = family.with_margin(float(unknowns[-1]))
+    detail = f"relative duality gap {gap:.1g} after {rounds} rounds"
+    check = Check("optimiser", bool(gap < max(tolerance, 1e-6)), detail)
+    value = -pieces.max(axis=1).sum() - (precision * unknowns) @ unknowns / 2
+    return Mode(weights, objective.theta(weights), [margins.pull(shares)], value, check), family
+
+
+def _line_search(point: Array, stiffness: float, change: Array, fixed: float, bend: float) -> float:
+    """The best step length up to 1, as the root of the slope, which only rises."""
+
+    def slope(length: float) -> float:
+        shares = project_on_simplex(point + (length * stiffness) * change)
+        return fixed + length * bend + float(np.vdot(shares, change))
+
+    if slope(1.0) <= 0:
+        return 1.0
+    return brentq(slope, 0.0, 1.0, xtol=1e-14, rtol=1e-2, disp=False) if slope(0.0) < 0 else 0.0

@@ -1,0 +1,134 @@
+"""Choose hyperparameters by Laplace evidence times their prior, on the unconstrained scale.
+
+Maximising over the weights and the hyperparameters together would degenerate.
+"""
+
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import ndtr
+from tqdm import tqdm
+
+from bayes_kfam.arrays import Array
+from bayes_kfam.checks import Check
+from bayes_kfam.inference.gaussian import PseudoLikelihood
+from bayes_kfam.inference.newton import find_mode
+from bayes_kfam.problem import Problem
+
+MAX_ITERATIONS = 100
+_PILOT_ROWS = 3000  # larger data starts from the optimum for a subsample of this size
+_DIFFERENCE = 1e-4
+
+
+@dataclass
+class Surface:
+    """log evidence + log prior, with each solve starting from the last."""
+
+    problem: Problem
+    bar: tqdm
+    near: PseudoLikelihood | None = None
+    failure: Exception | None = field(default=None, init=False)
+
+    def __call__(self, point: Array, *, remember: bool = True) -> float:
+        self.bar.update()
+        try:
+            with np.errstate(all="ignore"):
+                objective = self.problem.objective(self.problem.constrain(point))
+            mode = find_mode(objective, self.near, dense=True)
+        except np.linalg.LinAlgError as error:
+            self.failure = error
+            return -np.inf
+        if not mode.check.passed:
+            return -np.inf
+        if remember:
+            self.near = PseudoLikelihood.at(self.problem, mode.theta)
+        return mode.log_evidence + self.problem.log_prior(point)
+
+    def move_to(self, point: Array, tolerance: float, max_rank: int) -> float:
+        """The value in a basis chosen for this point."""
+        if np.abs(point).max() > 200:  # a wild trial step, which would overflow
+            return -np.inf
+        self.problem = self.problem.with_pivots(self.problem.constrain(point), tolerance, max_rank)
+        return self(point)
+
+
+def maximise_evidence(
+    problem: Problem, tolerance: float, max_rank: int, bar: tqdm
+) -> tuple[Array, Check]:
+    """The best values, and whether the search converged."""
+    surface = Surface(problem, bar)
+    if len(problem.data) > 2 * _PILOT_ROWS:
+        # A fixed shuffle, since evenly spaced rows could fall in step with a pattern in the data.
+        rows = np.random.default_rng(0).permutation(len(problem.data))[:_PILOT_ROWS]
+        pilot = replace(problem, data=problem.data.take(rows))
+        start = problem.unconstrain(maximise_evidence(pilot, tolerance, max_rank, bar)[0])
+    else:
+        start = _best_start(surface, tolerance, max_rank)
+    best, best_point, best_gradient = -np.inf, start, np.full(len(start), np.inf)
+
+    def loss(point: Array) -> tuple[float, Array]:
+        nonlocal best, best_point, best_gradient
+        value = surface.move_to(point, tolerance, max_rank)
+        gradient = np.full(len(point), np.nan)
+        if np.isfinite(value):
+            # Differences share the basis, whose change of pivots would swamp them.
+            steps = _DIFFERENCE * np.eye(len(point))
+            gradient = np.array([surface(point + s, remember=False) - value for s in steps])
+        if not np.isfinite(gradient).all():
+            return -best + 100 if np.isfinite(best) else 1e100, np.zeros(len(point))
+        gradient /= _DIFFERENCE
+        if value > best:
+            best, best_point, best_gradient = value, point.copy(), gradient
+        return -value, -gradient
+
+    def stop_when_flat(intermediate_result: object) -> None:
+        nonlocal last
+        if best - last < 1e-4 and np.abs(best_gradient).max() < 1:
+            raise StopIteration
+        last = best
+
+    last = -np.inf
+    options = {"maxiter": MAX_ITERATIONS, "gtol": 0.02, "ftol": 1e-12, "maxls": 8}
+    minimize(loss, start, jac=True, method="L-BFGS-B", callback=stop_when_flat, options=options)
+    slope = np.abs(best_gradient).max()
+    # A slope of 1 is one nat for a factor e in a hyperparameter; sharp optima need more room.
+    passed = slope < max(1.0, np.sqrt(len(problem.data)) / 20)
+    detail = f"the evidence has slope {slope:.2g} at the chosen values"
+    return problem.constrain(best_point), Check("hyperparameter search", bool(passed), detail)
+
+
+def _best_start(surface: Surface, tolerance: float, max_rank: int) -> Array:
+    """The evidence often has several optima in the length scale, so try a few before climbing."""
+    problem = surface.problem
+    middle = problem.prior_quantile(0.5)
+    starts = [
+        problem.unconstrain(
+            np.where(problem.is_lengthscale, problem.prior_quantile(ndtr(z)), middle)
+        )
+        for z in ((0.8, 0.0, -0.8, -1.6) if problem.is_lengthscale.any() else (0.0,))
+    ]
+    values = [surface.move_to(start, tolerance, max_rank) for start in starts]
+    if np.isinf(max(values)) and surface.failure:
+        raise surface.failure
+    surface.near = None
+    return starts[int(np.argmax(values))]
+
+
+def evidence_covariance(surface: Surface, point: Array) -> Array:
+    """The inverse curvature of the surface at its peak, kept positive and no wider than a prior."""
+    step, size = 0.05, len(point)
+    peak, axes = surface(point), step * np.eye(size)
+
+    def drop(offset: Array) -> float:
+        return peak - surface(point + offset, remember=False)
+
+    forward = np.array([drop(axis) for axis in axes])
+    precision = np.diag(forward + [drop(-axis) for axis in axes])
+    for i, j in combinations(range(size), 2):
+        precision[i, j] = precision[j, i] = drop(axes[i] + axes[j]) - forward[i] - forward[j]
+    if not np.isfinite(precision).all():
+        return 0.1 * np.eye(size)
+    values, vectors = np.linalg.eigh(precision / step**2)
+    return (vectors / np.maximum(np.abs(values), 0.3)) @ vectors.T

@@ -1,0 +1,73 @@
+"""Gaussian approximations to the likelihood, and to the posterior of the weights."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy.linalg import blas, lapack
+
+from bayes_kfam.arrays import Array
+from bayes_kfam.curvature import Curvature, Latents
+from bayes_kfam.problem import Objective, Problem
+
+
+def cholesky(matrix: Array) -> Array:
+    """The lower factor, in place. LAPACK is called directly, since SciPy's checks cost as much."""
+    factor, failure = lapack.dpotrf(matrix.T, lower=1, overwrite_a=1)
+    if failure or not np.isfinite(factor[-1, -1]):
+        raise np.linalg.LinAlgError("The information matrix is not positive definite.")
+    return factor
+
+
+def solve(factor: Array, vector: Array) -> Array:
+    return blas.dtrsv(factor, blas.dtrsv(factor, vector, lower=1), lower=1, trans=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Gaussian:
+    """N(mean, (L Lᵀ)⁻¹), as the map w = mean + L⁻ᵀ z of a standard normal z."""
+
+    mean: Array
+    factor: Array
+
+    @property
+    def log_volume(self) -> float:
+        """The log determinant of the map."""
+        return -float(np.log(np.diagonal(self.factor)).sum())
+
+    def colour(self, z: Array) -> Array:
+        return self.mean + blas.dtrsv(self.factor, z, lower=1, trans=1)
+
+    def whiten(self, weights: Array) -> Array:
+        return blas.dtrmv(self.factor, weights - self.mean, lower=1, trans=1)
+
+    def pull(self, gradient: Array) -> Array:
+        """A gradient in w as a gradient in z."""
+        return blas.dtrsv(self.factor, gradient, lower=1)
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        z = rng.standard_normal((count, len(self.mean)))
+        return self.mean + blas.dtrsm(1.0, self.factor, z.T, lower=1, trans_a=1).T
+
+
+@dataclass(frozen=True, eq=False)
+class PseudoLikelihood:
+    """The log likelihood expanded to second order about θ. It holds no hyperparameters."""
+
+    theta: Latents
+    gradient: Latents
+    curvature: Curvature
+
+    @classmethod
+    def at(cls, problem: Problem, theta: Latents) -> Self:
+        family, data = problem.family, problem.data
+        return cls(theta, family.value_and_gradient(theta, data)[1], family.curvature(theta, data))
+
+    def posterior(self, objective: Objective) -> Gaussian:
+        """The exact posterior of the weights, were this the likelihood."""
+        offsets = [
+            part - mean for part, mean in zip(self.theta, objective.prior_means, strict=True)
+        ]
+        linear = [g + h for g, h in zip(self.gradient, self.curvature.apply(offsets), strict=True)]
+        factor = cholesky(objective.information(self.curvature))
+        return Gaussian(solve(factor, objective.pull(linear)), factor)

@@ -1,0 +1,107 @@
+"""The MAP of a smooth objective, by damped Newton steps that stay inside the family's domain."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.sparse.linalg import LinearOperator, cg
+
+from bayes_kfam.arrays import Array
+from bayes_kfam.checks import Check
+from bayes_kfam.curvature import Latents
+from bayes_kfam.inference.gaussian import Gaussian, PseudoLikelihood, cholesky, solve
+from bayes_kfam.problem import Objective
+
+#: With more weights than this, steps come from conjugate gradients and no Hessian is formed.
+DENSE_LIMIT = 4000
+MAX_STEPS = 200
+
+
+@dataclass(frozen=True, eq=False)
+class Mode:
+    """A solver's result. `gradient` is the log likelihood's at the sites, so that α = σ² gradient.
+
+    `factor` is the Cholesky factor of the information, where the solver formed it.
+    """
+
+    weights: Array
+    theta: Latents
+    gradient: Latents
+    value: float
+    check: Check
+    factor: Any = None
+
+    @property
+    def laplace(self) -> Gaussian:
+        return Gaussian(self.weights, self.factor)
+
+    @property
+    def log_evidence(self) -> float:
+        return self.value + self.laplace.log_volume
+
+
+@np.errstate(all="ignore")
+def find_mode(
+    objective: Objective, near: PseudoLikelihood | None = None, *, dense: bool = False
+) -> Mode:
+    """`near` is the expansion at a similar problem's mode; `dense` insists on the Hessian."""
+    family, data = objective.problem.family, objective.problem.data
+    weights = np.zeros(len(objective.problem.precision))
+    dense = dense or len(weights) <= DENSE_LIMIT
+    value, gradient, theta = objective.evaluate(weights)
+    if near is not None and dense:
+        guess = near.posterior(objective).mean
+        if (trial := objective.evaluate(guess))[0] > value:
+            weights, (value, gradient, theta) = guess, trial
+    if not np.isfinite(value):
+        raise np.linalg.LinAlgError("The log likelihood is not finite at the prior mean.")
+
+    previous, factor = np.inf, None
+    for steps in range(MAX_STEPS + 1):
+        if dense:
+            step, factor = _dense_step(objective, theta, gradient)
+        else:
+            step = _conjugate_gradient_step(objective, theta, gradient)
+        # Twice the gain that is left, and the squared distance to go in posterior sds.
+        decrement = float(step @ gradient)
+        at_rounding = previous / 2 < decrement < 1e-6
+        if decrement < (1e-14 if dense else 1e-10) or at_rounding or steps == MAX_STEPS:
+            break
+        previous = decrement
+        for length in 0.5 ** np.arange(60):
+            trial = objective.evaluate(weights + length * step)
+            # Very near the mode the gain is below the value's rounding, and the step is safe.
+            if trial[0] - value > (1e-4 * length * decrement if decrement > 1e-4 else -1.0):
+                weights, (value, gradient, theta) = weights + length * step, trial
+                break
+        else:
+            break
+    if dense and not family.natural:
+        factor = cholesky(objective.information(family.curvature(theta, data)))
+    check = Check(
+        "optimiser", decrement < 1e-6, f"Newton decrement {decrement:.1g} after {steps} steps"
+    )
+    return Mode(weights, theta, family.value_and_gradient(theta, data)[1], value, check, factor)
+
+
+def _dense_step(objective: Objective, theta: Latents, gradient: Array) -> tuple[Array, Array]:
+    family, data = objective.problem.family, objective.problem.data
+    if not family.natural:
+        with suppress(np.linalg.LinAlgError):  # where it is indefinite, use Fisher scoring
+            factor = cholesky(objective.information(family.hessian(theta, data)))
+            return solve(factor, gradient), factor
+    factor = cholesky(objective.information(family.curvature(theta, data)))
+    return solve(factor, gradient), factor
+
+
+def _conjugate_gradient_step(objective: Objective, theta: Latents, gradient: Array) -> Array:
+    problem = objective.problem
+    curvature = problem.family.curvature(theta, problem.data)
+
+    def product(vector: Array) -> Array:
+        return problem.precision * vector + objective.pull(curvature.apply(objective.push(vector)))
+
+    operator = LinearOperator((len(gradient), len(gradient)), product, dtype=float)
+    accuracy = min(0.1, np.sqrt(np.linalg.norm(gradient)))  # tightens as the mode nears
+    return cg(operator, gradient, rtol=accuracy, maxiter=250)[0]

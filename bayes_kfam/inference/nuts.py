@@ -1,0 +1,69 @@
+"""The reference sampler: nutpie's NUTS on the PyMC model, whitened by the Laplace fit."""
+
+from typing import Any
+
+import numpy as np
+import nutpie
+import pytensor.tensor as pt
+import xarray as xr
+from pymc.logprob.transforms import Transform
+
+from bayes_kfam.arrays import Array, Tensor
+from bayes_kfam.inference.gaussian import Gaussian
+from bayes_kfam.problem import Problem
+from bayes_kfam.pymc_model import build_model
+
+
+class Whitening(Transform):
+    """value = mean + root · z, for a variable of any shape."""
+
+    name = "whitened"
+
+    def __init__(self, mean: Array, root: Array) -> None:
+        self.mean, self.root = mean, root
+        self.ndim_supp = mean.ndim
+
+    def forward(self, value: Tensor, *inputs: Any) -> Tensor:
+        z = pt.dot(np.linalg.inv(self.root), (value - self.mean).ravel())
+        return z.reshape(self.mean.shape)
+
+    def backward(self, value: Tensor, *inputs: Any) -> Tensor:
+        return self.mean + pt.dot(self.root, value.ravel()).reshape(self.mean.shape)
+
+    def log_jac_det(self, value: Tensor, *inputs: Any) -> Tensor:
+        return pt.as_tensor(np.log(np.diagonal(self.root)).sum())
+
+
+def _whitenings(problem: Problem, gaussian: Gaussian) -> dict[str, Whitening]:
+    """Each term's weights, by their marginal. NUTS is left the few correlations between terms."""
+    inverse = np.linalg.inv(gaussian.factor)
+    positions = problem.split(np.arange(len(gaussian.mean)))
+    means = problem.named_weights(gaussian.mean)
+    transforms = {}
+    for term, places in zip(problem.terms, positions, strict=True):
+        parts = {term.weights_name: (places[:, : term.rank], 1.0)} if term.rank else {}
+        if term.intercept:
+            parts[term.intercept_name] = places[:, -1], term.intercept_unit
+        for name, (place, unit) in parts.items():
+            columns = unit * inverse[:, place.ravel()]
+            transforms[name] = Whitening(
+                np.asarray(means[name]), np.linalg.cholesky(columns.T @ columns)
+            )
+    return transforms
+
+
+def sample_nuts(
+    problem: Problem,
+    values: Array,
+    gaussian: Gaussian,
+    seed: int,
+    progressbar: bool,
+    **options: Any,
+) -> tuple[xr.Dataset, xr.Dataset]:
+    start = problem.named_values(values) | problem.named_weights(gaussian.mean)
+    model = build_model(problem, _whitenings(problem, gaussian))
+    compiled = nutpie.compile_pymc_model(model, initial_points=start, var_names=list(problem.dims))
+    trace = nutpie.sample(
+        compiled, seed=seed, save_warmup=False, progress_bar=progressbar, **options
+    )
+    return trace["posterior"].to_dataset()[list(problem.dims)], trace["sample_stats"].to_dataset()

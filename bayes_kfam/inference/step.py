@@ -1,0 +1,76 @@
+"""The transport sampler as a PyMC step method, and chains of it through `pm.sample`."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+import pymc as pm
+import pytensor
+import xarray as xr
+from pymc.step_methods.compound import BlockedStep
+
+from bayes_kfam.inference.transport import Start, TransportSampler
+from bayes_kfam.parallel import progress
+from bayes_kfam.problem import Problem
+from bayes_kfam.pymc_model import build_model
+
+
+class TransportStep(BlockedStep):
+    """Updates all the free variables of the model that `build_model` makes from `problem`.
+
+    It evaluates that model's density in NumPy, so nothing is compiled.
+    """
+
+    name = "transport"
+    stats_dtypes_shapes: ClassVar[dict[str, Any]] = {  # type: ignore[misc]
+        "diverging": (bool, []),
+        "n_steps": (np.int64, []),
+        "acceptance_rate": (np.float64, []),
+        "hyper_acceptance_rate": (np.float64, []),
+        "step_size": (np.float64, []),
+        "lp": (np.float64, []),
+    }
+
+    def __init__(
+        self, *, problem: Problem, start: Start, model: pm.Model, on_draw: Callable[[], Any]
+    ) -> None:
+        self.vars = model.value_vars
+        self.problem, self.start, self.on_draw = problem, start, on_draw
+        self.value_names = {rv.name: value.name for rv, value in model.rvs_to_values.items()}
+
+    def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
+        super().setup_chain(rng, tune, draws)
+        self.sampler = TransportSampler(self.problem, self.start, self.rng, tune)
+
+    def step(self, point: Any) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        statistics = self.sampler.advance()
+        self.on_draw()
+        state = self.sampler.state
+        named = self.problem.named_values(state.frame.point) | self.problem.named_weights(
+            state.weights
+        )
+        return {self.value_names[name]: np.asarray(v) for name, v in named.items()}, [statistics]
+
+
+def sample_chain(
+    problem: Problem, start: Start, draws: int, tune: int, progressbar: bool, seed: int
+) -> tuple[xr.Dataset, xr.Dataset]:
+    """One chain's posterior and sampler statistics."""
+    # PyMC has only to undo the hyperparameters' transforms, which is not worth compiling.
+    interpreted = pytensor.config.change_flags(mode="FAST_COMPILE", cxx="")
+    with interpreted, progress(None, "Sampling", progressbar, total=tune + draws) as bar:
+        model = build_model(problem)
+        trace = pm.sample(
+            draws,
+            tune=tune,
+            chains=1,
+            cores=1,
+            blas_cores=None,
+            step=TransportStep(problem=problem, start=start, model=model, on_draw=bar.update),
+            model=model,
+            var_names=list(problem.dims),
+            random_seed=seed,
+            quiet=True,
+            compute_convergence_checks=False,
+        )
+    return trace["posterior"].to_dataset(), trace["sample_stats"].to_dataset()

@@ -1,0 +1,1 @@
+"""Figures. Importing these modules imports matplotlib, so results do it only when asked."""

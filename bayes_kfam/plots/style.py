@@ -1,0 +1,55 @@
+"""One look for every plot."""
+
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
+COLOURS = (BLUE, ORANGE, GREEN, "#CC79A7", "#56B4E9", RED, "#F0E442", "#000000")
+GREY = "#555555"
+MARKERS = "os^Dv<>P"
+BAND = 0.9
+
+
+def plain(text: Any) -> str:
+    """Users' text, safe from matplotlib's reading of dollar signs as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def colour(number: int) -> str:
+    return COLOURS[number % len(COLOURS)]
+
+
+def axes(ax: Axes | None = None) -> Axes:
+    """The given axes or new ones, in the package's style."""
+    if ax is None:
+        _, ax = plt.subplots(figsize=(7, 4.2), layout="constrained")
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def legend(ax: Axes, **options: Any) -> None:
+    # Labels go in by hand, since matplotlib would drop a user's label that starts with "_".
+    drawn = [*ax.lines, *ax.collections, *ax.patches]
+    artists = [
+        a for a in drawn if not str(a.get_label() or "_child").startswith(("_child", "_nolegend_"))
+    ]
+    labels = [str(artist.get_label()) for artist in artists]
+    ax.legend(
+        artists, labels, **{"fontsize": "small", "framealpha": 0.8, "edgecolor": "none"} | options
+    )
+
+
+def curve(ax: Axes, x: Any, draws: xr.DataArray, label: str, shade: str = BLUE) -> None:
+    """The mean over any draws, with their central band."""
+    if "draw" not in draws.dims:
+        ax.plot(x, draws, color=shade, label=label)
+        return
+    values = draws.to_numpy().reshape(-1, len(x))
+    low, high = np.quantile(values, [(1 - BAND) / 2, (1 + BAND) / 2], axis=0)
+    ax.fill_between(x, low, high, color=shade, alpha=0.25, linewidth=0)
+    ax.plot(x, values.mean(axis=0), color=shade, label=f"{label}, {BAND:.0%} band")

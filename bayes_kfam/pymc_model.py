@@ -1,0 +1,56 @@
+"""The PyMC model of a problem. It is the definition that every solver is tested against."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from bayes_kfam.arrays import Array, Tensor
+from bayes_kfam.problem import Problem
+from bayes_kfam.terms import BoundTerm
+
+
+def build_model(problem: Problem, transforms: Mapping[str, Any] | None = None) -> pm.Model:
+    """`transforms`, by variable name, change the space that a sampler sees and not the model."""
+    family, data = problem.family, problem.data
+    with pm.Model(coords=problem.coords | family.observed(data)[2]) as model:
+        values = {free.name: free.to_pymc() for free, _ in problem.hyperparameters}
+        theta = [
+            _latent(term.bind(values, pt), problem, transforms or {}) for term in problem.terms
+        ]
+        dims = ("obs", *family.theta_coords(data))
+        pm.Deterministic("theta", family.theta_at_rows(theta, data, pt), dims=dims)
+        observed = family.observe(theta, data)
+        if data.weights is not None:
+            terms = pm.logp(observed, family.observed(data)[1])
+            pm.Potential("row_weighting", ((data.weights - 1) * terms).sum())
+    return model
+
+
+def _latent(bound: BoundTerm, problem: Problem, transforms: Mapping[str, Any]) -> Tensor:
+    term, latent = bound.term, bound.term.latent
+    theta = bound.offset + pt.zeros((1 if latent.shared else len(problem.sites), latent.width))
+
+    def options(name: str) -> dict[str, Any]:
+        return {"dims": problem.dims[name] or None, "default_transform": transforms.get(name)}
+
+    if term.intercept:
+        name = term.intercept_name
+        if term.flat_intercept:
+            start = np.broadcast_to(latent.intercept_mean, [latent.width] * len(latent.coords))
+            theta += pm.Flat(name, initval=start.astype(float), **options(name))
+        else:
+            theta += pm.Normal(name, latent.intercept_mean, latent.intercept_sd, **options(name))
+    if term.rank:
+        weights = pm.Normal(term.weights_name, **options(term.weights_name))
+        varying = _features(bound, problem.sites) @ weights.T
+        theta += bound.sigma * (varying if latent.coords else varying[:, None])
+    return theta
+
+
+def _features(bound: BoundTerm, sites: Array) -> Tensor:
+    if bound.term.kernel_slots:
+        return bound.basis.symbolic_features(sites, pt)
+    return pt.as_tensor(bound.basis.features(sites))

@@ -1,0 +1,1 @@
+"""What a fit returns: predictions, draws and diagnostics."""

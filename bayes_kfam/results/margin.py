@@ -1,0 +1,73 @@
+"""Fits of margin losses, whose posteriors are generalised ones."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax
+
+from bayes_kfam.arrays import Array
+from bayes_kfam.families.labels import class_scores
+from bayes_kfam.inference.cross_validation import held_out_theta, sorted_subsample
+from bayes_kfam.results.classification import ClassifierFit
+from bayes_kfam.results.fit import Fit
+from bayes_kfam.storage import FilePath, save, stored, with_attributes
+
+
+class MarginFit(Fit):
+    @property
+    def support_vectors(self) -> Array:
+        """The positions of the training rows whose α is not zero, at the MAP."""
+        alpha = self.alpha.to_numpy()
+        return np.flatnonzero(alpha.reshape(len(alpha), -1).any(axis=1))
+
+
+@stored("hinge_fit")
+class HingeFit(MarginFit, ClassifierFit):
+    """A `ClassifierFit` of the hinge loss.
+
+    Its probabilities are softmax(c θ), with one c > 0 fitted to cross-validated scores. So the most
+    probable class of a MAP fit is always the SVM's own decision.
+    """
+
+    @cached_property
+    def _family(self) -> Any:
+        """Calibrated on first use, since that takes five more fits and θ alone needs none."""
+        family: Any = self._problem.family
+        if "_sharpness" in vars(family):
+            return family
+        problem = sorted_subsample(self._problem)
+        scores, labels = class_scores(held_out_theta(problem, self._point_values)), problem.data.y
+        # Platt's targets: a little mass on the other classes keeps separable data finite.
+        doubt = 1 / (np.bincount(labels)[labels, None] + 2)
+        own = np.eye(scores.shape[1])[labels]
+        targets = own * (1 - doubt) + (1 - own) * doubt / (scores.shape[1] - 1)
+        unit = np.ptp(scores, axis=1).mean() + 1e-12
+
+        def loss(log_sharpness: float) -> float:
+            return -np.sum(targets * log_softmax(np.exp(log_sharpness) * scores / unit, axis=1))
+
+        best = minimize_scalar(loss, bounds=(-3, 5), method="bounded")
+        return with_attributes(family, _sharpness=float(np.exp(best.x) / unit))
+
+    def save(self, path: FilePath) -> None:
+        """Write one netCDF file, training data included, for `bayes_kfam.load`."""
+        problem = with_attributes(self._problem, family=self._family)
+        save(with_attributes(self, _problem=problem), path)
+
+
+@stored("one_class_fit")
+class OneClassFit(MarginFit):
+    """A `Fit` of the one-class loss. `predict` is 1 where θ(x) ≥ ρ, and 0 where x is novel."""
+
+    @property
+    def rho(self) -> float:
+        """The margin: as given, or as solved for from `nu`."""
+        return self._family.margin
+
+    def plot(self, column: str | int | None = None, *, ax: Any = None) -> Any:
+        """θ and the margin, over two columns or along one `column`."""
+        from bayes_kfam.plots.fits import plot_support
+
+        return plot_support(self, column, ax)

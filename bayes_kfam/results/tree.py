@@ -1,0 +1,124 @@
+"""Assemble a fit's DataTree, with the groups and names that ArviZ expects."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from bayes_kfam.arrays import Array
+from bayes_kfam.families.base import Coords
+from bayes_kfam.inference.point import PointEstimate
+from bayes_kfam.problem import Problem
+from bayes_kfam.results.draws import Draws
+
+#: Per-row draws are stored up to this many numbers, and computed on demand beyond it.
+STORED_VALUES = 8_000_000
+
+
+def labelled(values: Any, dims: tuple[str, ...], coords: Coords) -> xr.DataArray:
+    known = {
+        dim: coords.get(dim, np.arange(size))
+        for dim, size in zip(dims, np.shape(values), strict=True)
+    }
+    return xr.DataArray(values, dims=dims, coords=known)
+
+
+def variables(
+    problem: Problem, named: Mapping[str, Array], lead: tuple[str, ...] = ()
+) -> xr.Dataset:
+    """Free variables of the PyMC model, on their named dimensions."""
+    return xr.Dataset(
+        {
+            name: labelled(v, (*lead, *problem.dims[name]), problem.coords)
+            for name, v in named.items()
+        }
+    )
+
+
+def build_tree(
+    estimate: PointEstimate, posterior: xr.Dataset | None, statistics: xr.Dataset | None, seed: int
+) -> xr.DataTree:
+    problem = estimate.problem
+    family, data, columns = problem.family, problem.data, problem.family._columns
+    name, observed, extra = family.observed(data)
+    point = _point_estimate(estimate)
+    constants = family.constants(data)
+    groups = {
+        "point_estimate": point,
+        "observed_data": xr.Dataset({name: labelled(observed, ("obs", *extra), extra)}),
+    }
+    if constants:
+        coords = {"column": list(columns.names)}
+        groups["constant_data"] = xr.Dataset(
+            {key: labelled(v, ("obs", "column")[: v.ndim], coords) for key, v in constants.items()}
+        )
+    if statistics is not None:
+        groups["sample_stats"] = statistics.drop_attrs()
+    if posterior is not None:
+        groups["posterior"] = posterior = posterior.drop_attrs()
+        draws = Draws.read(problem, point, posterior)
+        if len(draws) * point["theta"].size <= STORED_VALUES:
+            for group, dataset in _row_draws(draws, posterior.sizes["chain"], seed).items():
+                groups[group] = groups[group].merge(dataset) if group in groups else dataset
+        if not family.normalised:
+            groups["posterior"].attrs["kind"] = "generalised posterior: the loss is no likelihood"
+    tree = xr.DataTree.from_dict(groups)
+    tree.attrs["bayes_kfam_version"] = version("bayes-kfam")
+    return tree
+
+
+def _point_estimate(estimate: PointEstimate) -> xr.Dataset:
+    problem, mode = estimate.problem, estimate.mode
+    family, data = problem.family, problem.data
+    point = variables(
+        problem, problem.named_values(estimate.values) | problem.named_weights(mode.weights)
+    )
+    dims = ("obs", *family.theta_coords(data))
+    point["theta"] = labelled(family.theta_at_rows(mode.theta, data), dims, problem.coords)
+    bound = problem.bind(estimate.values)
+    alpha = [
+        b.sigma**2 * g
+        for b, g in zip(bound, mode.gradient, strict=True)
+        if not b.term.latent.shared
+    ]
+    if alpha:
+        # Where g is an integral, its quadrature nodes carry coefficients as well as the rows.
+        joined = np.concatenate(alpha, axis=-1)
+        dims = ("obs" if len(joined) == len(data) else "site", *dims[1:])
+        point["alpha"] = labelled(joined if dims[1:] else joined[:, 0], dims, problem.coords)
+    return point
+
+
+def _row_draws(draws: Draws, chains: int, seed: int) -> dict[str, xr.Dataset]:
+    """θ, the pointwise log likelihood and replicated data, from one pass over the draws."""
+    problem = draws.problem
+    family, data = problem.family, problem.data
+    name, _, extra = family.observed(data)
+    rng = np.random.default_rng([seed, 1])
+    parts: dict[tuple[str, str, tuple[str, ...]], list[Array]] = {}
+
+    def keep(group: str, variable: str, coords: Coords, values: Array) -> None:
+        parts.setdefault((group, variable, tuple(coords)), []).append(values)
+
+    for theta, chunk in draws.chunks(data, family):
+        keep("posterior", "theta", family.theta_coords(data), family.theta_at_rows(theta, chunk))
+        if family.normalised:
+            terms = family.pointwise(theta, chunk)
+            keep(
+                "log_likelihood",
+                name,
+                {},
+                terms if chunk.weights is None else terms * chunk.weights,
+            )
+            with suppress(NotImplementedError):  # a user's family need not have a sampler
+                keep("posterior_predictive", name, extra, family.replicate(theta, chunk, rng))
+    groups = {}
+    for (group, variable, dims), chunks in parts.items():
+        values = np.concatenate(chunks, axis=1)
+        values = values.reshape(chains, -1, *values.shape[1:])
+        array = labelled(values, ("chain", "draw", "obs", *dims), problem.coords | extra)
+        groups[group] = xr.Dataset({variable: array})
+    return groups
