@@ -38,6 +38,22 @@ def _solve_from_right(factor: Array, gram: Array, scale: float = 1.0) -> Array:
     return blas.dtrsm(scale, factor, gram.T, lower=1, overwrite_b=1).T
 
 
+def _find_pivots(x: Array, pivots: Array) -> tuple[Array, Array, Array]:
+    """The rows of `x` that are pivots, which pivot each is, and the other rows.
+
+    A pivot's features are its row of L, with no more work. In a small basis that saves nothing.
+    """
+    rows = np.arange(len(x))
+    if len(pivots) < 64:
+        return rows[:0], rows[:0], rows
+    mixer = np.sin(np.arange(1.0, x.shape[1] + 1))
+    keys, wanted = (pivots * mixer).sum(axis=1), (x * mixer).sum(axis=1)
+    order = np.argsort(keys)
+    nearest = order[np.minimum(np.searchsorted(keys[order], wanted), len(order) - 1)]
+    found = (pivots[nearest] == x).all(axis=1)
+    return rows[found], nearest[found], rows[~found]
+
+
 @dataclass(frozen=True, eq=False)
 class Basis:
     """The features of a kernel, whose hyperparameters are set, at the given pivot rows."""
@@ -55,18 +71,34 @@ class Basis:
 
     def features(self, x: Array, scale: float = 1.0, out: Array | None = None) -> Array:
         """scale · φ(x), with shape (rows, rank)."""
-        out = np.empty((len(x), len(self.pivots))) if out is None else out
-        step = max(_BLOCK_VALUES // len(self.pivots), 1024)
-        for start in range(0, len(x), step):
-            gram = self.kernel._gram(x[start : start + step], self.pivots)
-            out[start : start + step] = _solve_from_right(self.factor, gram, scale)
+        rank = len(self.pivots)
+        out = np.empty((len(x), rank)) if out is None else out
+        known, pivot, others = _find_pivots(x, self.pivots)
+        out[known] = scale * self.factor[pivot]
+        # For many rows, a product with L⁻¹ is twice as fast as substitution, and as accurate.
+        inverse = lapack.dtrtri(self.factor, lower=1)[0] if len(others) > 3 * rank else None
+        step = max(_BLOCK_VALUES // rank, 1024)
+        for start in range(0, len(others), step):
+            rows = others[start : start + step]
+            gram = self.kernel._gram(x[rows], self.pivots)
+            if inverse is None:
+                out[rows] = _solve_from_right(self.factor, gram, scale)
+            else:
+                out[rows] = blas.dtrmm(scale, inverse, gram.T, lower=1, overwrite_b=1).T
         return out
 
     def symbolic_features(self, x: Array, pt: Namespace) -> Tensor:
         """φ(x) for a kernel whose hyperparameters are PyTensor variables."""
         gram = jittered(self.kernel._gram(self.pivots, self.pivots, pt), len(self.pivots))
-        cross = self.kernel._gram(self.pivots, x, pt)
-        return pt.linalg.solve_triangular(pt.linalg.cholesky(gram), cross, lower=True).T
+        factor = pt.linalg.cholesky(gram)
+        known, pivot, others = _find_pivots(x, self.pivots)
+        parts = [factor[pivot]] if len(known) else []
+        if len(others):
+            cross = self.kernel._gram(self.pivots, x[others], pt)
+            parts.append(pt.linalg.solve_triangular(factor, cross, lower=True).T)
+        return (
+            pt.concatenate(parts)[np.argsort(np.append(known, others))] if len(known) else parts[0]
+        )
 
     def residual(self, x: Array, features: Array) -> Array:
         """k(x, x) − |φ(x)|²: the variance that the basis leaves out."""

@@ -28,6 +28,8 @@ from bayes_kfam.terms import Term
 if TYPE_CHECKING:
     import pymc as pm
 
+    from bayes_kfam.workflow.predictive import PredictiveCheck
+
 
 def _named_family(name: Any) -> Family:
     classes = [getattr(families, exported) for exported in families.__all__]
@@ -151,7 +153,8 @@ class KernelModel:
         exposure : positive number or (rows,), optional
             For the Poisson family.
         draws : int, optional
-            For each chain. By default 1,000 for MCMC and 250 for Laplace.
+            For each chain. By default 250 for Laplace and 1,000 for MCMC, where chains that fail
+            their checks are also run up to eight times as long, and thinned.
         tune, chains : int
             Warm-up draws for each chain, and the number of chains.
         sampler : {"transport", "nuts"}
@@ -178,6 +181,8 @@ class KernelModel:
             n_jobs,
             read_seed(random_seed),
             progressbar,
+            doublings=3 if draws is None else 0,
+            default_tolerance=self.tolerance is None,
         )
         problem = self._problem(X, y, weights=weights, exposure=exposure)
         limits = basis_limits(problem, method, self.tolerance, self.max_rank)
@@ -186,6 +191,23 @@ class KernelModel:
         )
         warn_of_failures(fit.checks)
         return replace(fit, seconds=time.perf_counter() - started)
+
+    def check_prior(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        exposure: Any = None,
+        draws: int = 500,
+        random_seed: Seed = None,
+    ) -> "PredictiveCheck":
+        """Simulate data sets from the prior at these rows, and set the real one beside them.
+
+        The result has a `table`, a `plot()` and an `idata` with the groups that ArviZ expects.
+        """
+        from bayes_kfam.workflow.prior import check_prior
+
+        return check_prior(self, self._problem(X, y, exposure=exposure), draws, random_seed)
 
     def joint_kernel(self, X: Any, y: Any = None) -> JointKernel:
         """k((x, y), (x′, y′)), with the scaling and the classes of this data.
@@ -196,7 +218,7 @@ class KernelModel:
         if problem.hyperparameters:
             names = quoted(free.name for free, _ in problem.hyperparameters)
             raise ValueError(f"Fix {names} to a number, or use the joint_kernel of a fit.")
-        return JointKernel(problem.family, problem.bind(np.empty(0)))
+        return problem.family.joint_kernel_type()(problem.family, problem.bind(np.empty(0)))
 
     def _problem(self, X: Any, y: Any, **rows: Any) -> Problem:
         """The model on this data, with its defaults filled in and no pivots yet."""

@@ -139,6 +139,7 @@ class Problem:
     @cached_property
     def coords(self) -> Coords:
         coords: Coords = {"obs": np.arange(len(self.data))} | self.family.theta_coords(self.data)
+        coords.setdefault(self.family.theta_dim, np.arange(len(self.sites)))
         coords |= {
             free.dims[0]: list(free.labels) for free, _ in self.hyperparameters if free.labels
         }

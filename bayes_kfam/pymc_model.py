@@ -20,7 +20,7 @@ def build_model(problem: Problem, transforms: Mapping[str, Any] | None = None) -
         theta = [
             _latent(term.bind(values, pt), problem, transforms or {}) for term in problem.terms
         ]
-        dims = ("obs", *family.theta_coords(data))
+        dims = (family.theta_dim, *family.theta_coords(data))
         pm.Deterministic("theta", family.theta_at_rows(theta, data, pt), dims=dims)
         observed = family.observe(theta, data)
         if data.weights is not None:

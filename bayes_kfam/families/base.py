@@ -19,6 +19,7 @@ from bayes_kfam.curvature import Curvature, Latents
 from bayes_kfam.inputs import Columns, Table, check_same_order, read_positive, read_table
 from bayes_kfam.kernels import RBF, Kernel
 from bayes_kfam.kernels.base import Inputs
+from bayes_kfam.kernels.joint import JointKernel
 from bayes_kfam.priors import Hyper, LogNormal, describe, is_prior
 from bayes_kfam.storage import StoredByName, attributes, stored, with_attributes
 
@@ -96,6 +97,10 @@ class Family(StoredByName, ABC):
     normalised: ClassVar[bool] = True
     #: Whether `curvature` is the exact Hessian. If not, `hessian` is.
     natural: ClassVar[bool] = True
+    #: Whether the prior is proper and normalised, so that `log_evidence` has a meaning.
+    has_evidence: ClassVar[bool] = True
+    #: The dimension along which θ has its rows. For sequences it is not the observations.
+    theta_dim: ClassVar[str] = "obs"
     #: The per-row arguments that `fit` and the predictions accept.
     row_arguments: ClassVar[tuple[str, ...]] = ("weights",)
 
@@ -283,6 +288,9 @@ class Family(StoredByName, ABC):
     def outside_domain(self, theta: Latents) -> Array | None:
         """Where (..., sites) the latents give no distribution; None if they always do."""
         return None
+
+    def joint_kernel_type(self) -> type[JointKernel]:
+        return JointKernel
 
     def joint_features(self, data: Data) -> tuple[Array, list[Array]]:
         """Kernel inputs and, for each latent, T(y) such that θ(x, y) = Σ T(y) · θ(x)."""

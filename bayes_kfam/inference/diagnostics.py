@@ -3,25 +3,25 @@
 import numpy as np
 import xarray as xr
 
-from bayes_kfam.arrays import spread_indices
+from bayes_kfam.arrays import Array
 from bayes_kfam.checks import Check
 
 MAX_RHAT = 1.01
 MIN_ESS = 400
-_MOST_ENTRIES = 300  # of each variable
+_SUSPECTS = 6  # entries of a large variable that each screen passes to ArviZ
 
 
 def convergence_checks(
     posterior: xr.Dataset, sample_stats: xr.Dataset | None = None
 ) -> list[Check]:
-    """R-hat, bulk and tail ESS over the variables (evenly spaced entries of the large ones)."""
+    """R-hat, bulk and tail ESS over the variables (the worst-looking entries of large ones)."""
     from arviz_stats.base import array_stats
 
     worst_rhat, least_ess = (1.0, "all"), (np.inf, "all")
     for name, variable in posterior.data_vars.items():
         draws = variable.transpose("chain", "draw", ...).to_numpy()
         draws = draws.reshape(*draws.shape[:2], -1)
-        draws = np.moveaxis(draws[..., spread_indices(draws.shape[-1], _MOST_ENTRIES)], -1, 0)
+        draws = np.moveaxis(draws[..., _suspects(draws)], -1, 0)
         # A chain that never moved gives NaN, which must fail; a single chain is compared by halves.
         half = draws.shape[2] // 2
         pairs = draws if draws.shape[1] > 1 else draws[..., : 2 * half].reshape(len(draws), 2, half)
@@ -53,3 +53,22 @@ def convergence_checks(
             check("divergences", count == 0, detail, "raise `tune` or tighten the priors")
         )
     return checks
+
+
+def _suspects(draws: Array) -> Array:
+    """The entries (last axis) with the most autocorrelation, and the most unlike half-chains.
+
+    ArviZ takes milliseconds for each entry, and a posterior has thousands.
+    """
+    chains, length, size = draws.shape
+    if size <= 4 * _SUSPECTS:
+        return np.arange(size)
+    centred = draws[:, : length - length % 2] - draws.mean(axis=(0, 1))
+    scores = []
+    for values in (centred, np.abs(centred)):
+        variance = values.var(axis=(0, 1))
+        halves = values.reshape(2 * chains, -1, size).mean(axis=1)
+        jumps = np.diff(values, axis=1).var(axis=(0, 1))
+        with np.errstate(all="ignore"):  # an entry that never moved gives NaN, which sorts last
+            scores += [halves.var(axis=0) / variance, variance / jumps]
+    return np.unique(np.argsort(scores, axis=1)[:, -_SUSPECTS:])

@@ -1,13 +1,15 @@
 """Gaussian approximations to the likelihood, and to the posterior of the weights."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from functools import reduce
+from typing import Any, Self
 
 import numpy as np
 from scipy.linalg import blas, lapack
 
 from bayes_kfam.arrays import Array
-from bayes_kfam.curvature import Curvature, Latents
+from bayes_kfam.curvature import Curvature, Latents, RowCurvature
 from bayes_kfam.problem import Objective, Problem
 
 
@@ -62,6 +64,26 @@ class PseudoLikelihood:
     def at(cls, problem: Problem, theta: Latents) -> Self:
         family, data = problem.family, problem.data
         return cls(theta, family.value_and_gradient(theta, data)[1], family.curvature(theta, data))
+
+    @classmethod
+    def average(cls, problem: Problem, thetas: list[Latents]) -> Self:
+        """The mean of the expansions at posterior draws, which suits a skewed posterior better.
+
+        A curvature with coupled rows has no compact mean, and is taken at the mean of θ.
+        """
+        family, data = problem.family, problem.data
+
+        def mean(draws: Iterable[Latents]) -> Latents:
+            total = reduce(lambda a, b: [x + y for x, y in zip(a, b, strict=True)], draws)
+            return [part / len(thetas) for part in total]
+
+        theta = mean(thetas)
+        gradient = mean(family.value_and_gradient(each, data)[1] for each in thetas)
+        curvature = family.curvature(theta, data)
+        if type(curvature) is RowCurvature:
+            each_row: Any = (family.curvature(each, data) for each in thetas)
+            curvature = RowCurvature(mean([each.blocks] for each in each_row)[0])
+        return cls(theta, gradient, curvature)
 
     def posterior(self, objective: Objective) -> Gaussian:
         """The exact posterior of the weights, were this the likelihood."""

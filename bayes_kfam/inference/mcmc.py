@@ -1,5 +1,6 @@
 """Posterior draws: choose a basis that serves every plausible length scale, then run the chains."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,7 +11,7 @@ from bayes_kfam.arrays import Array
 from bayes_kfam.inference.evidence import Surface, evidence_covariance
 from bayes_kfam.inference.gaussian import PseudoLikelihood
 from bayes_kfam.inference.point import PointEstimate, solve_point
-from bayes_kfam.inference.transport import Start
+from bayes_kfam.inference.transport import Start, TransportSampler
 from bayes_kfam.parallel import progress, run_tasks
 from bayes_kfam.problem import Problem
 
@@ -24,10 +25,14 @@ class Sampling:
     n_jobs: int | None
     seed: int
     progressbar: bool
+    #: How often chains that fail their checks may be doubled in length.
+    doublings: int = 0
+    #: Whether the basis's tolerance is the default, to be set from the data's information.
+    default_tolerance: bool = False
 
 
 def prepare(
-    problem: Problem, values: Array, tolerance: float, max_rank: int, progressbar: bool
+    problem: Problem, values: Array, tolerance: float, max_rank: int, sampling: Sampling
 ) -> tuple[PointEstimate, Start]:
     """The MAP in the basis that the chains will use, and where they begin."""
     point = problem.unconstrain(values)
@@ -35,11 +40,12 @@ def prepare(
     low, high = (problem.unconstrain(problem.prior_quantile(q)) for q in (0.16, 0.84))
     covariance = np.diag(((high - low) / 2) ** 2)
     if len(point) and problem.family.normalised:
-        with progress(None, "Fitting the proposal", progressbar, unit=" fits") as bar:
+        with progress(None, "Fitting the proposal", sampling.progressbar, unit=" fits") as bar:
             covariance = evidence_covariance(Surface(problem, bar), point)
-    if problem.is_lengthscale.any():
-        shortest = point - 2.5 * np.sqrt(np.diagonal(covariance)) * problem.is_lengthscale
-        problem = problem.with_pivots(problem.constrain(shortest), tolerance, max_rank)
+    if sampling.default_tolerance and problem.family.normalised:
+        tolerance = _affordable_tolerance(solve_point(problem, values, dense=True))
+    shortest = point - 2.5 * np.sqrt(np.diagonal(covariance)) * problem.is_lengthscale
+    problem = problem.with_pivots(problem.constrain(shortest), tolerance, max_rank)
     estimate = solve_point(problem, values, dense=True)
     mode, problem = estimate.mode, estimate.problem
     pseudo = PseudoLikelihood(
@@ -48,17 +54,33 @@ def prepare(
     return estimate, Start(point, covariance, pseudo)
 
 
+def _affordable_tolerance(estimate: PointEstimate) -> float:
+    """The share of the prior variance whose loss moves the log likelihood by at most about 0.01.
+
+    Leaving out a share ε costs ε tr(Dᵀ W D) / 2, so precise data needs a finer basis.
+    """
+    problem = estimate.problem
+    information = (np.tril(estimate.mode.factor) ** 2).sum(axis=1) - problem.precision
+    blocks = zip(problem.terms, problem.split(information), strict=True)
+    trace = sum(block[:, : term.rank].sum() for term, block in blocks)
+    return float(np.clip(0.02 / max(trace, 1.0), 1e-9, 1e-4))
+
+
 def sample_posterior(
     estimate: PointEstimate, start: Start, sampling: Sampling
-) -> tuple[xr.Dataset, xr.Dataset]:
-    """The free variables' draws, and the sampler's statistics."""
+) -> Iterator[tuple[xr.Dataset, xr.Dataset]]:
+    """The free variables' draws and the sampler's statistics.
+
+    Each later item, if the caller asks for one, is from chains twice as long, thinned to as many
+    draws as before.
+    """
     problem = estimate.problem
     if sampling.sampler == "nuts":
         from joblib import effective_n_jobs
 
         from bayes_kfam.inference.nuts import sample_nuts
 
-        return sample_nuts(
+        yield sample_nuts(
             problem,
             estimate.values,
             start.pseudo.posterior(problem.objective(estimate.values)),
@@ -69,19 +91,41 @@ def sample_posterior(
             chains=sampling.chains,
             cores=effective_n_jobs(sampling.n_jobs),
         )
+        return
+
+    rngs = np.random.default_rng(sampling.seed).spawn(sampling.chains)
+    chains = [TransportSampler(problem, start, rng, sampling.tune) for rng in rngs]
+    posterior, statistics, chains = _advance(chains, sampling.draws, sampling)
+    yield posterior, statistics
+    for _ in range(sampling.doublings):
+        for chain in chains:
+            chain.sweeps *= 2
+        more, more_statistics, chains = _advance(chains, sampling.draws // 2, sampling)
+        # A divergence in a draw that is thinned away is still reported.
+        statistics["diverging"] |= statistics["diverging"].shift(draw=-1, fill_value=False)
+        posterior, statistics = (
+            _joined([old.isel(draw=slice(None, None, 2)), new], "draw")
+            for old, new in ((posterior, more), (statistics, more_statistics))
+        )
+        yield posterior, statistics
+
+
+def _advance(
+    chains: list[TransportSampler], draws: int, sampling: Sampling
+) -> tuple[xr.Dataset, xr.Dataset, list[TransportSampler]]:
     from bayes_kfam.inference.step import sample_chain
 
-    chains = run_tasks(
-        partial(sample_chain, problem, start, sampling.draws, sampling.tune, sampling.progressbar),
-        np.random.SeedSequence(sampling.seed).generate_state(sampling.chains).tolist(),
+    results = run_tasks(
+        partial(sample_chain, draws, sampling.progressbar),
+        chains,
         n_jobs=sampling.n_jobs,
         label="Chains",
         progressbar=sampling.progressbar,
     )
-    posterior, statistics = (
-        xr.concat(parts, "chain", data_vars="all")
-        .assign_coords(chain=np.arange(len(chains)))
-        .drop_attrs()
-        for parts in zip(*chains, strict=True)
-    )
-    return posterior, statistics
+    posteriors, statistics, advanced = map(list, zip(*results, strict=True))
+    return _joined(posteriors, "chain"), _joined(statistics, "chain"), advanced
+
+
+def _joined(parts: list[xr.Dataset], dim: str) -> xr.Dataset:
+    joined = xr.concat(parts, dim, data_vars="all").drop_attrs()
+    return joined.assign_coords({dim: np.arange(joined.sizes[dim])})

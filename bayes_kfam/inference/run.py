@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from bayes_kfam.arrays import Array
 from bayes_kfam.checks import Check
 from bayes_kfam.inference.diagnostics import convergence_checks
+from bayes_kfam.inference.laplace import laplace_draws
 from bayes_kfam.inference.mcmc import Sampling, prepare, sample_posterior
 from bayes_kfam.inference.newton import DENSE_LIMIT
 from bayes_kfam.inference.point import (
@@ -16,9 +16,10 @@ from bayes_kfam.inference.point import (
     search_rank,
     solve_point,
 )
+from bayes_kfam.inference.transport import Start
 from bayes_kfam.memory import require_memory
 from bayes_kfam.problem import Problem
-from bayes_kfam.results.tree import build_tree, variables
+from bayes_kfam.results.tree import build_tree
 
 METHODS = ("map", "laplace", "mcmc")
 
@@ -69,25 +70,26 @@ def infer(
         require_memory(3 * count * size, f"Keeping {count:,} draws", "Lower `draws` or `chains`.")
 
     values, checks = choose_hyperparameters(problem, tolerance, max_rank, sampling.progressbar)
-    posterior = statistics = None
     shortest = values
     if method == "mcmc":
-        estimate, start = prepare(problem, values, tolerance, max_rank, sampling.progressbar)
-        posterior, statistics = sample_posterior(estimate, start, sampling)
-        checks = []  # the chains are right wherever the optimiser left their start
-        sampled = problem.flat_values(posterior, sampling.chains * sampling.draws)
+        # The search's check is dropped: the chains are right wherever it left their start.
+        estimate, start = prepare(problem, values, tolerance, max_rank, sampling)
+        idata, checks = _sample_until_converged(estimate, start, sampling)
+        count = sampling.chains * sampling.draws
+        sampled = problem.flat_values(idata["posterior"].to_dataset(), count)
         shortest = np.where(problem.is_lengthscale, np.quantile(sampled, 0.05, axis=0), values)
     else:
         problem = problem.with_pivots(values, tolerance, max_rank)
         estimate = solve_point(problem, values, dense=method == "laplace")
         checks.append(estimate.mode.check)
+        posterior = None
         if method == "laplace":
-            posterior = _laplace_draws(estimate, sampling)
+            posterior, domain_checks = laplace_draws(estimate, sampling)
+            checks += domain_checks
+        idata = build_tree(estimate, posterior, None, sampling.seed)
 
     problem, mode = estimate.problem, estimate.mode
-    idata = build_tree(estimate, posterior, statistics, sampling.seed)
-    if method == "mcmc":
-        checks += convergence_checks(idata["posterior"].to_dataset(), statistics)
+    has_evidence = mode.factor is not None and family.has_evidence
     error = problem.basis_error(shortest)
     checks += _basis_checks(problem, error, tolerance, max_rank)
     checks += problem.family.checks(
@@ -97,20 +99,22 @@ def infer(
         "method": method,
         "idata": idata,
         "checks": tuple(checks),
-        "log_evidence": None if mode.factor is None else float(mode.log_evidence),
+        "log_evidence": float(mode.log_evidence) if has_evidence else None,
         "basis_error": error,
         "random_seed": sampling.seed,
         "_problem": problem,
     }
 
 
-def _laplace_draws(estimate: PointEstimate, sampling: Sampling) -> xr.Dataset:
-    """Mirrored about the mode, so that their mean is the mode with no Monte Carlo error."""
-    count, mode = sampling.chains * sampling.draws, estimate.mode
-    half = mode.laplace.draw((count + 1) // 2, np.random.default_rng(sampling.seed))
-    weights: Array = np.vstack([half, 2 * mode.weights - half])[:count]
-    named = estimate.problem.named_weights(weights.reshape(sampling.chains, sampling.draws, -1))
-    return variables(estimate.problem, named, ("chain", "draw"))
+def _sample_until_converged(
+    estimate: PointEstimate, start: Start, sampling: Sampling
+) -> tuple[xr.DataTree, list[Check]]:
+    for posterior, statistics in sample_posterior(estimate, start, sampling):
+        idata = build_tree(estimate, posterior, statistics, sampling.seed)
+        checks = convergence_checks(idata["posterior"].to_dataset(), statistics)
+        if all(check.passed for check in checks if check.name != "divergences"):
+            break
+    return idata, checks
 
 
 def _basis_checks(problem: Problem, error: float, tolerance: float, max_rank: int) -> list[Check]:

@@ -9,14 +9,13 @@ import pytensor
 import xarray as xr
 from pymc.step_methods.compound import BlockedStep
 
-from bayes_kfam.inference.transport import Start, TransportSampler
+from bayes_kfam.inference.transport import TransportSampler
 from bayes_kfam.parallel import progress
-from bayes_kfam.problem import Problem
 from bayes_kfam.pymc_model import build_model
 
 
 class TransportStep(BlockedStep):
-    """Updates all the free variables of the model that `build_model` makes from `problem`.
+    """Updates all the free variables of the model that `build_model` makes from the sampler's problem.
 
     It evaluates that model's density in NumPy, so nothing is compiled.
     """
@@ -32,15 +31,11 @@ class TransportStep(BlockedStep):
     }
 
     def __init__(
-        self, *, problem: Problem, start: Start, model: pm.Model, on_draw: Callable[[], Any]
+        self, *, sampler: TransportSampler, model: pm.Model, on_draw: Callable[[], Any]
     ) -> None:
         self.vars = model.value_vars
-        self.problem, self.start, self.on_draw = problem, start, on_draw
+        self.sampler, self.problem, self.on_draw = sampler, sampler.problem, on_draw
         self.value_names = {rv.name: value.name for rv, value in model.rvs_to_values.items()}
-
-    def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
-        super().setup_chain(rng, tune, draws)
-        self.sampler = TransportSampler(self.problem, self.start, self.rng, tune)
 
     def step(self, point: Any) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         statistics = self.sampler.advance()
@@ -53,9 +48,11 @@ class TransportStep(BlockedStep):
 
 
 def sample_chain(
-    problem: Problem, start: Start, draws: int, tune: int, progressbar: bool, seed: int
-) -> tuple[xr.Dataset, xr.Dataset]:
-    """One chain's posterior and sampler statistics."""
+    draws: int, progressbar: bool, sampler: TransportSampler
+) -> tuple[xr.Dataset, xr.Dataset, TransportSampler]:
+    """The chain's next draws and their statistics, and the chain as it then stands."""
+    problem, tune = sampler.problem, max(sampler.tune - sampler.iteration, 0)
+    sampler.resume()
     # PyMC has only to undo the hyperparameters' transforms, which is not worth compiling.
     interpreted = pytensor.config.change_flags(mode="FAST_COMPILE", cxx="")
     with interpreted, progress(None, "Sampling", progressbar, total=tune + draws) as bar:
@@ -66,11 +63,12 @@ def sample_chain(
             chains=1,
             cores=1,
             blas_cores=None,
-            step=TransportStep(problem=problem, start=start, model=model, on_draw=bar.update),
+            step=TransportStep(sampler=sampler, model=model, on_draw=bar.update),
             model=model,
             var_names=list(problem.dims),
-            random_seed=seed,
+            random_seed=0,  # unused: the chain has its own generator
             quiet=True,
             compute_convergence_checks=False,
         )
-    return trace["posterior"].to_dataset(), trace["sample_stats"].to_dataset()
+    sampler.suspend()
+    return trace["posterior"].to_dataset(), trace["sample_stats"].to_dataset(), sampler

@@ -126,11 +126,8 @@ class Kernel(StoredByName, ABC):
 
     def _resolve(self, inputs: Inputs) -> "Kernel":
         """A copy with its columns as positions and its defaults filled in."""
-        leaves = []
-        for leaf in self._leaves():
-            located = with_attributes(leaf, columns=column_positions(leaf.columns, inputs.names))
-            leaves.append(with_attributes(located, **located._defaults(inputs)))
-        return self._rebuild(iter(leaves))
+        located = with_attributes(self, columns=column_positions(self.columns, inputs.names))
+        return with_attributes(located, **located._defaults(inputs))
 
     def _defaults(self, inputs: Inputs) -> dict[str, Any]:
         if getattr(self, "lengthscale", 1.0) is None:
@@ -217,6 +214,9 @@ class Combination(Kernel):
 
     def _diagonal(self, x: Array) -> Array:
         return reduce(type(self)._operation, (part._diagonal(x) for part in self.parts))
+
+    def _resolve(self, inputs: Inputs) -> Kernel:
+        return with_attributes(self, parts=tuple(part._resolve(inputs) for part in self.parts))
 
     def _leaves(self) -> Iterator[Kernel]:
         for part in self.parts:

@@ -60,7 +60,7 @@ def build_tree(
     if posterior is not None:
         groups["posterior"] = posterior = posterior.drop_attrs()
         draws = Draws.read(problem, point, posterior)
-        if len(draws) * point["theta"].size <= STORED_VALUES:
+        if len(draws) * max(point["theta"].size, observed.size) <= STORED_VALUES:
             for group, dataset in _row_draws(draws, posterior.sizes["chain"], seed).items():
                 groups[group] = groups[group].merge(dataset) if group in groups else dataset
         if not family.normalised:
@@ -76,7 +76,7 @@ def _point_estimate(estimate: PointEstimate) -> xr.Dataset:
     point = variables(
         problem, problem.named_values(estimate.values) | problem.named_weights(mode.weights)
     )
-    dims = ("obs", *family.theta_coords(data))
+    dims = (family.theta_dim, *family.theta_coords(data))
     point["theta"] = labelled(family.theta_at_rows(mode.theta, data), dims, problem.coords)
     bound = problem.bind(estimate.values)
     alpha = [
@@ -119,6 +119,7 @@ def _row_draws(draws: Draws, chains: int, seed: int) -> dict[str, xr.Dataset]:
     for (group, variable, dims), chunks in parts.items():
         values = np.concatenate(chunks, axis=1)
         values = values.reshape(chains, -1, *values.shape[1:])
-        array = labelled(values, ("chain", "draw", "obs", *dims), problem.coords | extra)
+        rows = family.theta_dim if group == "posterior" else "obs"
+        array = labelled(values, ("chain", "draw", rows, *dims), problem.coords | extra)
         groups[group] = xr.Dataset({variable: array})
     return groups

@@ -1,0 +1,44 @@
+"""The posterior in the coordinates (η, z), where the weights are w = m(η) + L(η)⁻ᵀ z."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from bayes_kfam.arrays import Array
+from bayes_kfam.curvature import Latents
+from bayes_kfam.inference.gaussian import Gaussian, PseudoLikelihood
+from bayes_kfam.problem import Objective, Problem
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """Everything that depends on the unconstrained hyperparameters η alone."""
+
+    point: Array
+    objective: Objective
+    gaussian: Gaussian
+    log_weight: float  # the log prior of η and the log Jacobian of z → w
+
+    @classmethod
+    def at(cls, problem: Problem, pseudo: PseudoLikelihood, point: Array) -> Self:
+        objective = problem.objective(problem.constrain(point))
+        gaussian = pseudo.posterior(objective)
+        return cls(point, objective, gaussian, problem.log_prior(point) + gaussian.log_volume)
+
+    def state(self, z: Array) -> "State":
+        weights = self.gaussian.colour(z)
+        value, gradient, theta = self.objective.evaluate(weights)
+        return State(self, z, weights, theta, gradient, value + self.log_weight)
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    frame: Frame
+    z: Array
+    weights: Array
+    theta: Latents
+    gradient: Array
+    log_density: float
+
+    def force(self) -> Array:
+        """The gradient in z of the log density's departure from a standard normal."""
+        return self.frame.gaussian.pull(self.gradient) + self.z
