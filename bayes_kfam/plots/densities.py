@@ -8,7 +8,7 @@ from matplotlib.colors import LogNorm
 
 from bayes_kfam.plots.fits import Column, scatter_response
 from bayes_kfam.plots.grids import PLOTTED_DRAWS, Grid
-from bayes_kfam.plots.style import BLUE, GREY, axes, curve, legend, plain
+from bayes_kfam.plots.style import BLUE, GREY, SHADES, axes, curve, legend, plain
 
 
 def _rug(ax: Axes, grid: Grid, label: str) -> None:
@@ -31,7 +31,7 @@ def plot_density(fit: Any, column: Column, ax: Axes | None) -> Axes:
     ax, grid = axes(ax), Grid.through(fit, column, plane=True, margin=0.1)
     grid.label(ax, "density")
     if grid.is_plane:
-        filled = ax.contourf(*grid.mesh, _mean_over(fit, grid), 10, cmap="Blues")
+        filled = ax.contourf(*grid.mesh, _mean_over(fit, grid), 10, cmap=SHADES)
         ax.figure.colorbar(filled, ax=ax, label="density")
         ax.scatter(grid.points[0], grid.points[1], s=6, color="black", alpha=0.5, label="data")
     elif grid.frame.shape[1] == 1:
@@ -75,7 +75,7 @@ def plot_conditional_density(fit: Any, column: Column, ax: Axes | None) -> Axes:
     pad = 0.1 * np.ptp(response)
     levels = np.linspace(response.min() - pad, response.max() + pad, 80)
     density = fit._thinned(PLOTTED_DRAWS // 8).density(grid.frame[::3], levels, average=True)
-    filled = ax.contourf(grid.mesh[0][::3], levels, density.T, 10, cmap="Blues")
+    filled = ax.contourf(grid.mesh[0][::3], levels, density.T, 10, cmap=SHADES)
     ax.figure.colorbar(filled, ax=ax, label="conditional density")
     scatter_response(fit, grid, ax)
     return ax

@@ -10,15 +10,23 @@ from cycler import cycler
 from matplotlib.text import Text
 
 from bayes_kfam.plots.style import COLOURS
+from bayes_kfam.results.arviz_notices import quiet_arviz
+from bayes_kfam.results.summary import scalars
 
 _MOST_PANELS = 8
+_STYLE = {
+    "text.parse_math": False,
+    "axes.prop_cycle": cycler(color=COLOURS),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 
 
 def arviz_figure(plot: str, tree: xr.DataTree, **options: Any) -> Any:
     """The matplotlib figure of an ArviZ plot, in our colours and with labels left as typed."""
     import arviz_plots
 
-    with mpl.rc_context({"text.parse_math": False, "axes.prop_cycle": cycler(color=COLOURS)}):
+    with mpl.rc_context(_STYLE), quiet_arviz(pareto_k=True):
         collection = getattr(arviz_plots, plot)(tree, backend="matplotlib", **options)
         figure = collection.viz["figure"].item()
         figure.set_layout_engine("constrained")
@@ -27,27 +35,29 @@ def arviz_figure(plot: str, tree: xr.DataTree, **options: Any) -> Any:
     return figure
 
 
+def panel_layout(count: int) -> dict[str, Any]:
+    """ArviZ's options for `count` panels, three to a row."""
+    size = (5.5, 3.3) if count == 1 else (3.2 * min(count, 3), 2.8 * -(-count // 3))
+    return {"col_wrap": 3, "figure_kwargs": {"figsize": size}}
+
+
 def diagnostic_figures(
     idata: xr.DataTree, var_names: list[str]
 ) -> list[tuple[str, Callable[[], Any]]]:
     """Traces and rank plots of the first few scalars in `var_names`, or else of the posterior."""
     posterior = idata["posterior"].to_dataset()
-    scalars = {}
-    for name in var_names or list(posterior.data_vars)[-1:]:
-        draws = posterior[name]
-        entries = draws.to_numpy().reshape(draws.sizes["chain"], draws.sizes["draw"], -1)
-        for i in range(min(entries.shape[2], 3)):
-            # Positions, not labels: a label may hold a slash, which a DataTree does not allow.
-            scalars[f"{name}[{i}]" if draws.ndim > 2 else str(name)] = (
-                ("chain", "draw"),
-                entries[..., i],
-            )
-    shown = xr.Dataset(
-        dict(list(scalars.items())[:_MOST_PANELS]), {d: posterior[d] for d in ("chain", "draw")}
-    )
+    entries: dict[str, Any] = {}
+    for name in var_names or [str(list(posterior.data_vars)[-1])]:
+        first = posterior.head({dim: 3 for dim in posterior[name].dims[2:]})
+        entries |= list(scalars(first, [name]).items())[:3]
+    # A DataTree allows no slash in a name, so the division sign stands in for it.
+    named = {
+        label.replace("/", "∕"): (("chain", "draw"), draws) for label, draws in entries.items()
+    }
+    coords = {dim: posterior[dim] for dim in ("chain", "draw")}
+    shown = xr.Dataset(dict(list(named.items())[:_MOST_PANELS]), coords)
     tree, count = xr.DataTree.from_dict({"posterior": shown}), len(shown.data_vars)
     traces = {"figure_kwargs": {"figsize": (9, 0.3 + 1.5 * count)}}
-    ranks = {"col_wrap": 3, "figure_kwargs": {"figsize": (3 * min(count, 3), 2.4 * -(-count // 3))}}
     return [
         (
             "Each chain's distribution and trace. The chains should overlap and look like noise.",
@@ -55,6 +65,6 @@ def diagnostic_figures(
         ),
         (
             "Rank plots. Chains that have mixed stay near zero.",
-            partial(arviz_figure, "plot_rank", tree, **ranks),
+            partial(arviz_figure, "plot_rank", tree, **panel_layout(count)),
         ),
     ]

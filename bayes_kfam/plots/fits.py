@@ -14,6 +14,7 @@ from bayes_kfam.plots.style import (
     MARKERS,
     ORANGE,
     RED,
+    SHADES,
     axes,
     colour,
     curve,
@@ -65,17 +66,17 @@ def plot_classes(fit: Any, column: Column, ax: Axes | None) -> Axes:
             lead = probability[:, k] - np.delete(probability, k, axis=1).max(axis=1)
             if lead.min() < 0 < lead.max():
                 ax.contour(*grid.mesh, lead.reshape(grid.shape), [0], colors=GREY, linewidths=1)
-            style = {"color": colour(k), "marker": MARKERS[k % len(MARKERS)], "edgecolor": "white"}
-            ax.scatter(
-                *(p[labels == k] for p in grid.points), s=24, lw=0.4, label=plain(name), **style
-            )  # type: ignore[arg-type]
+            marker = MARKERS[k % len(MARKERS)]
+            style: dict[str, Any] = {"color": colour(k), "marker": marker, "edgecolor": "white"}
+            across, up = (part[labels == k] for part in grid.points)
+            ax.scatter(across, up, s=24, lw=0.4, label=plain(name), **style)
     else:
         probability = fit._thinned(PLOTTED_DRAWS).predict(grid.frame)
         for k, name in enumerate(classes):
             curve(ax, grid.mesh[0], probability[..., k], plain(name), colour(k))
             members = grid.points[0][labels == k]
             ax.plot(members, np.full(len(members), -0.04 * (k + 1)), "|", color=colour(k), ms=6)
-    grid.label(ax, f"probability of each {fit._problem.family._response}")
+    grid.label(ax, f"probability ({fit._problem.family._response})")
     legend(ax)
     return ax
 
@@ -87,9 +88,7 @@ def plot_support(fit: Any, column: Column, ax: Axes | None) -> Axes:
     points = grid.points
     if grid.is_plane:
         mean = theta.to_numpy().reshape(-1, *grid.shape).mean(axis=0)
-        ax.figure.colorbar(
-            ax.contourf(*grid.mesh, mean, 12, cmap="Blues", alpha=0.7), ax=ax, label="θ"
-        )
+        ax.figure.colorbar(ax.contourf(*grid.mesh, mean, 12, cmap=SHADES), ax=ax, label="θ")
         ax.contour(*grid.mesh, mean, [fit.rho], colors=RED)
         ax.plot([], [], color=RED, label="margin ρ")
     else:

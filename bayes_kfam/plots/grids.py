@@ -1,11 +1,12 @@
 """The rows at which a fit is drawn, in the data's own units."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
 from bayes_kfam.arrays import Array, spread_indices
 from bayes_kfam.kernels.base import column_positions
@@ -13,6 +14,7 @@ from bayes_kfam.plots.style import plain
 
 PLOTTED_DRAWS = 400
 _PLOTTED_ROWS = 4000
+_SEARCHED_COLUMNS = 200
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Grid:
     ) -> Self:
         """A plane if `plane` is allowed, there are two columns and none was chosen."""
         columns, x = fit._problem.family._columns, fit._problem.data.x
-        shown = column_positions(column, columns.names) or [int(np.argmin(columns.constant))]
+        shown = column_positions(column, columns.names) or [_most_telling(fit)]
         if plane and column is None and len(columns.names) == 2 and not columns.constant.any():
             shown = [0, 1]
         low, high = (x.min(axis=0), x.max(axis=0)) if span is None else span
@@ -64,8 +66,29 @@ class Grid:
 
     def label(self, ax: Axes, vertical: str = "") -> None:
         held = " (other columns at their medians)" if self.frame.shape[1] > len(self.names) else ""
-        ax.set_xlabel(plain(self.names[0]) + held)
-        ax.set_ylabel(plain(self.names[1] if self.is_plane else vertical))
+        ax.set_ylabel(plain(vertical))
+        for axis, name, note in zip((ax.xaxis, ax.yaxis), self.names, (held, ""), strict=False):
+            kind = self.frame[name].dtype
+            zone = " (UTC)" if isinstance(kind, pd.DatetimeTZDtype) else ""
+            axis.set_label_text(plain(name) + zone + note)
+            if kind.kind == "M":
+                locator = AutoDateLocator()
+                axis.set_major_locator(locator)
+                axis.set_major_formatter(ConciseDateFormatter(locator))
+
+
+def _most_telling(fit: Any) -> int:
+    """The column along which the point estimate's prediction moves most."""
+    family, x = fit._problem.family, fit._problem.data.x
+    varying = np.flatnonzero(~family._columns.constant)[:_SEARCHED_COLUMNS]
+    if len(varying) < 2 or not family.conditional:
+        return int(np.argmin(family._columns.constant))
+    levels = np.quantile(x[:, varying], np.linspace(0.05, 0.95, 9), axis=0)
+    points = np.tile(np.median(x, axis=0), (len(varying), len(levels), 1))
+    points[np.arange(len(varying)), :, varying] = levels.T
+    frame = family._columns.to_frame(points.reshape(-1, x.shape[1]))
+    predictions = replace(fit, method="map").predict(frame).to_numpy()
+    return int(varying[predictions.reshape(*points.shape[:2], -1).var(axis=1).sum(axis=1).argmax()])
 
 
 def _plottable(column: pd.Series) -> Array:

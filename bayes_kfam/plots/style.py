@@ -6,6 +6,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
@@ -13,6 +14,8 @@ COLOURS = (BLUE, ORANGE, GREEN, "#CC79A7", "#56B4E9", RED, "#F0E442", "#000000")
 GREY = "#555555"
 MARKERS = "os^Dv<>P"
 BAND = 0.9
+#: The lighter part of "Blues", against which dark points can be seen.
+SHADES = LinearSegmentedColormap.from_list("shades", ["#FFFFFF", "#B5D8EE", "#4A9FD4"])
 
 
 def plain(text: Any) -> str:

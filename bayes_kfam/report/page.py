@@ -28,6 +28,10 @@ class Page:
         (heading, frame) pairs.
     figures
         (caption, function that returns a matplotlib figure) pairs.
+    conclusion
+        Words to end on.
+    expand
+        Adds what is too slow for a notebook's display, for a whole document.
     """
 
     title: str
@@ -36,15 +40,18 @@ class Page:
     figures: Sequence[tuple[str, Callable[[], Any]]] = ()
     checks: Sequence[Check] = ()
     random_seed: int | None = None
+    conclusion: str = ""
+    expand: Callable[["Page"], "Page"] | None = None
 
     def fragment(self) -> str:
         """The words and tables, for a notebook."""
         return _render("body.html", page=self, images=[])
 
     def document(self) -> str:
-        images = [(caption, _png(draw())) for caption, draw in self.figures]
+        page = self.expand(self) if self.expand else self
+        images = [(caption, _png(draw())) for caption, draw in page.figures]
         versions = {"Python": platform.python_version()} | {p: version(p) for p in _PACKAGES}
-        return _render("document.html", page=self, images=images, versions=versions)
+        return _render("document.html", page=page, images=images, versions=versions)
 
 
 def _png(figure: Any) -> str:
@@ -56,7 +63,7 @@ def _png(figure: Any) -> str:
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def _cell(value: Any) -> str:
+def cell(value: Any) -> str:
     if not isinstance(value, float | np.floating):
         return "" if value is None else str(value)
     return "" if np.isnan(value) else f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
@@ -66,5 +73,5 @@ def _render(template: str, **context: Any) -> str:
     from jinja2 import Environment, PackageLoader
 
     environment = Environment(loader=PackageLoader("bayes_kfam.report", "."), autoescape=True)
-    environment.filters["cell"] = _cell
+    environment.filters["cell"] = cell
     return environment.get_template(template).render(**context)

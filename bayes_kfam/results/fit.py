@@ -14,6 +14,7 @@ from bayes_kfam.families.base import Coords, Data, Family
 from bayes_kfam.inputs import read_seed
 from bayes_kfam.kernels.joint import JointKernel
 from bayes_kfam.problem import Problem
+from bayes_kfam.results.arviz_notices import quiet_arviz
 from bayes_kfam.results.draws import Draws, RowFunction
 from bayes_kfam.results.tree import STORED_VALUES, labelled
 from bayes_kfam.storage import FilePath, save, stored
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
     from bayes_kfam.model import KernelModel
     from bayes_kfam.report.page import Page
+    from bayes_kfam.workflow.predictive import PredictiveCheck
 
 
 @stored("fit")
@@ -85,7 +87,9 @@ class Fit:
     @property
     def joint_kernel(self) -> JointKernel:
         """k((x, y), (x′, y′)) at the point estimate's hyperparameters."""
-        return JointKernel(self._family, self._problem.bind(self._point_values))
+        return self._family.joint_kernel_type()(
+            self._family, self._problem.bind(self._point_values)
+        )
 
     def theta(self, X: Any, *, joint: bool = False) -> xr.DataArray:
         """The latent functions at each row, on the scale of the standardised response.
@@ -167,7 +171,28 @@ class Fit:
         fit = self._thinned(max(15 * STORED_VALUES // len(self._problem.data), 400))
         terms = fit.log_likelihood().to_dataset()
         tree = xr.DataTree.from_dict({"posterior": fit.idata["posterior"], "log_likelihood": terms})
-        return loo(tree, **options)
+        with quiet_arviz():
+            return loo(tree, **options)
+
+    def check_predictions(self, *, random_seed: Seed = None) -> "PredictiveCheck":
+        """Set the data beside data sets simulated from the posterior.
+
+        The result has a `table`, `checks`, and a `plot()` that suits the family: calibration for
+        classes, a rootogram for counts, LOO-PIT for real values and ECDFs for densities.
+        """
+        from bayes_kfam.workflow.predictive import check_predictions
+
+        seed = self.random_seed if random_seed is None else read_seed(random_seed)
+        return check_predictions(self, seed)
+
+    def prior_sensitivity(self, **options: Any) -> pd.DataFrame:
+        """`arviz.psense_summary`, with its options, for the hyperparameters and a few predictions.
+
+        It scales the priors on the hyperparameters and intercepts, and not the whitened weights'.
+        """
+        from bayes_kfam.workflow.sensitivity import prior_sensitivity
+
+        return prior_sensitivity(self, **options)
 
     def summary(self, var_names: list[str] | None = None, **options: Any) -> pd.DataFrame:
         """The MAP beside `arviz.summary`, with its options; by default of all but θ and weights."""
@@ -176,7 +201,10 @@ class Fit:
         return summarise(self, var_names, **options)
 
     def plot(self, column: str | int | None = None, *, ax: "Axes | None" = None) -> "Axes":
-        """The data and the fit. With many columns, along one `column` with the rest at medians."""
+        """The data and the fit. Many columns are held at their medians, but for one `column`.
+
+        By default that is the one along which the prediction moves most.
+        """
         from bayes_kfam.plots.fits import plot_expectation
 
         return plot_expectation(self, column, ax)

@@ -1,19 +1,23 @@
 """A fit in words and tables."""
 
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayes_kfam.arrays import spread_indices
+from bayes_kfam.arrays import Array, spread_indices
 from bayes_kfam.priors import describe
-from bayes_kfam.report.page import Page
+from bayes_kfam.report.page import Page, cell
+from bayes_kfam.results.draws import Draws
 
 if TYPE_CHECKING:
     from bayes_kfam.results.fit import Fit
 
 METHOD_NAMES = {"map": "MAP", "laplace": "the Laplace approximation", "mcmc": "MCMC"}
+_DESCRIBED_ROWS = 5000
 
 
 def finding(fit: "Fit") -> str:
@@ -40,30 +44,41 @@ def headline_names(fit: "Fit") -> list[str]:
     return [name for name in fit._problem.dims if name not in weights]
 
 
+def scalars(dataset: xr.Dataset, names: list[str]) -> dict[str, Array]:
+    """Each entry of each variable under a label such as "intercept[Gentoo]", with its draws."""
+    entries = {}
+    for name in names:
+        variable = dataset[name]
+        lead = [dim for dim in ("chain", "draw") if dim in variable.dims]
+        dims = [dim for dim in variable.dims if dim not in lead]
+        values = variable.transpose(*dims, *lead).to_numpy()
+        for at in np.ndindex(values.shape[: len(dims)]):
+            labels = [str(variable[dim].to_numpy()[i]) for dim, i in zip(dims, at, strict=True)]
+            entries[f"{name}[{', '.join(labels)}]" if dims else name] = values[at]
+    return entries
+
+
 def summarise(fit: "Fit", var_names: list[str] | None, **options: Any) -> pd.DataFrame:
     point = fit.idata["point_estimate"].to_dataset()
     posterior = xr.Dataset() if fit.method == "map" else fit.idata["posterior"].to_dataset()
     names = [var_names] if isinstance(var_names, str) else var_names or headline_names(fit)
     if not names:
         names = ["theta"]
-        rows = spread_indices(point.sizes["obs"], 5)
-        point, posterior = point.isel(obs=rows), posterior.isel(obs=rows, missing_dims="ignore")
+        dim = fit._problem.family.theta_dim
+        rows = {dim: spread_indices(point.sizes[dim], 5)}
+        point, posterior = point.isel(rows), posterior.isel(rows, missing_dims="ignore")
     tables = []
     for name in names:
         if name not in point:
             raise ValueError(f"The fit has no variable {name!r}. It has {list(point.data_vars)}.")
-        estimate = point[name]
-        labels = pd.MultiIndex.from_product(
-            [estimate[dim].to_numpy() for dim in estimate.dims] or [[""]]
-        )
-        index = [f"{name}[{', '.join(map(str, at))}]" if estimate.dims else name for at in labels]
-        table = pd.DataFrame({"map": np.ravel(estimate)}, index=index)
+        table = pd.DataFrame({"map": scalars(point, [name])}, dtype=float)
         if name in posterior:
             from arviz_stats import summary
 
             defaults = {"round_to": "none", "kind": "all" if fit.method == "mcmc" else "stats"}
             draws = xr.DataTree.from_dict({"posterior": posterior[[name]]})
-            table = table.join(pd.DataFrame(summary(draws, **defaults | options)).set_axis(index))
+            statistics = pd.DataFrame(summary(draws, **defaults | options))
+            table = table.join(statistics.set_axis(table.index))
         tables.append(table)
     return pd.concat(tables)
 
@@ -84,17 +99,64 @@ def model_table(fit: "Fit") -> pd.DataFrame:
     return pd.DataFrame({"setting or prior": rows})
 
 
-def fit_page(fit: "Fit") -> Page:
-    figures = [("The data and the fit", lambda: fit.plot().figure)]
-    if fit.method == "mcmc":
-        from bayes_kfam.plots.diagnostics import diagnostic_figures
+def main_result(fit: "Fit") -> str:
+    """What the point estimate says about the training rows, where one sentence can say it."""
+    problem = fit._problem
+    family, names = problem.family, problem.family._columns.names
+    data = problem.data.take(spread_indices(len(problem.data), _DESCRIBED_ROWS))
+    inputs = ", ".join(names) if len(names) <= 8 else f"{len(names)} columns"
+    point = Draws.read(problem, fit.idata["point_estimate"].to_dataset(), None)
+    fitted = point.over_rows(family.expectation, data, family)[0]
+    observed = family.observed(data)[1]
+    if "class" in family.expectation_coords() and fitted.shape[:-1] == observed.shape:
+        right, commonest = np.mean(fitted.argmax(axis=-1) == observed), np.bincount(observed).max()
+        return (
+            f"From {inputs}, the point estimate gets {family._response} right for {right:.0%} of the "
+            f"training rows; always guessing the commonest class gets {commonest / len(data):.0%}. "
+            "Expect less on new rows."
+        )
+    if fitted.ndim > 1:
+        return ""
+    if family.conditional:
+        low, high = (f"{value:.4g}" for value in (fitted.min(), fitted.max()))
+        text = f"Across the training values of {inputs}, the fitted mean of {family._response} "
+        if np.ptp(observed) == 0 or low == high:
+            return f"{text}is {low}."
+        explained = 1 - np.mean((observed - fitted) ** 2) / np.var(observed)
+        return f"{text}runs from {low} to {high}, and explains {explained:.0%} of its variance."
+    if not family.normalised:
+        return (
+            f"The point estimate marks {np.mean(fitted < 0.5):.0%} of the training rows as novel."
+        )
+    peak = family._columns.to_frame(data.x[[fitted.argmax()]]).iloc[0].iloc[:8]
+    place = ", ".join(f"{name} = {cell(value)}" for name, value in peak.items())
+    return f"Among the training rows, the fit is highest at {place}."
 
-        figures += diagnostic_figures(fit.idata, headline_names(fit))
+
+def fit_page(fit: "Fit") -> Page:
+    """What is quick to say. `with_diagnostics` adds what a whole report has time for."""
+    paragraphs = [main_result(fit), finding(fit)] if fit.converged else [finding(fit)]
     return Page(
         title=f"Kernel model: {fit._problem.family.name}",
-        finding=finding(fit),
+        finding="\n\n".join(filter(None, paragraphs)),
         tables=[("The model and its priors", model_table(fit)), ("Estimates", fit.summary())],
-        figures=figures,
+        figures=[("The data and the fit.", lambda: fit.plot().figure)],
         checks=fit.checks,
         random_seed=fit.random_seed,
+        expand=partial(with_diagnostics, fit),
     )
+
+
+def with_diagnostics(fit: "Fit", page: Page) -> Page:
+    from bayes_kfam.plots.diagnostics import diagnostic_figures
+
+    figures, checks = list(page.figures), list(page.checks)
+    if "posterior_predictive" in fit.idata.children:
+        predictive = fit.check_predictions()._page()
+        figures += predictive.figures
+        checks += [replace(check, name=f"predictive {check.name}") for check in predictive.checks]
+        if not all(check.passed for check in predictive.checks):
+            page = replace(page, finding=f"{page.finding}\n\n{predictive.finding}")
+    if fit.method == "mcmc":
+        figures += diagnostic_figures(fit.idata, headline_names(fit))
+    return replace(page, figures=figures, checks=checks)

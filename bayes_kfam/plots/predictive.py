@@ -1,0 +1,136 @@
+"""The ArviZ plot that suits each kind of predictive check."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from bayes_kfam.plots.diagnostics import arviz_figure, panel_layout
+from bayes_kfam.workflow.predictions import has_classes
+from bayes_kfam.workflow.predictive import is_count
+
+_MOST_PANELS = 6
+_MOST_COUNT = 60  # beyond this, a rootogram has more bars than can be read
+
+
+def predictive_figure(check: Any) -> tuple[str, Callable[[], Any]]:
+    """A caption that says how to read the figure, and a function that draws it."""
+    family, prior = check._family, check._source == "prior"
+    (observed,) = check.idata["observed_data"].data_vars.values()
+    if has_classes(family) and prior:
+        caption = "Class probabilities under the prior. Mass at 0 and 1 expects separable classes."
+        draw = _class_probabilities
+    elif has_classes(family):
+        caption, draw = (
+            "Leave-one-out calibration. The curve should mostly stay in the band.",
+            _calibration,
+        )
+    elif prior or not family.conditional:
+        caption = "Cumulative distributions of the data (black) and of simulated data sets (blue)."
+        draw = _distributions
+    elif is_count(family) and observed.max() <= _MOST_COUNT:
+        caption = "Rootogram: how often each count was seen (black) and simulated (blue)."
+        draw = _rootogram
+    else:
+        caption = "LOO-PIT, as its distance from uniform. Highlighted stretches are miscalibrated."
+        draw = _pit
+    return caption, partial(draw, check.idata, family, f"{check._source}_predictive")
+
+
+def _label(figure: Any, titles: list[Any], xlabel: str, ylabel: str) -> Any:
+    for ax, title in zip(figure.axes, titles, strict=False):
+        ax.set(title=str(title), xlabel=xlabel, ylabel=ylabel)
+    return figure
+
+
+def _shown_classes(family: Any) -> list[tuple[int, Any]]:
+    classes = list(enumerate(family.expectation_coords()["class"]))
+    return classes[1:] if len(classes) == 2 else classes[:_MOST_PANELS]
+
+
+def _class_probabilities(idata: xr.DataTree, family: Any, group: str) -> Any:
+    codes, labels = zip(*_shown_classes(family), strict=True)
+    draws = idata["prior"].to_dataset()["prediction"].isel({"class": list(codes)})
+    figure = arviz_figure(
+        "plot_dist",
+        xr.DataTree.from_dict({"prior": draws.assign_coords({"class": list(codes)}).to_dataset()}),
+        group="prior",
+        kind="hist",
+        sample_dims=["chain", "draw", "obs"],
+        stats={"dist": {"bins": 20}},
+        visuals={"point_estimate": False, "point_estimate_text": False, "credible_interval": False},
+        **panel_layout(len(codes)),
+    )
+    return _label(figure, list(labels), "prior probability of the class", "")
+
+
+def _calibration(idata: xr.DataTree, family: Any, group: str) -> Any:
+    codes, labels = zip(*_shown_classes(family), strict=True)
+    # One binary variable for each class shown, which keeps the panels few.
+    groups = {"posterior": idata["posterior"].to_dataset()}
+    for name in "observed_data", group, "log_likelihood":
+        (values,) = idata[name].data_vars.values()
+        each = [values if name == "log_likelihood" else (values == k).astype(int) for k in codes]
+        groups[name] = xr.Dataset({f"class {k}": part for k, part in zip(codes, each, strict=True)})
+    tree = xr.DataTree.from_dict(groups)
+    figure = arviz_figure("plot_loo_pava", tree, ci_prob=0.9, **panel_layout(len(codes)))
+    return _label(figure, list(labels), "predicted probability", "observed share")
+
+
+def _distributions(idata: xr.DataTree, family: Any, group: str) -> Any:
+    columns, groups = family._columns, {}
+    shown = np.flatnonzero(~columns.constant)[:_MOST_PANELS]
+    for name in "observed_data", group:
+        (values,) = idata[name].data_vars.values()
+        parts = (
+            [values] if family.conditional else [values[..., i].drop_vars("column") for i in shown]
+        )
+        groups[name] = xr.Dataset(
+            {f"panel {i}": part.astype(float) for i, part in enumerate(parts)}
+        )
+    # A few wild draws of a wide prior would squeeze the data into one pixel.
+    low, high = groups["observed_data"].min(), groups["observed_data"].max()
+    reach = 2 * (high - low).where(high > low, 1)
+    groups[group] = groups[group].clip(low - reach, high + reach)
+    figure = arviz_figure(
+        "plot_ppc_dist",
+        xr.DataTree.from_dict(groups),
+        group=group,
+        kind="ecdf",
+        num_samples=min(40, groups[group].sizes["chain"] * groups[group].sizes["draw"]),
+        visuals={"observed_dist": {}, "remove_axis": False, "title": False},
+        **panel_layout(len(groups[group])),
+    )
+    names = [family._response] if family.conditional else [columns.names[i] for i in shown]
+    kinds = ["number"] if family.conditional else [columns.kinds[i] for i in shown]
+    for ax, name, kind, panel in zip(figure.axes, names, kinds, low, strict=False):
+        left, right = ax.get_xlim()
+        inside = 0.98 * float(reach[panel])
+        limits = max(left, float(low[panel]) - inside), min(right, float(high[panel]) + inside)
+        ax.set(xlabel=name, ylabel="cumulative share", xlim=limits)
+        if kind != "number":
+            _show_seconds_as_times(ax)
+    return figure
+
+
+def _show_seconds_as_times(ax: Any) -> None:
+    from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
+
+    epoch, locator = date2num(np.datetime64(0, "s")), AutoDateLocator(maxticks=7)
+    days = locator.tick_values(*np.array(ax.get_xlim()).astype("datetime64[s]").tolist())
+    ax.set_xticks((days - epoch) * 86400, ConciseDateFormatter(locator).format_ticks(days))
+
+
+def _rootogram(idata: xr.DataTree, family: Any, group: str) -> Any:
+    groups = {name: idata[name].to_dataset() for name in ("observed_data", group)}
+    capped = {name: part.clip(max=2 * _MOST_COUNT).astype(int) for name, part in groups.items()}
+    tree = xr.DataTree.from_dict(capped)
+    figure = arviz_figure("plot_ppc_rootogram", tree, ci_prob=0.9, **panel_layout(1))
+    return _label(figure, [""], family._response, "rows")
+
+
+def _pit(idata: xr.DataTree, family: Any, group: str) -> Any:
+    figure = arviz_figure("plot_loo_pit", idata, **panel_layout(1))
+    return _label(figure, [""], f"LOO-PIT of {family._response}", "ECDF − uniform")

@@ -1,0 +1,221 @@
+"""Fits of one model by different methods, side by side.
+
+Their bases differ, so θ, hyperparameters and predictions are compared, and never the weights.
+"""
+
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_kfam.arrays import Array, spread_indices
+from bayes_kfam.checks import Check
+from bayes_kfam.families.base import Data
+from bayes_kfam.results.fit import Fit
+from bayes_kfam.results.summary import headline_names, model_table, scalars
+from bayes_kfam.workflow import predictions as at_rows
+from bayes_kfam.workflow.calibration import score
+from bayes_kfam.workflow.comparison import (
+    MAX_CHANGED_DECISIONS,
+    MAX_LOSS,
+    Comparison,
+    Criterion,
+    convergence,
+    gap_criterion,
+    locate,
+    rms,
+    spread_criterion,
+)
+from bayes_kfam.workflow.importance import laplace_log_weights, pareto_check, pareto_k
+from bayes_kfam.workflow.predictions import Predictions, has_classes, has_density
+from bayes_kfam.workflow.ranking import nearly_equal, same_observations
+
+_TRAINING_ROWS, _TRAINING_SITES = 500, 6000
+
+type Table = defaultdict[str, dict[str, float]]
+
+
+def compare_fits(fits: dict[str, Fit], X: Any, y: Any, exposure: Any, seed: int) -> Comparison:
+    """`fits` runs from the cheapest method to the reference."""
+    *others, reference = fits
+    checks = convergence(fits) + _check_alike(fits)
+    family, rng = fits[reference]._problem.family, np.random.default_rng([seed, 2])
+    data, rows = _rows(fits[reference], X, y, exposure)
+    scored = X is not None and (y is not None or not family.conditional) and has_density(family)
+    # Held-out scores use every draw, so that they agree with each fit's `log_density`.
+    predicted = {
+        method: at_rows.predict(
+            fit if scored else fit._thinned(at_rows.DRAWS), data, scored=scored, rng=rng
+        )
+        for method, fit in fits.items()
+    }
+    losses = _expected_losses(fits, predicted, data, rng)
+    table: Table = defaultdict(dict)
+    criteria = {
+        method: _judge(method, predicted[method], predicted[reference], family, losses, table)
+        for method in reversed(others)  # Laplace has every row of the table
+    }
+    criteria = {method: criteria[method] for method in others}
+    curves, axes = {}, ("", "")
+    if scored:
+        for method, fit in fits.items():
+            figures, curves[method], axes = score(fit, predicted[method], data, rng)
+            for name, value in figures.items():
+                table[name][method] = value
+        for method in others:
+            criteria[method] += _held_out(method, predicted[method], predicted[reference], table)
+    if "laplace" in fits:
+        k = table["Pareto k"]["laplace"] = pareto_k(laplace_log_weights(fits["laplace"], rng))
+        checks.append(pareto_check(k))
+    table["seconds"] = {method: fit.seconds for method, fit in fits.items()}
+    subject = (
+        f"The {family.name} model of {len(fits[reference]._problem.data):,} observations, compared "
+        f"at {rows}."
+    )
+    if not family.normalised:
+        subject += " The loss is not a likelihood, so the reference is a generalised posterior."
+    curve = "expectation" if has_density(family) else "theta"
+    return Comparison(
+        reference,
+        pd.DataFrame.from_dict(table, orient="index").reindex(index=table, columns=fits),
+        _estimates(fits),
+        subject,
+        criteria,
+        checks,
+        {method: getattr(each, curve) for method, each in predicted.items()},
+        "θ" if curve == "theta" else "class probability" if has_classes(family) else "prediction",
+        seed,
+        {method: curve for method, curve in curves.items() if curve is not None},
+        axes,
+    )
+
+
+def _check_alike(fits: dict[str, Fit]) -> list[Check]:
+    first, *rest = fits.values()
+    for fit in rest:
+        ours, theirs = first._problem, fit._problem
+        if ours.family.name != theirs.family.name:
+            raise ValueError(
+                f"One fit is of the {ours.family.name} family and another of {theirs.family.name}. "
+                "To rank different models, use compare_models."
+            )
+        constants = [problem.family.constants(problem.data) for problem in (ours, theirs)]
+        same = (
+            same_observations(first, fit)
+            and ours.family._columns.names == theirs.family._columns.names
+            and constants[0].keys() == constants[1].keys()
+            and all(nearly_equal(part, constants[1][name]) for name, part in constants[0].items())
+        )
+        if not same:
+            raise ValueError("The fits were made on different data, so they do not compare.")
+        if first.model.standardize != fit.model.standardize or (
+            not ours.family.conditional and not nearly_equal(ours.sites, theirs.sites)
+        ):
+            raise ValueError(
+                "The fits differ in `standardize`, `window` or `nodes`, so their θ do not compare."
+            )
+    settings = pd.concat([model_table(fit) for fit in fits.values()], axis=1)
+    differing = settings.index[settings.nunique(axis=1, dropna=False) > 1]
+    detail = f"they differ in {', '.join(differing)}, so the method is not the only difference"
+    return [Check("same model", False, detail, convergence=False)] if len(differing) else []
+
+
+def _rows(fit: Fit, X: Any, y: Any, exposure: Any) -> tuple[Data, str]:
+    family, data = fit._problem.family, fit._problem.data
+    if X is not None:
+        if y is not None:
+            family.check_response(y)
+        data = family.encode(X, y, **({} if exposure is None else {"exposure": exposure}))
+        return data, f"{len(data):,} held-out ones"
+    size = at_rows.affordable_rows(fit, data, _TRAINING_ROWS, _TRAINING_SITES)
+    words = "those same ones" if size >= len(data) else f"{size} of them"
+    return data.take(spread_indices(len(data), size)), words
+
+
+def _estimates(fits: dict[str, Fit]) -> pd.DataFrame:
+    *others, reference = fits
+    posterior = fits[reference].idata["posterior"].to_dataset()
+    names = [name for name in headline_names(fits[reference]) if name in posterior]
+    estimates = {}
+    for method in others:  # Laplace is centred on its own MAP
+        point = fits[method].idata["point_estimate"].to_dataset()
+        named = scalars(point, [name for name in names if name in point])
+        estimates[method] = {name: float(value) for name, value in named.items()}
+    return locate(scalars(posterior, names), estimates)
+
+
+def _expected_losses(
+    fits: dict[str, Fit], predicted: dict[str, Predictions], data: Data, rng: np.random.Generator
+) -> dict[str, float]:
+    """The KL divergence of each method's predictive distribution from the reference's."""
+    *others, reference = fits
+    family = fits[reference]._problem.family
+    if has_classes(family):
+        truth = predicted[reference].expectation.mean
+        return {m: at_rows.class_divergence(truth, predicted[m].expectation.mean) for m in others}
+    if has_density(family):
+        with suppress(NotImplementedError):  # a user's family need not have a sampler
+            simulated = at_rows.simulate(fits[reference], data, rng)
+            logs = {method: at_rows.log_density(fit, simulated) for method, fit in fits.items()}
+            return {m: at_rows.divergence(logs[reference], logs[m]) for m in others}
+    return {}
+
+
+def _decisions(family: Any, expectation: Array) -> Array | None:
+    if has_classes(family):
+        return expectation.argmax(axis=-1)
+    return None if has_density(family) else expectation >= 0.5  # normal or novel
+
+
+def _judge(
+    method: str,
+    own: Predictions,
+    reference: Predictions,
+    family: Any,
+    losses: dict[str, float],
+    table: Table,
+) -> list[Criterion]:
+    z = own.theta.z(reference.theta)
+    table["θ: typical |z|"][method] = rms(z)
+    table["θ: largest |z|"][method] = np.abs(z).max(initial=0)
+    gap = table["predictions: gap in posterior sds"][method] = own.expectation.gap(
+        reference.expectation
+    )
+    criteria = [gap_criterion("predictions", "its predictions lie", gap)]
+    if method == "laplace":
+        ratio = own.expectation.sd_ratio(reference.expectation)
+        table["predictions: ratio of sds"][method] = ratio
+        criteria.append(spread_criterion(ratio))
+    decisions = [_decisions(family, each.expectation.mean) for each in (own, reference)]
+    if decisions[0] is not None:
+        share = table["share of decisions that differ"][method] = np.mean(
+            decisions[0] != decisions[1]
+        )
+        finding, limit = f"{share:.1%} of its decisions differ", f"{MAX_CHANGED_DECISIONS:.0%}"
+        criteria.append(
+            Criterion("decisions", bool(share <= MAX_CHANGED_DECISIONS), finding, limit)
+        )
+    if method in losses:
+        loss = table["expected log density lost"][method] = losses[method]
+        finding = f"it is expected to lose {loss:.3f} of log density for each observation"
+        criteria.append(Criterion("distribution", loss <= MAX_LOSS, finding, f"{MAX_LOSS}"))
+    return criteria
+
+
+def _held_out(method: str, own: Predictions, best: Predictions, table: Table) -> list[Criterion]:
+    # A row that both call impossible, such as a new value in a constant column, favours neither.
+    with np.errstate(invalid="ignore"):
+        lost = np.where(own.log_density == best.log_density, 0, best.log_density - own.log_density)
+    if len(lost) < 2:
+        return []
+    mean, error = lost.mean(), lost.std(ddof=1) / np.sqrt(len(lost))
+    table["held-out log density lost"][method] = mean
+    table["standard error of that loss"][method] = error
+    finding = (
+        f"its held-out log density is {'lower' if mean > 0 else 'higher'} by {abs(mean):.3f} ± "
+        f"{error:.3f}"
+    )
+    met = bool(mean <= MAX_LOSS or mean <= 2 * error)
+    return [Criterion("held-out score", met, finding, f"{MAX_LOSS} or two standard errors lower")]

@@ -1,0 +1,51 @@
+"""How well a Laplace fit serves as an importance sampler for the posterior it stands for."""
+
+import numpy as np
+
+from bayes_kfam.arrays import Array
+from bayes_kfam.checks import Check
+from bayes_kfam.inference.gaussian import PseudoLikelihood
+from bayes_kfam.inference.newton import find_mode
+from bayes_kfam.results.draws import Draws
+from bayes_kfam.results.fit import Fit
+from bayes_kfam.workflow.predictions import training_draws
+
+MAX_PARETO_K = 0.7
+_DRAWS = 2000
+
+
+def laplace_log_weights(fit: Fit, rng: np.random.Generator) -> Array:
+    """log posterior − log Gaussian, up to a constant, given the fit's hyperparameters.
+
+    The draws are fresh, since the fit's own come in mirrored pairs.
+    """
+    problem, values = fit._problem, fit._point_values
+    objective = problem.objective(values)
+    point = problem.flat_weights(fit.idata["point_estimate"].to_dataset(), 1)[0]
+    near = PseudoLikelihood.at(problem, objective.theta(point))
+    gaussian = find_mode(objective, near, dense=True).laplace
+    weights = gaussian.draw(_DRAWS, rng)
+    draws = Draws(problem, np.tile(values, (_DRAWS, 1)), weights)
+    log_likelihood = np.array([value for value, _ in training_draws(draws)])
+    white = (weights - gaussian.mean) @ np.tril(gaussian.factor)
+    return log_likelihood - 0.5 * (weights**2 @ problem.precision - (white**2).sum(axis=1))
+
+
+def pareto_k(log_weights: Array) -> float:
+    from arviz_stats.base import array_stats
+
+    valid = log_weights[np.isfinite(log_weights)]  # a draw outside the domain has no weight
+    if len(valid) < 100:
+        return np.inf
+    if np.ptp(valid) < 1e-4:  # the approximation is exact, and a fit to rounding would be noise
+        return -np.inf
+    return float(array_stats.pareto_khat(valid[None], r_eff=1, tail="right", log_weights=True))
+
+
+def pareto_check(k: float) -> Check:
+    detail = f"k is {k:.2f} (limit {MAX_PARETO_K}), at fixed hyperparameters"
+    if k == -np.inf:
+        detail = "the weights are equal: at fixed hyperparameters the Gaussian is exact"
+    if k > MAX_PARETO_K:
+        detail += "; the Gaussian misses part of the joint posterior, even if each row's is close"
+    return Check("Laplace: Pareto k", k <= MAX_PARETO_K, detail, convergence=False)

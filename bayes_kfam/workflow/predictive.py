@@ -1,0 +1,193 @@
+"""Predictive checks: could the model have produced this data?"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayes_kfam.arrays import Array, spread_indices
+from bayes_kfam.checks import Check
+from bayes_kfam.report.page import Page
+from bayes_kfam.results.arviz_notices import quiet_arviz
+from bayes_kfam.results.fit import Fit
+from bayes_kfam.results.tree import labelled
+from bayes_kfam.workflow.predictions import has_classes
+
+MOST_ROWS = 1000
+#: Low, since a check looks at several statistics.
+SURPRISE = 0.01
+_DRAWS = 2000
+
+
+def require_likelihood(family: Any) -> None:
+    if not family.normalised:
+        raise ValueError(
+            f"The {family.name} loss is not a likelihood, so it simulates no data. Score it on "
+            "held-out data with `compare`."
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PredictiveCheck:
+    """The data beside data sets simulated from the prior or the posterior, at up to 1,000 rows.
+
+    Attributes
+    ----------
+    idata : xarray.DataTree
+        For ArviZ's `plot_ppc_*` functions.
+    table : pandas.DataFrame
+        Statistics of the data, their quantiles in the simulations, and the two-sided probability
+        of a value as far out.
+    checks : tuple of Check
+        Each warns at a probability under 1%.
+    """
+
+    idata: xr.DataTree
+    table: pd.DataFrame
+    checks: tuple[Check, ...]
+    _family: Any
+    _random_seed: int
+
+    @classmethod
+    def of(cls, idata: xr.DataTree, family: Any, seed: int) -> Self:
+        group = "prior_predictive" if "prior" in idata.children else "posterior_predictive"
+        (observed,), (simulated,) = (idata[g].data_vars.values() for g in ("observed_data", group))
+        seen = _statistics(family, observed.to_numpy()[None])
+        rows = {}
+        for name, draws in _statistics(
+            family, simulated.values.reshape(-1, *observed.shape)
+        ).items():
+            value = seen[name][0]
+            tail = min(np.sum(draws <= value), np.sum(draws >= value))
+            probability = min(1, 2 * (tail + 0.5) / (len(draws) + 1))
+            rows[name] = [value, *np.quantile(draws, [0.05, 0.5, 0.95]), probability]
+        columns = ["observed", "5%", "median", "95%", "tail probability"]
+        table = pd.DataFrame.from_dict(rows, orient="index", columns=columns)
+        odd = table.index[table["tail probability"] < SURPRISE]
+        detail = f"the simulations rarely match the data's {', '.join(odd)}"
+        if odd.empty:
+            detail = f"none of {len(table)} has a tail probability under {SURPRISE}"
+        checks = [Check("statistics", odd.empty, detail, convergence=False)]
+        if "log_likelihood" in idata.children and family.conditional:
+            checks.append(_loo_pit_check(idata, seed))
+        return cls(idata, table, tuple(checks), family, seed)
+
+    @property
+    def passed(self) -> bool:
+        """Whether nothing in the data surprised the model. That does not prove the model right."""
+        return all(check.passed for check in self.checks)
+
+    def plot(self) -> Any:
+        """The ArviZ plot that suits the family, as an array of matplotlib axes."""
+        from bayes_kfam.plots.predictive import predictive_figure
+
+        return np.array(predictive_figure(self)[1]().axes)
+
+    @property
+    def _source(self) -> str:
+        return "prior" if "prior" in self.idata.children else "posterior"
+
+    def _finding(self) -> str:
+        opening = f"Data simulated from the {self._source} of the {self._family.name} model"
+        if self.passed:
+            verb = "spans" if self._source == "prior" else "looks like"
+            return f"{opening} {verb} the real data."
+        faults = "; ".join(check.detail for check in self.checks if not check.passed)
+        return f"{opening} differs from the real data: {faults}."
+
+    def __repr__(self) -> str:
+        return f"{self._finding()}\n\n{self.table.to_string(float_format='{:.3g}'.format)}"
+
+    def _repr_html_(self) -> str:
+        return self._page().fragment()
+
+    def _page(self) -> Page:
+        from bayes_kfam.plots.predictive import predictive_figure
+
+        return Page(
+            title=f"{self._source.capitalize()} predictive check: {self._family.name}",
+            finding=self._finding(),
+            tables=[("The data and the simulations", self.table)],
+            figures=[predictive_figure(self)],
+            checks=self.checks,
+            random_seed=self._random_seed,
+        )
+
+
+def _statistics(family: Any, data_sets: Array) -> dict[str, Array]:
+    """One value for each data set, by name."""
+    if has_classes(family):
+        classes = family.expectation_coords()["class"]
+        return {
+            f"share of {label}": (data_sets == k).mean(axis=1) for k, label in enumerate(classes)
+        }
+    measures = {"mean": np.mean, "sd": np.std, "minimum": np.min, "maximum": np.max}
+    if data_sets.ndim == 2:
+        named = {name: measure(data_sets, axis=1) for name, measure in measures.items()}
+        return named | (
+            {"share of zeros": (data_sets == 0).mean(axis=1)} if is_count(family) else {}
+        )
+    columns = family._columns
+    return {
+        f"{name} of {column}{'' if kind == 'number' else ', in seconds'}": measure(
+            data_sets[..., i], axis=1
+        )
+        for i, (column, kind) in enumerate(zip(columns.names, columns.kinds, strict=True))
+        # Rounding alone would decide for a constant, and a window may end at the outermost events.
+        if not columns.constant[i]
+        for name, measure in measures.items()
+        if name in ("mean", "sd") or not hasattr(family, "window")
+    }
+
+
+def is_count(family: Any) -> bool:
+    return "exposure" in family.row_arguments
+
+
+def _loo_pit_check(idata: xr.DataTree, seed: int) -> Check:
+    from arviz_stats import loo, loo_pit
+    from arviz_stats.base import array_stats
+
+    with quiet_arviz(pareto_k=True):
+        (pit,) = loo_pit(idata, random_state=seed, pareto_pit=True).data_vars.values()
+        scores = loo(idata, pointwise=True)
+    p_value = float(array_stats.uniformity_test(pit.to_numpy())[0])
+    passed = p_value >= SURPRISE
+    detail = (
+        f"the ranks of left-out rows in their predictions are {'' if passed else 'not '}uniform "
+        f"(p = {p_value:.2g})"
+    )
+    if rough := int((scores.pareto_k > scores.good_k).sum()):
+        detail += f"; {rough} row(s) with a large Pareto k are left out only roughly"
+    return Check("LOO-PIT", passed, detail, convergence=False)
+
+
+def check_predictions(fit: Fit, seed: int) -> PredictiveCheck:
+    family = fit._problem.family
+    require_likelihood(family)
+    if fit.method == "map":
+        raise ValueError("A MAP fit has no draws. Fit with method='mcmc' or 'laplace'.")
+    fit, rng = fit._thinned(_DRAWS), np.random.default_rng([seed, 3])
+    rows = spread_indices(len(fit._problem.data), MOST_ROWS)
+    data = fit._problem.data.take(rows)
+    name, observed, extra = family.observed(data)
+    groups: dict[str, Any] = {"observed_data": labelled(observed, ("obs", *extra), extra)}
+    if "posterior_predictive" in fit.idata.children:
+        for group in "posterior_predictive", "log_likelihood":
+            groups[group] = fit.idata[group].to_dataset()[name].isel(obs=rows)
+    else:  # too large to have been stored
+        draws = replace(fit._draws(), seed=None)
+        simulated = draws.over_rows(lambda t, chunk: family.replicate(t, chunk, rng), data, family)
+        terms = draws.over_rows(family.pointwise, data, family)
+        groups["posterior_predictive"] = fit._with_draw_dims(simulated, extra)
+        weights = 1.0 if data.weights is None else data.weights
+        groups["log_likelihood"] = fit._with_draw_dims(terms * weights, {})
+    groups = {
+        key: part.assign_coords(obs=rows).to_dataset(name=name) for key, part in groups.items()
+    }
+    # ArviZ takes the efficiency of the draws from the posterior, and this is what LOO averages.
+    total = groups["log_likelihood"][name].sum("obs")
+    groups["posterior"] = total.to_dataset(name="total_log_likelihood")
+    return PredictiveCheck.of(xr.DataTree.from_dict(groups), family, seed)

@@ -1,0 +1,90 @@
+"""Draws from the prior, made in NumPy since compiling the PyMC model would take far longer."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xarray as xr
+
+from bayes_kfam.arrays import Array, Seed, spread_indices
+from bayes_kfam.inference.run import basis_limits
+from bayes_kfam.inputs import check_count, read_seed
+from bayes_kfam.memory import require_memory
+from bayes_kfam.parallel import blas_threads, progress
+from bayes_kfam.problem import Problem
+from bayes_kfam.results.draws import Draws
+from bayes_kfam.results.tree import labelled, variables
+from bayes_kfam.workflow.predictive import MOST_ROWS, PredictiveCheck, require_likelihood
+
+if TYPE_CHECKING:
+    from bayes_kfam.model import KernelModel
+
+_BATCH = 50
+_LEAST_VALID_SHARE = 0.01
+
+
+def check_prior(
+    model: "KernelModel", problem: Problem, draws: int, random_seed: Seed
+) -> PredictiveCheck:
+    require_likelihood(problem.family)
+    count, seed = check_count(draws, "draws", 100), read_seed(random_seed)
+    rng, rows = np.random.default_rng(seed), spread_indices(len(problem.data), MOST_ROWS)
+    problem = replace(problem, data=problem.data.take(rows))
+    family, data = problem.family, problem.data
+    require_memory(8 * count * data.x.size, f"Keeping {count:,} data sets", "Lower `draws`.")
+    low, middle = problem.prior_quantile(0.025), problem.prior_quantile(0.5)
+    limits = basis_limits(problem, "mcmc", model.tolerance or 1e-3, model.max_rank)
+    problem = problem.with_pivots(np.where(problem.is_lengthscale, low, middle), *limits)
+
+    batches: list[list[Array]] = []
+    with blas_threads(1), progress(None, "Drawing from the prior", total=count) as bar:
+        while (kept := sum(len(batch[0]) for batch in batches)) < count:
+            if len(batches) >= 10 and kept < _LEAST_VALID_SHARE * _BATCH * len(batches):
+                raise ValueError(
+                    f"Under {_LEAST_VALID_SHARE:.0%} of the prior's draws lie in the {family.name} "
+                    "family's domain at every row. Lower sigma."
+                )
+            batches.append(_valid_draws(problem, rng))
+            bar.update(len(batches[-1][0]))
+    values, weights, theta, expectation, replicates = (
+        np.concatenate(parts)[None, :count] for parts in zip(*batches, strict=True)
+    )
+
+    lead, (name, observed, extra) = ("chain", "draw"), family.observed(data)
+    coords = problem.coords | extra | family.expectation_coords() | {"obs": rows}
+    prior = variables(problem, problem.named_values(values) | problem.named_weights(weights), lead)
+    unread = [term.weights_name for term in problem.terms]
+    prior = prior.drop_vars(unread, errors="ignore").assign(
+        theta=labelled(theta, (*lead, "obs", *family.theta_coords(data)), coords),
+        prediction=labelled(expectation, (*lead, "obs", *family.expectation_coords()), coords),
+    )
+    groups = {
+        "prior": prior,
+        "prior_predictive": xr.Dataset(
+            {name: labelled(replicates, (*lead, "obs", *extra), coords)}
+        ),
+        "observed_data": xr.Dataset({name: labelled(observed, ("obs", *extra), coords)}),
+    }
+    return PredictiveCheck.of(xr.DataTree.from_dict(groups), family, seed)
+
+
+def _valid_draws(problem: Problem, rng: np.random.Generator) -> list[Array]:
+    """One batch, less the draws outside the domain: the sampler's prior is truncated likewise."""
+    family, data = problem.family, problem.data
+    values = np.empty((_BATCH, len(problem.is_lengthscale)))
+    for free, place in problem.hyperparameters:
+        values[:, place] = free.prior.ppf(rng.random((_BATCH, free.size)))
+    weights = rng.standard_normal((_BATCH, len(problem.precision)))
+    draws = Draws(problem, values, weights, seed=int(rng.integers(2**31)))
+    theta = draws.theta(problem.sites, family, lambda _: None)
+    outside = family.outside_domain(theta)
+    valid = np.ones(_BATCH, bool) if outside is None else ~outside.reshape(_BATCH, -1).any(axis=1)
+    theta = [part[valid] for part in theta]
+    with np.errstate(over="ignore"):  # a wide prior's extremes are what the check is to show
+        return [
+            values[valid],
+            weights[valid],
+            family.theta_at_rows(theta, data),
+            family.expectation(theta, data),
+            family.replicate(theta, data, rng),
+        ]
