@@ -1,0 +1,7 @@
+"""Tests of two windows, searches of a series, and a live monitor."""
+
+from bayes_kfam.change.alarm import Alarm
+from bayes_kfam.change.outcome import ChangeTest
+from bayes_kfam.change.two_sample import change_test
+
+__all__ = ["Alarm", "ChangeTest", "change_test"]

@@ -1,0 +1,195 @@
+"""Serial dependence: estimated within segments, so that a step between them does not count.
+
+It is allowed for in two stages. Each column is filtered to x[t] − ρ x[t−1], which removes most of
+it. What remains, in the filtered values or in their size (volatility), inflates the variance of
+sums by a factor that is then divided out.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from scipy import special
+
+from bayes_kfam.arrays import Array
+from bayes_kfam.change.steps import centre_segments, fit_steps, without_spikes
+from bayes_kfam.checks import Check
+from bayes_kfam.inputs import choose
+from bayes_kfam.storage import stored
+
+# Dependence is allowed for only once it is significant, so that independent data lose little
+# power. Contradicting a user who says that there is none takes stronger evidence.
+_LEVELS = {"auto": 0.025, "none": 0.0025}
+
+
+@stored("dependence")
+@dataclass(frozen=True, eq=False)
+class Dependence:
+    """What was found, and how it is allowed for.
+
+    Attributes
+    ----------
+    autocorrelation : array
+        Of each column's normal scores at lag 1, within segments.
+    carry : array
+        The ρ of each column's filter: 0 for no sign of dependence, 1 for a column that wanders.
+    remaining : float
+        The factor by which dependence still inflates the variance of sums after the filter.
+    inflation : float
+        The same factor before the filter: this many rows are worth one independent row.
+    """
+
+    autocorrelation: Array
+    carry: Array
+    remaining: float = 1.0
+    inflation: float = 1.0
+
+    def filter(self, x: Array) -> Array:
+        """x[t] − ρ x[t−1]. One row shorter than x, unless no column is filtered."""
+        # Rounded so that equal values stay tied.
+        return np.round(x[1:] - self.carry * x[:-1], 9) if self.carry.any() else x
+
+
+def allow_for_dependence(
+    x: Array, names: tuple[str, ...], setting: str, bounds: Array | None = None
+) -> tuple[Dependence, Check]:
+    """Apply the user's `dependence=` setting to scaled rows."""
+    found = estimate_dependence(x, bounds, level=_LEVELS[choose(setting, _LEVELS, "dependence")])
+    worst = found.autocorrelation.argmax()
+    detail = f"lag-1 autocorrelation {found.autocorrelation[worst]:.2f} in {names[worst]!r}"
+    if found.inflation == 1:
+        return found, Check("dependence", True, f"none found; {detail}", convergence=False)
+    if not found.carry.any():
+        detail += ", with longer memory or spells of high spread"
+    detail += f", so that {found.inflation:.1f} rows are worth one independent row"
+    if setting == "auto":
+        return found, Check("dependence", True, f"allowed for; {detail}", convergence=False)
+    detail = f'dependence="none" will raise false alarms, because the data has {detail}'
+    ignored = Dependence(found.autocorrelation, np.zeros(len(names)))
+    return ignored, Check("dependence", False, detail, convergence=False)
+
+
+def estimate_dependence(
+    x: Array, bounds: Array | None = None, *, level: float = _LEVELS["auto"]
+) -> Dependence:
+    """Estimate within the segments given by `bounds`, or between steps fitted to each column."""
+    n = len(x)
+    autocorrelation, carry, segments = estimate_filter(x, bounds, level=level)
+    filtered = x.copy()
+    filtered[1:] -= carry * x[:-1]
+    levels, sizes = [], []
+    for column, edges, rho in zip(np.round(filtered, 9).T, segments, carry, strict=True):
+        if rho:  # the first row of a segment has no predecessor of its own kind
+            column, edges = np.delete(column, edges[:-1]), edges - np.arange(len(edges))
+        scores = normal_scores(column, edges)
+        levels.append(_long_run(scores, edges))
+        size = centre_segments(np.abs(scores), edges)
+        lenient = wary = edges
+        if bounds is None:
+            lenient = np.union1d(edges, fit_steps(size).bounds(least=1))
+            wary = np.union1d(edges, fit_steps(size, wary=True).bounds())
+        sizes.append((_long_run(size, lenient)[0], _long_run(size, wary)[1]))
+    z, factors = np.array(levels).T
+    remaining = factors[(carry > 0) | _significant(z, level / 3)].max(initial=1.0)
+    z, factors = np.array(sizes).T
+    remaining = factors[_significant(z, level / 2)].max(initial=remaining)
+    total = remaining * np.max((1 + carry) / np.maximum(1 - carry, 1 / n))
+    inflation = min(total, max(n / 4, remaining))
+    return Dependence(autocorrelation, carry, float(remaining), float(inflation))
+
+
+def estimate_filter(
+    x: Array, bounds: Array | None = None, *, level: float = _LEVELS["auto"]
+) -> tuple[Array, Array, list[Array]]:
+    """For each column: its autocorrelation, its filter's ρ, and the segments that were used."""
+    n = len(x)
+    # One step is always allowed for at first, since a faint one would pass for a long memory.
+    segments = [
+        fit_steps(without_spikes(column)).bounds(least=1) if bounds is None else bounds
+        for column in x.T
+    ]
+    lag_one = np.array(
+        [_lag_one(normal_scores(c, edges), edges) for c, edges in zip(x.T, segments, strict=True)]
+    )
+    bias = np.array([len(edges) - 1 for edges in segments]) / n
+    carry = np.zeros(len(lag_one))
+    for j in np.flatnonzero(_significant((lag_one + bias) * np.sqrt(n), level)):
+        if bounds is None:
+            segments[j] = fit_steps(without_spikes(x[:, j]), wary=True).bounds()
+            lag_one[j] = _lag_one(normal_scores(x[:, j], segments[j]), segments[j])
+        like_random_walk = lag_one[j] > 0.9 and n * (1 - lag_one[j]) < 20
+        carry[j] = 1 if like_random_walk else _with_margin(lag_one[j], segments[j])
+    return lag_one, carry, segments
+
+
+def trend_checks(x: Array, names: tuple[str, ...], bounds: Array, carry: Array) -> list[Check]:
+    """A failed check for each column that rises, falls or wanders within the segments."""
+    time = normal_scores(np.arange(len(x)), bounds)
+    checks = []
+    for name, column, filtered in zip(names, x.T, carry, strict=True):
+        scores = normal_scores(column, bounds)
+        slope = scores @ time / (time @ time)
+        residual = scores - slope * time
+        rho = min(_with_margin(_lag_one(residual, bounds), bounds), 0.95)
+        variance = (residual.var() + 1e-12) * (1 + rho) / (1 - rho) / (time @ time)
+        if slope**2 > max(20 * variance, 0.01):
+            fault = f"has a steady {'up' if slope > 0 else 'down'}ward trend"
+        elif filtered == 1:
+            fault = "wanders like a random walk"
+        else:
+            continue
+        detail = (
+            f"{name!r} {fault}, so it has no fixed distribution to compare. Use its differences "
+            'or residuals; if the rows were only sorted, pass dependence="none"'
+        )
+        checks.append(Check("trend", False, detail, convergence=False))
+    return checks
+
+
+def uniform_scores(column: Array) -> Array:
+    """Mid-ranks between 0 and 1."""
+    _, value, counts = np.unique(column, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - counts / 2)[value] / len(column)
+
+
+def normal_scores(column: Array, bounds: Array) -> Array:
+    """Ranks within each segment, on a normal scale: free of steps, spikes and heavy tails."""
+    ranks = [uniform_scores(column[a:b]) for a, b in pairwise(bounds)]
+    return centre_segments(special.ndtri(np.concatenate(ranks)), bounds)
+
+
+def _lag_one(scores: Array, bounds: Array) -> float:
+    later = np.delete(np.arange(len(scores)), bounds[:-1])
+    now, last = scores[later], scores[later - 1]
+    return float(2 * now @ last / (now @ now + last @ last + 1e-9))
+
+
+def _with_margin(rho: float, bounds: Array) -> float:
+    """The estimate is biased low, by more for each mean removed, and erring low costs the most."""
+    return float(np.clip(rho + (len(bounds) + 4) * (1 + rho) / bounds[-1], 0, 1))
+
+
+def _significant(z: Array, level: float) -> Array:
+    """Columns that stand out alone, or all of them if they do so together."""
+    together = z.sum() / np.sqrt(len(z)) > -special.ndtri(level / 2)
+    return (z > -special.ndtri(level / len(z))) | (together & (z > 0))
+
+
+def _long_run(values: Array, bounds: Array) -> tuple[float, float]:
+    """A z-score for dependence over the first few lags, and the variance inflation of sums.
+
+    The inflation is Geyer's initial monotone sequence estimate, raised for the means removed and
+    for its own noise.
+    """
+    centred = centre_segments(values, bounds)
+    n, means = len(centred), len(bounds) - 1
+    if centred @ centred < 1e-9 or n < 8:
+        return 0.0, 1.0
+    covariance = np.fft.irfft(np.abs(np.fft.rfft(centred, 2 * n)) ** 2)[: n // 2]
+    correlation = covariance / covariance[0]
+    weights = 0.8 ** np.arange(min(len(correlation) - 1, 15))
+    z = weights @ (correlation[1 : len(weights) + 1] + means / n) * np.sqrt(n / (weights @ weights))
+    pairs = correlation[: len(correlation) // 2 * 2].reshape(-1, 2).sum(axis=1)
+    pairs = np.minimum.accumulate(pairs)
+    pairs = pairs[pairs > 0]
+    return z, (2 * pairs.sum() - 1) * (1 + (means + 1) * 2 * len(pairs) / n)

@@ -1,0 +1,206 @@
+"""The log density ratio of two windows, as the `bernoulli` model with the window as its label.
+
+With f = 2θ the log odds of the later window and p = expit(f), the ratio is
+Δ = f − log(Σp / Σ(1 − p)), with sums over the rows of both windows.
+"""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy.special import expit
+
+from bayes_kfam.arrays import Array
+from bayes_kfam.change.score import (
+    LENGTHSCALE,
+    LENGTHSCALES,
+    SIGMA,
+    SIGMAS,
+    in_value_order,
+    log_mean_exp,
+    typical_distance,
+)
+from bayes_kfam.checks import Check
+from bayes_kfam.inference.diagnostics import convergence_checks
+from bayes_kfam.inference.gaussian import PseudoLikelihood
+from bayes_kfam.inference.newton import Mode, find_mode
+from bayes_kfam.kernels import RBF
+from bayes_kfam.model import KernelModel
+from bayes_kfam.parallel import progress
+from bayes_kfam.priors import Hyper, rescaled
+from bayes_kfam.problem import Objective
+from bayes_kfam.results.fit import Fit
+from bayes_kfam.storage import stored
+
+TOLERANCE = 1e-3
+# Sampling the hyperparameters costs rows × rank² for each draw, and is done up to these limits.
+_SAMPLED_ROWS, _SAMPLED_WORK = 1000, 2e7
+_LARGE = 20_000  # rows, beyond which the posterior is so near normal that short chains do
+
+
+def default_rank(columns: int) -> int:
+    return int(np.clip(15 * columns, 100, 300))
+
+
+def quiet_fit(model: KernelModel, *data: Array, **options: Any) -> Fit:
+    """The test raises its own warnings, in its own terms, from the fit's checks."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The .* check failed|Constant column")
+        return model.fit(*data, **options)
+
+
+def _model(lengthscale: Hyper, sigma: Hyper, max_rank: int) -> KernelModel:
+    return KernelModel(
+        "bernoulli",
+        kernel=RBF(lengthscale),
+        sigma=sigma,
+        standardize=False,
+        tolerance=TOLERANCE,
+        max_rank=max_rank,
+    )
+
+
+def _weights(inflation: float) -> float | None:
+    return None if inflation == 1 else 1 / inflation
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """Laplace fits over the grid of hyperparameters: their average evidence, and the best one."""
+
+    log_bayes_factor: float
+    distance: float
+    lengthscale: float
+    sigma: float
+    objective: Objective
+    mode: Mode
+
+    @classmethod
+    def fit(
+        cls, x: Array, later: Array, inflation: float, max_rank: int, progressbar: bool = False
+    ) -> "Grid":
+        distance = typical_distance(in_value_order(x))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Constant column")
+            model = _model(LENGTHSCALE, SIGMA, max_rank)
+            problem = model._problem(x, later, weights=_weights(inflation))
+        evidences: list[float] = []
+        near = None
+        for lengthscale in progress(LENGTHSCALES * distance, "Bayes factor", progressbar):
+            values = np.array([lengthscale, 1.0])
+            problem = problem.with_pivots(values, TOLERANCE, max_rank)
+            unit = problem.objective(values)
+            for sigma in SIGMAS:
+                objective = _with_sigma(unit, sigma)
+                mode = find_mode(objective, near, dense=True)
+                near = PseudoLikelihood.at(problem, mode.theta)
+                if mode.log_evidence > max(evidences, default=-np.inf):
+                    best = float(lengthscale), float(sigma), objective, mode
+                evidences.append(mode.log_evidence)
+        intercept_alone = find_mode(_with_sigma(unit, 0.0), dense=True).log_evidence
+        return cls(float(log_mean_exp(np.array(evidences)) - intercept_alone), distance, *best)
+
+    def kl_draws(self, later: Array, count: int, rng: np.random.Generator) -> Array:
+        """From the best fit's Laplace approximation."""
+        weights, design = self.mode.laplace.draw(count, rng), self.objective.designs[0]
+        chunks = (
+            (weights @ design[start : start + 4096].T, later[start : start + 4096])
+            for start in range(0, len(later), 4096)
+        )
+        return _sizes(chunks)["kl"]
+
+
+def _with_sigma(unit: Objective, sigma: float) -> Objective:
+    design = sigma * unit.designs[0]
+    design[:, -1] = unit.designs[0][:, -1]  # the intercept
+    return replace(unit, designs=[design])
+
+
+def _sizes(chunks: Iterable[tuple[Array, Array]]) -> dict[str, Array]:
+    """The size of the change for each draw, from chunks of θ (draws, rows) and the rows' labels."""
+    total: Any = 0.0
+    rows = later_rows = 0
+    for theta, later in chunks:
+        f = 2 * theta
+        p = expit(f)
+        total = total + np.array([p.sum(axis=-1), np.einsum("...i,...i", p, f), f @ later])
+        rows, later_rows = rows + len(later), later_rows + later.sum()
+    mass, weighted, later_sum = total
+    offset = np.log(mass / (rows - mass))
+    return {
+        "log_glr": later_sum - later_rows * offset,
+        "kl": weighted / mass - offset,
+        "raw_sum": later_sum,
+        "log_normaliser": offset,
+    }
+
+
+@stored("change_ratio")
+@dataclass(frozen=True, eq=False)
+class Ratio:
+    """A fit whose `idata` also holds the size of the change."""
+
+    fit: Fit
+    log_bayes_factor: float
+    checks: tuple[Check, ...]
+    settings: dict[str, str]
+
+    @property
+    def idata(self) -> xr.DataTree:
+        return self.fit.idata
+
+    def log_ratio(self, x: Array, *, point: bool = False) -> xr.DataArray:
+        fit = replace(self.fit, method="map") if point else self.fit
+        group = self.idata["point_estimate" if fit.method == "map" else "posterior"]
+        return 2 * fit.theta(x) - group.to_dataset()["log_normaliser"]
+
+
+def fit_ratio(
+    x: Array, later: Array, inflation: float, max_rank: int, options: dict[str, Any]
+) -> Ratio:
+    """`options` are those of `KernelModel.fit`."""
+    grid = Grid.fit(x, later, inflation, max_rank, options["progressbar"])
+    log_bayes_factor, lengthscale, sigma = grid.log_bayes_factor, grid.lengthscale, grid.sigma
+    model = _model(lengthscale, sigma, max_rank)
+    chosen = f"fixed at {lengthscale:.3g} and {sigma:.3g}, the best of 16 pairs by evidence"
+    if options["method"] == "mcmc":
+        if len(x) <= _SAMPLED_ROWS and len(x) * min(len(x), max_rank) ** 2 <= _SAMPLED_WORK:
+            prior = rescaled(LENGTHSCALE, grid.distance)
+            model, chosen = _model(prior, SIGMA, max_rank), f"sampled from {prior} and {SIGMA}"
+        else:
+            chosen += "; with this much data they are not sampled"
+        if len(x) > _LARGE:
+            options = options | {"tune": 50, "draws": options["draws"] or 500}
+    del grid  # its design matrix is large
+    fit = quiet_fit(model, x, later, weights=_weights(inflation), **options)
+
+    idata, checks = fit.idata.copy(), [check for check in fit.checks if check.convergence]
+    point = _sizes([(idata["point_estimate"]["theta"].to_numpy(), later)])
+    idata["point_estimate"] = idata["point_estimate"].to_dataset().assign(point)
+    if fit.method != "map":
+        posterior = _with_sizes(fit, later)
+        idata["posterior"] = posterior
+        if fit.method == "mcmc":
+            free = [*fit._problem.dims, "log_glr", "kl"]
+            checks = convergence_checks(posterior[free], idata["sample_stats"].to_dataset())
+    settings = {
+        "model": "bernoulli, with the window as the label; RBF kernel on robustly scaled columns",
+        "length scale and σ": chosen,
+        "basis": f"rank {fit.rank}, which leaves out {fit.basis_error:.1%} of the prior variance",
+    }
+    return Ratio(replace(fit, idata=idata), log_bayes_factor, tuple(checks), settings)
+
+
+def _with_sizes(fit: Fit, later: Array) -> xr.Dataset:
+    posterior = fit.idata["posterior"].to_dataset()
+    if "theta" in posterior:
+        sizes = _sizes([(posterior["theta"].to_numpy(), later)])
+    else:
+        problem = fit._problem
+        chunks = replace(fit._draws(), seed=None).chunks(problem.data, problem.family)
+        sizes = _sizes((theta[0][..., 0], rows.y) for theta, rows in chunks)
+    shape = posterior.sizes["chain"], posterior.sizes["draw"]
+    return posterior.assign({k: (("chain", "draw"), v.reshape(shape)) for k, v in sizes.items()})

@@ -1,0 +1,105 @@
+"""The Bayes factor of the `bernoulli` model, expanded at θ = 0 so that it needs no fit.
+
+With (λᵢ, uᵢ) the eigenpairs of the centred prior covariance of the log odds, r the 0/1 labels
+and v their variance, log BF ≈ ½ Σᵢ [(uᵢᵀr)² λᵢ / (1 + vλᵢ) − log(1 + vλᵢ)]. The labels enter only
+through sums of features, so every permutation and every split shares one factorisation.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from bayes_kfam.arrays import Array, logsumexp, spread_indices
+from bayes_kfam.basis import Basis, choose_pivots
+from bayes_kfam.kernels import RBF
+from bayes_kfam.kernels.base import median_distance
+from bayes_kfam.priors import LogUniform
+
+# The priors, and their midpoint rules: length scales in median distances, and the sd of θ.
+LENGTHSCALE = SIGMA = LogUniform(2**-2.5, 2**1.5)
+LENGTHSCALES = SIGMAS = np.array([0.25, 0.5, 1.0, 2.0])
+
+
+def in_value_order(x: Array) -> Array:
+    """Whatever is chosen from sorted rows is the same for every permutation of them."""
+    return x[np.lexsort(x.T)]
+
+
+def typical_distance(ordered: Array) -> float:
+    sample = ordered[spread_indices(len(ordered), 300)]
+    return median_distance(sample if np.ptp(sample, axis=0).any() else ordered)
+
+
+def rbf_basis(ordered: Array, lengthscale: float, *, tolerance: float, max_rank: int) -> Basis:
+    kernel = RBF(lengthscale)
+    # Pivoting favours outliers. Where it runs out of features, offer it only typical rows.
+    for most in 5000, 3 * max_rank // 2:
+        rows = ordered[spread_indices(len(ordered), most)]
+        pivots = choose_pivots(kernel, rows, tolerance=tolerance, max_rank=max_rank)
+        if len(pivots) < max_rank or len(ordered) <= 3 * max_rank // 2:
+            break
+    return Basis(kernel, rows[pivots])
+
+
+def principal_axes(centred: Array) -> tuple[Array, Array]:
+    """Sums of squares along the principal axes, largest first, and the axes as columns."""
+    squares, axes = np.linalg.eigh(centred.T @ centred)
+    return np.maximum(squares[::-1], 0), axes[:, ::-1]
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    """Centred principal features of the rows, for all the length scales side by side.
+
+    `prior` holds each feature's prior variance, with a column for each point of the grid of
+    hyperparameters. It is zero where the feature belongs to another length scale.
+    """
+
+    features: Array
+    eigenvalues: Array
+    prior: Array
+
+    @classmethod
+    def of(cls, x: Array, *, tolerance: float, max_rank: int) -> "Score":
+        features, eigenvalues = [], []
+        ordered = in_value_order(x)
+        for lengthscale in LENGTHSCALES * typical_distance(ordered):
+            basis = rbf_basis(ordered, lengthscale, tolerance=tolerance, max_rank=max_rank)
+            phi = basis.features(x)
+            phi -= phi.mean(axis=0)
+            squares, axes = principal_axes(phi)
+            kept = squares >= tolerance * squares[0]
+            features.append(phi @ axes[:, kept])
+            eigenvalues.append(squares[kept])
+        log_odds_variances = 4 * SIGMAS**2
+        prior = block_diag(*(np.tile(log_odds_variances, (len(e), 1)) for e in eigenvalues))
+        return cls(np.hstack(features), np.concatenate(eigenvalues), prior)
+
+    def coefficients(self, size: Array | int, inflation: float) -> tuple[Array, Array]:
+        """log BF = sums² @ weights + offsets on the grid, for a window of `size` rows.
+
+        Each row's likelihood is raised to the power 1 / `inflation`.
+        """
+        share = np.asarray(size)[..., None, None] / len(self.features)
+        gain = share * (1 - share) / inflation * self.eigenvalues[:, None] * self.prior
+        return self.prior / (2 * inflation**2 * (1 + gain)), -0.5 * np.log1p(gain).sum(axis=-2)
+
+    def log_bayes_factor(self, sums: Array, size: int, inflation: float) -> Array:
+        """For each row of `sums`, the features summed over a window of `size` rows."""
+        weights, offsets = self.coefficients(size, inflation)
+        return log_mean_exp(sums**2 @ weights + offsets)
+
+    def log_bayes_factors(self, sums: Array, sizes: Array, inflation: float) -> Array:
+        """As `log_bayes_factor`, with a size for each window."""
+        result = np.empty(len(sizes))
+        step = max(1, 1_000_000 // self.prior.size)
+        for start in range(0, len(sizes), step):
+            part = slice(start, start + step)
+            weights, offsets = self.coefficients(sizes[part], inflation)
+            result[part] = log_mean_exp((sums[part, None] ** 2 @ weights)[:, 0] + offsets)
+        return result
+
+
+def log_mean_exp(values: Array) -> Array:
+    return logsumexp(values) - np.log(values.shape[-1])

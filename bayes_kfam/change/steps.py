@@ -1,0 +1,97 @@
+"""A rough fit of steps in the mean of one column, so that they are not taken for dependence.
+
+It decides nothing about changes. Steps compete with autoregressive noise, and are kept only where
+they explain the column better than that noise does.
+"""
+
+import heapq
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from scipy import ndimage
+
+from bayes_kfam.arrays import Array
+
+MIN_SEGMENT = 5
+_MOST_STEPS = 400
+_TINY = np.finfo(float).tiny
+
+
+@dataclass(frozen=True, eq=False)
+class Steps:
+    """The first `count` of `cuts` are worth their price. `cost` is the penalised deviance."""
+
+    length: int
+    cuts: list[int]
+    count: int
+    cost: float
+
+    def bounds(self, least: int = 0) -> Array:
+        """The ends of the segments, from 0 to the length, with `least` steps or more."""
+        return np.array([0, *sorted(self.cuts[: max(self.count, least)]), self.length])
+
+
+def without_spikes(column: Array) -> Array:
+    """Pull isolated extreme values in towards their neighbours, leaving steps as they are."""
+    local = ndimage.median_filter(column, size=2 * MIN_SEGMENT - 1, mode="mirror")
+    scatter, pace = np.quantile(np.abs(column - local), 0.9), np.median(np.abs(np.diff(column)))
+    limit = max(2.5 * scatter, 4 * pace)
+    return np.clip(column, local - limit, local + limit)
+
+
+def centre_segments(values: Array, bounds: Array) -> Array:
+    return np.concatenate([values[a:b] - values[a:b].mean(axis=0) for a, b in pairwise(bounds)])
+
+
+def fit_steps(column: Array, *, wary: bool = False) -> Steps:
+    """Split greedily by least squares, and keep the number of steps that costs least.
+
+    A `wary` fit is for columns known to be dependent: its noise has a longer memory, and its steps
+    cost more.
+    """
+    n = len(column)
+    memory, price = (0.85, 6.0) if wary else (0.6, 4.0)
+    fading = memory ** np.arange(-4 / np.log(memory))
+    residual = column - column.mean()
+    floor = 1e-18 * n  # columns are scaled, and rounding must not count as structure
+
+    def deviance() -> float:
+        return n * np.log(_unpredictable(residual, fading) + floor)
+
+    cuts: list[int] = []
+    costs = [deviance()]
+    queue = _best_split(residual, 0, n)
+    while queue and len(cuts) < min(n // (2 * MIN_SEGMENT), _MOST_STEPS):
+        _, start, cut, stop = heapq.heappop(queue)
+        cuts.append(cut)
+        for a, b in (start, cut), (cut, stop):
+            residual[a:b] -= residual[a:b].sum() / (b - a)
+            for split in _best_split(residual, a, b):
+                heapq.heappush(queue, split)
+        costs.append(deviance() + len(cuts) * (2 * np.log(n / len(cuts)) + price))
+        if len(cuts) > 40 + 2 * np.argmin(costs):
+            break
+    return Steps(n, cuts, int(np.argmin(costs)), min(costs))
+
+
+def _best_split(residual: Array, start: int, stop: int) -> list[tuple[float, int, int, int]]:
+    n = stop - start
+    sizes = np.arange(MIN_SEGMENT, n - MIN_SEGMENT + 1)
+    if not len(sizes):
+        return []
+    gains = np.cumsum(residual[start:stop])[sizes - 1] ** 2 * n / (sizes * (n - sizes))
+    best = gains.argmax()
+    return [(-gains[best], start, start + int(sizes[best]), stop)]
+
+
+def _unpredictable(residual: Array, fading: Array) -> float:
+    """The sum of squares left after regression on the last value and on a fading mean."""
+    last, errors = residual[:-1], residual[1:]
+    for past in last, _orthogonal(np.convolve(last, fading)[: len(last)], last):
+        errors = _orthogonal(errors, past)
+    return float(errors @ errors)
+
+
+def _orthogonal(vector: Array, other: Array) -> Array:
+    return vector - other * (vector @ other / (other @ other + _TINY))

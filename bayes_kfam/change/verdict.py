@@ -1,0 +1,170 @@
+"""A change test in words and tables."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_kfam.arrays import Array
+from bayes_kfam.checks import Check
+from bayes_kfam.inputs import spread
+from bayes_kfam.report.page import Page
+from bayes_kfam.results.summary import METHOD_NAMES
+
+if TYPE_CHECKING:
+    from bayes_kfam.change.outcome import ChangeTest
+
+INTERVAL = 0.9
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
+def checks_as_dicts(checks: Iterable[Check]) -> list[dict[str, Any]]:
+    return [{"name": c.name, "passed": bool(c.passed), "detail": c.detail} for c in checks]
+
+
+def caveats(checks: Iterable[Check]) -> list[str]:
+    return [f"Warning ({check.name}): {check.detail}." for check in checks if not check.passed]
+
+
+def dependence_note(inflation: float) -> list[str]:
+    if inflation == 1:
+        return []
+    return [
+        f"Neighbouring rows are related, so about {inflation:.1f} rows count as one independent "
+        "row. The figures allow for that."
+    ]
+
+
+def describe_columns(values: Array) -> dict[str, Array]:
+    return {"median": np.median(values, axis=0), "mean": values.mean(axis=0), "sd": spread(values)}
+
+
+def verdict(test: "ChangeTest") -> str:
+    return "\n\n".join(
+        [_whether(test), *_how_much(test), *dependence_note(test.inflation), *caveats(test.checks)]
+    )
+
+
+def _whether(test: "ChangeTest") -> str:
+    windows = f"the {(~test._later).sum():,} rows before and the {test._later.sum():,} rows after"
+    at_floor = not (test.null_distribution >= test.statistic).any()
+    text = (
+        f"The distribution changed between {windows}."
+        if test.changed
+        else f"No change was detected between {windows}."
+    )
+    text += (
+        f" With no change, a difference this large would turn up {'at most' if at_floor else 'about'}"
+        f" {percent(test.p_value)} of the time (p = {test.p_value:.3g}, against a false-alarm rate "
+        f"of {percent(test.alpha)})."
+    )
+    if (log_factor := test.log_bayes_factor) is not None:
+        factor = np.exp(min(abs(log_factor), 20))
+        amount = f"{factor:.1f}" if factor < 10 else f"{float(f'{factor:.2g}'):,.0f}"
+        amount = "over a million" if factor > 1e6 else amount
+        text += (
+            f" The Bayes factor is {amount} to 1 in favour of "
+            f"{'a change' if log_factor > 0 else 'no change'}"
+            f"{', which is weak evidence' if factor < 3 else ''}."
+        )
+    return text
+
+
+def _how_much(test: "ChangeTest") -> list[str]:
+    if test.statistic_name != "evidence":
+        text = (
+            f"The {test.statistic_name} statistic is {test.statistic:.3g}, and its threshold is "
+            f"{test.threshold:.3g}. It mainly sees data leaving the old range, and can miss a "
+            "shift or a narrowing."
+        )
+        if test.method == "mcmc":
+            text += " Its posterior is a generalised one, since the loss is not a likelihood."
+        return [text]
+    kl = test.summary().loc["kl"]
+    if not test.changed:
+        text = "That does not prove that nothing changed"
+        if test.method == "map":
+            return [f"{text}: a small change can go unseen."]
+        return [
+            f"{text}: a divergence of up to {kl['high']:.2g} is plausible, which is like a shift of "
+            f"{_as_shift(kl['high'])} standard deviations in the mean."
+        ]
+    size = kl.get("mean", kl["map"])
+    interval = "a point estimate"
+    if test.method != "map":
+        interval = f"{INTERVAL:.0%} interval {kl['low']:.2g} to {kl['high']:.2g}"
+    return [
+        f"The size of the change, as a Kullback–Leibler divergence, is {size:.2g} ({interval}). "
+        f"That is like a shift of {_as_shift(size)} standard deviations in the mean. "
+        + _largest_difference(test)
+    ]
+
+
+def _as_shift(kl: float) -> str:
+    return f"{np.sqrt(2 * max(kl, 0)):.2g}"
+
+
+def _largest_difference(test: "ChangeTest") -> str:
+    first, second = (describe_columns(test._values[rows]) for rows in (~test._later, test._later))
+    pooled = np.hypot(first["sd"], second["sd"])
+    moved = np.hypot(second["mean"] - first["mean"], np.sqrt(2) * (second["sd"] - first["sd"]))
+    j = int(np.argmax(moved / np.where(pooled > 0, pooled, np.maximum(moved, 1e-300))))
+    means = first["mean"][j], second["mean"][j]
+    # Enough digits to show the difference between two large, close means.
+    ratio = np.abs(means).max() / (moved[j] or 1.0)
+    digits = int(np.clip(3 + np.log10(max(ratio, 1.0)), 4, 15))
+    return (
+        f"The mean of {test._signals.names[j]!r} went from {means[0]:.{digits}g} to "
+        f"{means[1]:.{digits}g}, and its standard deviation from {first['sd'][j]:.4g} to "
+        f"{second['sd'][j]:.4g}."
+    )
+
+
+def outcome_page(test: "ChangeTest") -> Page:
+    def panels() -> Any:
+        return test.plot()
+
+    figures: list[tuple[str, Any]] = [
+        (
+            "Top: the two samples, and where the density rose and fell. Bottom: the statistic "
+            "against what chance gives, which says whether there is a change, and the posterior "
+            "of its size, which stays a little above zero even with no change.",
+            panels,
+        )
+    ]
+    if test.method == "mcmc":
+        from bayes_kfam.plots.diagnostics import diagnostic_figures
+
+        free = [name for name in ("lengthscale", "sigma") if name in test.idata["posterior"]]
+        figures += diagnostic_figures(test.idata, [*test.summary().index, *free])
+    windows = {"before": test._values[~test._later], "after": test._values[test._later]}
+    described = {window: describe_columns(values) for window, values in windows.items()}
+    columns = {f"{k} {w}": described[w][k] for k in described["before"] for w in windows}
+    decision = {
+        "statistic": test.statistic,
+        "threshold": test.threshold,
+        "p-value": test.p_value,
+        "log Bayes factor": test.log_bayes_factor,
+    }
+    settings = test._model.settings | {
+        "inference": f"{METHOD_NAMES[test.method]}, in {test.seconds:.2g} s",
+        "permutations": f"{len(test.null_distribution):,}",
+    }
+    ends = {"low": percent((1 - INTERVAL) / 2), "high": percent((1 + INTERVAL) / 2)}
+    return Page(
+        title="Change test",
+        finding=verdict(test),
+        tables=[
+            ("Is there a change?", pd.DataFrame(decision, index=[test.statistic_name])),
+            ("How large is it?", test.summary().rename(columns=ends)),
+            ("The columns", pd.DataFrame(columns, index=list(test._signals.names))),
+            ("The model and its priors", pd.DataFrame({"setting": settings})),
+        ],
+        figures=figures,
+        checks=test.checks,
+        random_seed=test.random_seed,
+    )
