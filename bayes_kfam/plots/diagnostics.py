@@ -48,7 +48,7 @@ def diagnostic_figures(
     posterior = idata["posterior"].to_dataset()
     entries: dict[str, Any] = {}
     for name in var_names or [str(list(posterior.data_vars)[-1])]:
-        first = posterior.head({dim: 3 for dim in posterior[name].dims[2:]})
+        first = posterior.head(dict.fromkeys(posterior[name].dims[2:], 3))
         entries |= list(scalars(first, [name]).items())[:3]
     # A DataTree allows no slash in a name, so the division sign stands in for it.
     named = {

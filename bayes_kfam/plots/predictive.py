@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from bayes_kfam.arrays import spread_indices
 from bayes_kfam.plots.diagnostics import arviz_figure, panel_layout
 from bayes_kfam.workflow.predictions import has_classes
 from bayes_kfam.workflow.predictive import is_count
@@ -22,6 +23,9 @@ def predictive_figure(check: Any) -> tuple[str, Callable[[], Any]]:
     if has_classes(family) and prior:
         caption = "Class probabilities under the prior. Mass at 0 and 1 expects separable classes."
         draw = _class_probabilities
+    elif has_classes(family) and observed.ndim > 1:
+        caption = "Calibration at the training positions. The curve should mostly stay in the band."
+        draw = _sequence_calibration
     elif has_classes(family):
         caption, draw = (
             "Leave-one-out calibration. The curve should mostly stay in the band.",
@@ -58,7 +62,7 @@ def _class_probabilities(idata: xr.DataTree, family: Any, group: str) -> Any:
         xr.DataTree.from_dict({"prior": draws.assign_coords({"class": list(codes)}).to_dataset()}),
         group="prior",
         kind="hist",
-        sample_dims=["chain", "draw", "obs"],
+        sample_dims=["chain", "draw", family.theta_dim],
         stats={"dist": {"bins": 20}},
         visuals={"point_estimate": False, "point_estimate_text": False, "credible_interval": False},
         **panel_layout(len(codes)),
@@ -76,6 +80,22 @@ def _calibration(idata: xr.DataTree, family: Any, group: str) -> Any:
         groups[name] = xr.Dataset({f"class {k}": part for k, part in zip(codes, each, strict=True)})
     tree = xr.DataTree.from_dict(groups)
     figure = arviz_figure("plot_loo_pava", tree, ci_prob=0.9, **panel_layout(len(codes)))
+    return _label(figure, list(labels), "predicted probability", "observed share")
+
+
+def _sequence_calibration(idata: xr.DataTree, family: Any, group: str) -> Any:
+    codes, labels = zip(*_shown_classes(family), strict=True)
+    (observed,), (simulated,) = (idata[g].data_vars.values() for g in ("observed_data", group))
+    real = np.argwhere(observed.to_numpy() >= 0)
+    obs, position = (
+        xr.DataArray(part, dims="site") for part in real[spread_indices(len(real), 2000)].T
+    )
+    groups = {}
+    for name, values in ("observed_data", observed), (group, simulated):
+        values = values.drop_vars(["obs", "position"]).isel(obs=obs, position=position)
+        groups[name] = xr.Dataset({f"class {k}": (values == k).astype(int) for k in codes})
+    tree = xr.DataTree.from_dict(groups)
+    figure = arviz_figure("plot_ppc_pava", tree, ci_prob=0.9, **panel_layout(len(codes)))
     return _label(figure, list(labels), "predicted probability", "observed share")
 
 

@@ -100,24 +100,23 @@ def model_table(fit: "Fit") -> pd.DataFrame:
 
 
 def main_result(fit: "Fit") -> str:
-    """What the point estimate says about the training rows, where one sentence can say it."""
+    """What the point estimate says about the training rows."""
     problem = fit._problem
     family, names = problem.family, problem.family._columns.names
     data = problem.data.take(spread_indices(len(problem.data), _DESCRIBED_ROWS))
     inputs = ", ".join(names) if len(names) <= 8 else f"{len(names)} columns"
     point = Draws.read(problem, fit.idata["point_estimate"].to_dataset(), None)
     fitted = point.over_rows(family.expectation, data, family)[0]
-    observed = family.observed(data)[1]
-    if "class" in family.expectation_coords() and fitted.shape[:-1] == observed.shape:
-        right, commonest = np.mean(fitted.argmax(axis=-1) == observed), np.bincount(observed).max()
+    if "class" in family.expectation_coords():
+        right = np.mean(fitted.argmax(axis=-1) == data.y)
+        commonest = np.bincount(data.y).max() / len(data.y)
         return (
-            f"From {inputs}, the point estimate gets {family._response} right for {right:.0%} of the "
-            f"training rows; always guessing the commonest class gets {commonest / len(data):.0%}. "
+            f"From {inputs}, the point estimate gets {family._response} right for {right:.0%} of "
+            f"the training rows; always guessing the commonest class gets {commonest:.0%}. "
             "Expect less on new rows."
         )
-    if fitted.ndim > 1:
-        return ""
     if family.conditional:
+        observed = family.observed(data)[1]
         low, high = (f"{value:.4g}" for value in (fitted.min(), fitted.max()))
         text = f"Across the training values of {inputs}, the fitted mean of {family._response} "
         if np.ptp(observed) == 0 or low == high:
@@ -138,7 +137,7 @@ def fit_page(fit: "Fit") -> Page:
     paragraphs = [main_result(fit), finding(fit)] if fit.converged else [finding(fit)]
     return Page(
         title=f"Kernel model: {fit._problem.family.name}",
-        finding="\n\n".join(filter(None, paragraphs)),
+        finding="\n\n".join(paragraphs),
         tables=[("The model and its priors", model_table(fit)), ("Estimates", fit.summary())],
         figures=[("The data and the fit.", lambda: fit.plot().figure)],
         checks=fit.checks,

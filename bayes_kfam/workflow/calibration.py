@@ -23,7 +23,7 @@ def score(
     figures = {"held-out log density": predicted.log_density.mean()}
     if has_classes(family):
         probabilities = predicted.expectation.mean
-        right = probabilities.argmax(axis=-1) == family.observed(data)[1]
+        right = probabilities.argmax(axis=-1) == data.y
         error, curve = reliability(probabilities.max(axis=-1), right)
         figures |= {"held-out accuracy": right.mean(), "held-out calibration error": error}
         return figures, curve, ("probability of the predicted class", "share that were right")

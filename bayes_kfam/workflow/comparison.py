@@ -129,7 +129,7 @@ class Comparison:
 
     @property
     def enough(self) -> dict[str, bool | None]:
-        """For each method but the reference, whether it was enough; None if a fit did not converge."""
+        """For each method but the reference, whether it was enough. None if not converged."""
         return {
             method: None if self._unconverged(method) else all(each.met for each in criteria)
             for method, criteria in self._criteria.items()
@@ -151,7 +151,7 @@ class Comparison:
         return " ".join(self._sentence(method) for method in reversed(self._criteria))
 
     def plot(self) -> Any:
-        """Estimates in posterior sds, predictions, and any held-out calibration, as an array of axes."""
+        """The estimates' z, the predictions and any held-out calibration, as an array of axes."""
         from bayes_kfam.plots.comparison import plot_comparison
 
         return plot_comparison(self)
@@ -163,7 +163,8 @@ class Comparison:
     def _verdict(self, method: str) -> str:
         name = NAMES[method]
         if unconverged := self._unconverged(method):
-            return f"Whether {name} was enough is unknown, as {' and '.join(unconverged)} did not converge"
+            failed = " and ".join(unconverged)
+            return f"Whether {name} was enough is unknown, as {failed} did not converge"
         return f"{name} was {'' if self.enough[method] else 'not '}enough here"
 
     def _sentence(self, method: str) -> str:
@@ -172,7 +173,7 @@ class Comparison:
             return f"{self._verdict(method)}."
         *first, last = [each.finding for each in self._criteria[method] if each.met == enough]
         reasons = f"{', '.join(first)}, and {last}" if first else last
-        caveat = ", unless you need intervals for θ" if enough and method == "map" else ""
+        caveat = ", unless you need credible intervals" if enough and method == "map" else ""
         return (
             f"Judged against {NAMES[self.reference]}, {self._verdict(method)}{caveat}: {reasons}."
         )
@@ -193,8 +194,9 @@ class Comparison:
         verdicts = " ".join(f"{self._verdict(method)}." for method in self._criteria)
         tables = [("Where the estimates lie", self.estimates), ("The methods", self.table)]
         caption = "z is the distance from the posterior mean, in posterior standard deviations."
+        judged = " and ".join(NAMES[method] for method in self._criteria)
         return Page(
-            title=f"{' and '.join(NAMES[m] for m in self._criteria)} against {NAMES[self.reference]}",
+            title=f"{judged} against {NAMES[self.reference]}",
             finding=f"{verdicts}\n\n{self._subject}",
             tables=[(heading, frame) for heading, frame in tables if len(frame)],
             figures=[(caption, lambda: self.plot()[0].figure)],

@@ -65,7 +65,8 @@ def compare_fits(fits: dict[str, Fit], X: Any, y: Any, exposure: Any, seed: int)
             for name, value in figures.items():
                 table[name][method] = value
         for method in others:
-            criteria[method] += _held_out(method, predicted[method], predicted[reference], table)
+            pair = predicted[method], predicted[reference]
+            criteria[method] += _held_out(method, *pair, len(data.x) / len(data), table)
     if "laplace" in fits:
         k = table["Pareto k"]["laplace"] = pareto_k(laplace_log_weights(fits["laplace"], rng))
         checks.append(pareto_check(k))
@@ -129,7 +130,7 @@ def _rows(fit: Fit, X: Any, y: Any, exposure: Any) -> tuple[Data, str]:
             family.check_response(y)
         data = family.encode(X, y, **({} if exposure is None else {"exposure": exposure}))
         return data, f"{len(data):,} held-out ones"
-    size = at_rows.affordable_rows(fit, data, _TRAINING_ROWS, _TRAINING_SITES)
+    size = at_rows.affordable_rows(family, data, _TRAINING_ROWS, _TRAINING_SITES)
     words = "those same ones" if size >= len(data) else f"{size} of them"
     return data.take(spread_indices(len(data), size)), words
 
@@ -199,12 +200,15 @@ def _judge(
         )
     if method in losses:
         loss = table["expected log density lost"][method] = losses[method]
-        finding = f"it is expected to lose {loss:.3f} of log density for each observation"
+        finding = f"it is expected to lose {loss:.3f} of log density for each row"
         criteria.append(Criterion("distribution", loss <= MAX_LOSS, finding, f"{MAX_LOSS}"))
     return criteria
 
 
-def _held_out(method: str, own: Predictions, best: Predictions, table: Table) -> list[Criterion]:
+def _held_out(
+    method: str, own: Predictions, best: Predictions, length: float, table: Table
+) -> list[Criterion]:
+    """`length` is the rows in an observation, which is more than one for a sequence."""
     # A row that both call impossible, such as a new value in a constant column, favours neither.
     with np.errstate(invalid="ignore"):
         lost = np.where(own.log_density == best.log_density, 0, best.log_density - own.log_density)
@@ -217,5 +221,9 @@ def _held_out(method: str, own: Predictions, best: Predictions, table: Table) ->
         f"its held-out log density is {'lower' if mean > 0 else 'higher'} by {abs(mean):.3f} ± "
         f"{error:.3f}"
     )
-    met = bool(mean <= MAX_LOSS or mean <= 2 * error)
-    return [Criterion("held-out score", met, finding, f"{MAX_LOSS} or two standard errors lower")]
+    met = bool(mean <= MAX_LOSS * length or mean <= 2 * error)
+    return [
+        Criterion(
+            "held-out score", met, finding, f"{MAX_LOSS * length:.2g} or two standard errors lower"
+        )
+    ]

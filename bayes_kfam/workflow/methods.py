@@ -3,10 +3,11 @@
 from typing import Any
 
 from bayes_kfam.arrays import Seed
+from bayes_kfam.change import ChangeTest
 from bayes_kfam.inference.run import METHODS
 from bayes_kfam.inputs import quoted, read_seed
 from bayes_kfam.results.fit import Fit
-from bayes_kfam.workflow.change_tests import compare_tests, is_change_test
+from bayes_kfam.workflow.change_tests import compare_tests
 from bayes_kfam.workflow.comparison import Comparison
 from bayes_kfam.workflow.fits import compare_fits
 
@@ -46,11 +47,11 @@ def compare(
     {'map': True}
     """
     are_fits = all(isinstance(result, Fit) for result in results)
-    if len(results) < 2 or not (are_fits or all(map(is_change_test, results))):
+    if len(results) < 2 or not (are_fits or all(isinstance(each, ChangeTest) for each in results)):
         kinds = ", ".join(type(result).__name__ for result in results) or "nothing"
         raise ValueError(
-            f"compare needs two or three fits, or two or three change tests, but was given {kinds}. "
-            "Pass held-out data as X_test= and y_test=."
+            f"compare needs two or three fits, or two or three change tests, but was given "
+            f"{kinds}. Pass held-out data as X_test= and y_test=."
         )
     methods = [result.method for result in results]
     if len(set(methods)) < len(methods):
@@ -61,10 +62,10 @@ def compare(
     ordered = {each: results[methods.index(each)] for each in METHODS if each in methods}
     if X_test is None and not (y_test is None and exposure is None):
         raise ValueError("y_test and exposure need X_test.")
-    if not are_fits:
-        if X_test is not None:
-            raise ValueError("Change tests are compared on their own rows, and take no X_test.")
-        return compare_tests(ordered)
     reference = list(ordered.values())[-1]
     seed = reference.random_seed if random_seed is None else read_seed(random_seed)
-    return compare_fits(ordered, X_test, y_test, exposure, seed)
+    if are_fits:
+        return compare_fits(ordered, X_test, y_test, exposure, seed)
+    if X_test is not None:
+        raise ValueError("Change tests are compared on their own rows, and take no X_test.")
+    return compare_tests(ordered, seed)

@@ -10,7 +10,7 @@ from scipy.special import logsumexp, rel_entr
 
 from bayes_kfam.arrays import Array, spread_indices
 from bayes_kfam.curvature import Latents
-from bayes_kfam.families.base import Data
+from bayes_kfam.families.base import Data, Family
 from bayes_kfam.parallel import blas_threads, progress
 from bayes_kfam.results.draws import Draws
 from bayes_kfam.results.fit import Fit
@@ -42,9 +42,9 @@ def has_density(family: Any) -> bool:
     return family.normalised or has_classes(family)
 
 
-def affordable_rows(fit: Fit, data: Data, most_rows: int, most_sites: int) -> int:
+def affordable_rows(family: Family, data: Data, most_rows: int, most_sites: int) -> int:
     """Fewer than `most_rows` where each row brings quadrature nodes or a whole sequence."""
-    family, probe = fit._problem.family, min(len(data), 20)
+    probe = min(len(data), 20)
     added = len(family.sites(data.take(slice(probe)))) - len(family.sites(data.take(slice(1))))
     return int(np.clip(most_sites * max(probe - 1, 1) / max(added, 1), 10, most_rows))
 
@@ -97,7 +97,7 @@ def log_density(fit: Fit, data: Data) -> Array:
 def simulate(fit: Fit, data: Data, rng: np.random.Generator) -> Data:
     """New observations from the fit's predictive distribution, at rows like these."""
     family, columns = fit._family, fit._family._columns
-    size = affordable_rows(fit, data, _SIMULATED_ROWS, _SIMULATED_SITES)
+    size = affordable_rows(family, data, _SIMULATED_ROWS, _SIMULATED_SITES)
     rows = data.take(np.resize(spread_indices(len(data), size), size))
 
     def one_each(theta: Latents, chunk: Data) -> Array:

@@ -1,11 +1,13 @@
 """Predictive checks: could the model have produced this data?"""
 
 from dataclasses import dataclass, replace
+from itertools import combinations, product
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy.stats import pearsonr
 
 from bayes_kfam.arrays import Array, spread_indices
 from bayes_kfam.checks import Check
@@ -13,12 +15,14 @@ from bayes_kfam.report.page import Page
 from bayes_kfam.results.arviz_notices import quiet_arviz
 from bayes_kfam.results.fit import Fit
 from bayes_kfam.results.tree import labelled
-from bayes_kfam.workflow.predictions import has_classes
+from bayes_kfam.workflow.predictions import affordable_rows, has_classes
 
-MOST_ROWS = 1000
+MOST_ROWS, MOST_SITES = 1000, 10_000
 #: Low, since a check looks at several statistics.
 SURPRISE = 0.01
 _DRAWS = 2000
+_MOST_COLUMNS = 8
+_MEASURES: dict[str, Any] = {"mean": np.mean, "sd": np.std, "minimum": np.min, "maximum": np.max}
 
 
 def require_likelihood(family: Any) -> None:
@@ -41,7 +45,7 @@ class PredictiveCheck:
         Statistics of the data, their quantiles in the simulations, and the two-sided probability
         of a value as far out.
     checks : tuple of Check
-        Each warns at a probability under 1%.
+        Each warns at a probability under 1%, or less where there are many statistics.
     """
 
     idata: xr.DataTree
@@ -65,12 +69,14 @@ class PredictiveCheck:
             rows[name] = [value, *np.quantile(draws, [0.05, 0.5, 0.95]), probability]
         columns = ["observed", "5%", "median", "95%", "tail probability"]
         table = pd.DataFrame.from_dict(rows, orient="index", columns=columns)
-        odd = table.index[table["tail probability"] < SURPRISE]
+        # Lower still for many statistics, but never below what this many draws can show.
+        limit = max(min(SURPRISE, 5 * SURPRISE / len(table)), 1 / len(draws))
+        odd = table.index[table["tail probability"] < limit]
         detail = f"the simulations rarely match the data's {', '.join(odd)}"
         if odd.empty:
-            detail = f"none of {len(table)} has a tail probability under {SURPRISE}"
+            detail = f"none of {len(table)} has a tail probability under {limit:.2g}"
         checks = [Check("statistics", odd.empty, detail, convergence=False)]
-        if "log_likelihood" in idata.children and family.conditional:
+        if "log_likelihood" in idata.children and observed.ndim == 1:
             checks.append(_loo_pit_check(idata, seed))
         return cls(idata, table, tuple(checks), family, seed)
 
@@ -119,27 +125,35 @@ class PredictiveCheck:
 def _statistics(family: Any, data_sets: Array) -> dict[str, Array]:
     """One value for each data set, by name."""
     if has_classes(family):
-        classes = family.expectation_coords()["class"]
-        return {
-            f"share of {label}": (data_sets == k).mean(axis=1) for k, label in enumerate(classes)
-        }
-    measures = {"mean": np.mean, "sd": np.std, "minimum": np.min, "maximum": np.max}
-    if data_sets.ndim == 2:
-        named = {name: measure(data_sets, axis=1) for name, measure in measures.items()}
-        return named | (
-            {"share of zeros": (data_sets == 0).mean(axis=1)} if is_count(family) else {}
-        )
-    columns = family._columns
-    return {
-        f"{name} of {column}{'' if kind == 'number' else ', in seconds'}": measure(
-            data_sets[..., i], axis=1
-        )
-        for i, (column, kind) in enumerate(zip(columns.names, columns.kinds, strict=True))
-        # Rounding alone would decide for a constant, and a window may end at the outermost events.
-        if not columns.constant[i]
-        for name, measure in measures.items()
-        if name in ("mean", "sd") or not hasattr(family, "window")
-    }
+        return _label_statistics(family.expectation_coords()["class"], data_sets)
+    if not family.conditional:
+        return _column_statistics(family, data_sets)
+    named = {name: measure(data_sets, axis=1) for name, measure in _MEASURES.items()}
+    return named | ({"share of zeros": (data_sets == 0).mean(axis=1)} if is_count(family) else {})
+
+
+def _label_statistics(classes: Array, data_sets: Array) -> dict[str, Array]:
+    real = data_sets[0] >= 0  # sequences are padded with −1
+    labels = data_sets[:, real]
+    named = {f"share of {label}": (labels == k).mean(axis=1) for k, label in enumerate(classes)}
+    if data_sets.ndim > 2 and real[:, 1:].any():
+        switches = np.diff(data_sets, axis=-1)[:, real[:, 1:]] != 0
+        named["share of steps that switch label"] = switches.mean(axis=1)
+    return named
+
+
+def _column_statistics(family: Any, data_sets: Array) -> dict[str, Array]:
+    columns, named = family._columns, {}
+    varying = np.flatnonzero(~columns.constant)[:_MOST_COLUMNS]
+    # A window may end at the outermost events, which then say nothing about the fit.
+    measures = ["mean", "sd"] if hasattr(family, "window") else list(_MEASURES)
+    for i, name in product(varying, measures):
+        unit = "" if columns.kinds[i] == "number" else ", in seconds"
+        named[f"{name} of {columns.names[i]}{unit}"] = _MEASURES[name](data_sets[..., i], axis=1)
+    for i, j in combinations(varying, 2):
+        correlation = pearsonr(data_sets[..., i], data_sets[..., j], axis=1).statistic
+        named[f"correlation of {columns.names[i]} and {columns.names[j]}"] = correlation
+    return named
 
 
 def is_count(family: Any) -> bool:
@@ -170,11 +184,13 @@ def check_predictions(fit: Fit, seed: int) -> PredictiveCheck:
     if fit.method == "map":
         raise ValueError("A MAP fit has no draws. Fit with method='mcmc' or 'laplace'.")
     fit, rng = fit._thinned(_DRAWS), np.random.default_rng([seed, 3])
-    rows = spread_indices(len(fit._problem.data), MOST_ROWS)
+    stored = "posterior_predictive" in fit.idata.children
+    size = affordable_rows(family, fit._problem.data, MOST_ROWS, MOST_SITES)
+    rows = spread_indices(len(fit._problem.data), MOST_ROWS if stored else size)
     data = fit._problem.data.take(rows)
     name, observed, extra = family.observed(data)
     groups: dict[str, Any] = {"observed_data": labelled(observed, ("obs", *extra), extra)}
-    if "posterior_predictive" in fit.idata.children:
+    if stored:
         for group in "posterior_predictive", "log_likelihood":
             groups[group] = fit.idata[group].to_dataset()[name].isel(obs=rows)
     else:  # too large to have been stored

@@ -14,7 +14,13 @@ from bayes_kfam.parallel import blas_threads, progress
 from bayes_kfam.problem import Problem
 from bayes_kfam.results.draws import Draws
 from bayes_kfam.results.tree import labelled, variables
-from bayes_kfam.workflow.predictive import MOST_ROWS, PredictiveCheck, require_likelihood
+from bayes_kfam.workflow.predictions import affordable_rows
+from bayes_kfam.workflow.predictive import (
+    MOST_ROWS,
+    MOST_SITES,
+    PredictiveCheck,
+    require_likelihood,
+)
 
 if TYPE_CHECKING:
     from bayes_kfam.model import KernelModel
@@ -28,7 +34,13 @@ def check_prior(
 ) -> PredictiveCheck:
     require_likelihood(problem.family)
     count, seed = check_count(draws, "draws", 100), read_seed(random_seed)
-    rng, rows = np.random.default_rng(seed), spread_indices(len(problem.data), MOST_ROWS)
+    if any(term.flat_intercept for term in problem.terms):
+        raise ValueError(
+            f"The prior of this {problem.family.name} model is flat, or is not normal in θ, so it "
+            "cannot be drawn from. Use the fit's `prior_sensitivity` to see what it changes."
+        )
+    size = affordable_rows(problem.family, problem.data, MOST_ROWS, MOST_SITES)
+    rng, rows = np.random.default_rng(seed), spread_indices(len(problem.data), size)
     problem = replace(problem, data=problem.data.take(rows))
     family, data = problem.family, problem.data
     require_memory(8 * count * data.x.size, f"Keeping {count:,} data sets", "Lower `draws`.")
@@ -42,7 +54,7 @@ def check_prior(
             if len(batches) >= 10 and kept < _LEAST_VALID_SHARE * _BATCH * len(batches):
                 raise ValueError(
                     f"Under {_LEAST_VALID_SHARE:.0%} of the prior's draws lie in the {family.name} "
-                    "family's domain at every row. Lower sigma."
+                    "family's domain at every row. Narrow the prior."
                 )
             batches.append(_valid_draws(problem, rng))
             bar.update(len(batches[-1][0]))
@@ -53,10 +65,11 @@ def check_prior(
     lead, (name, observed, extra) = ("chain", "draw"), family.observed(data)
     coords = problem.coords | extra | family.expectation_coords() | {"obs": rows}
     prior = variables(problem, problem.named_values(values) | problem.named_weights(weights), lead)
+    sites = (*lead, family.theta_dim)
     unread = [term.weights_name for term in problem.terms]
     prior = prior.drop_vars(unread, errors="ignore").assign(
-        theta=labelled(theta, (*lead, "obs", *family.theta_coords(data)), coords),
-        prediction=labelled(expectation, (*lead, "obs", *family.expectation_coords()), coords),
+        theta=labelled(theta, (*sites, *family.theta_coords(data)), coords),
+        prediction=labelled(expectation, (*sites, *family.expectation_coords()), coords),
     )
     groups = {
         "prior": prior,

@@ -14,7 +14,7 @@ import xarray as xr
 from bayes_kfam.arrays import spread_indices
 from bayes_kfam.results.arviz_notices import quiet_arviz
 from bayes_kfam.results.fit import Fit
-from bayes_kfam.results.summary import scalars
+from bayes_kfam.results.summary import headline_names, scalars
 from bayes_kfam.workflow.predictions import has_classes, training_draws
 
 _DRAWS = 2000
@@ -43,19 +43,23 @@ def prior_sensitivity(fit: Fit, **options: Any) -> pd.DataFrame:
             "Prior sensitivity needs draws of the hyperparameters. Fit with method='mcmc'."
         )
     fit = fit._thinned(_DRAWS)
-    priors = log_priors(fit)
-    if not priors:
+    priors, posterior = log_priors(fit), fit.idata["posterior"].to_dataset()
+    has_conjugate_prior = bool(getattr(fit._problem.family, "prior_rows", None))
+    if not (priors or has_conjugate_prior):
         raise ValueError(
             "This model has no prior to scale: it has no intercept with one, and its "
             "hyperparameters are fixed. Refit with other values to see what they change."
         )
-    posterior = fit.idata["posterior"].to_dataset()
+    lead, shape = ("chain", "draw"), (posterior.sizes["chain"], posterior.sizes["draw"])
+    log_likelihood, predictions = _likelihood_and_predictions(fit)
+    if has_conjugate_prior:  # its imaginary rows are part of the family's objective
+        real_rows = fit.log_likelihood().sum("obs").to_numpy().ravel()
+        priors["conjugate"] = lead, (log_likelihood - real_rows).reshape(shape)
+        log_likelihood = real_rows
     free = [each.name for each, _ in fit._problem.hyperparameters]
     targets = {f"log {name}": np.log(draws) for name, draws in scalars(posterior, free).items()}
-    targets |= scalars(posterior, [str(name) for name in priors if name not in free])
-    log_likelihood, predictions = _likelihood_and_predictions(fit)
+    targets |= scalars(posterior, [name for name in headline_names(fit) if name not in free])
     targets |= predictions
-    lead, shape = ("chain", "draw"), (posterior.sizes["chain"], posterior.sizes["draw"])
     # One variable along positions, since a DataTree does not allow every label as a name.
     values = np.stack([np.reshape(draws, shape) for draws in targets.values()], axis=-1)
     coords = {dim: posterior[dim] for dim in lead}

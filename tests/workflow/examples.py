@@ -23,6 +23,8 @@ FAMILIES = [
     "poisson",
     "point_process",
     "conditional_density",
+    "chain",
+    "gaussian_graphical",
 ]
 
 
@@ -36,7 +38,16 @@ def data(family, rows=60, seed=0):
     line, plane = pd.DataFrame({SECOND: x}), pd.DataFrame({FIRST: x, SECOND: z})
     signal = np.sin(x / 2)
     noisy = signal + rng.normal(0, 0.4, rows)
+    if family == "chain":
+        cuts = np.arange(7, rows, 8)
+        labels = LABELS[np.digitize(noisy, [-0.4, 0.5])]
+        ends = zip([0, *cuts], [*cuts, rows], strict=True)
+        return [line.iloc[a:b] for a, b in ends], np.split(labels, cuts)
     X, y = {
+        "gaussian_graphical": (
+            pd.DataFrame(rng.normal(size=(rows, 3)).cumsum(1), columns=LABELS),
+            None,
+        ),
         "bernoulli": (line, LABELS[(noisy > 0).astype(int)]),
         "hinge": (line, LABELS[(noisy > 0).astype(int)]),
         "categorical": (plane, LABELS[np.digitize(noisy, [-0.4, 0.5])]),
@@ -50,6 +61,8 @@ def data(family, rows=60, seed=0):
 
 def model(family):
     """A fixed kernel, so that the draws share one basis and the tests are quick."""
+    if family == "gaussian_graphical":
+        return bk.KernelModel(bk.families.GaussianGraphical([(0, 1), (1, 2)]))
     settings = {
         "point_process": bk.families.PointProcess(window=(0, 10), nodes=64),
         "conditional_density": bk.families.ConditionalDensity(nodes=24),
