@@ -2,9 +2,11 @@
 
 from bayes_kfam.families.bernoulli import Bernoulli
 from bayes_kfam.families.categorical import Categorical
+from bayes_kfam.families.chain import Chain
 from bayes_kfam.families.conditional_density import ConditionalDensity
 from bayes_kfam.families.density import Density
 from bayes_kfam.families.exponential import ExponentialFamily
+from bayes_kfam.families.graphical import GaussianGraphical
 from bayes_kfam.families.hinge import Hinge
 from bayes_kfam.families.natural_normal import NaturalNormal
 from bayes_kfam.families.normal import Normal
@@ -15,9 +17,11 @@ from bayes_kfam.families.poisson import Poisson
 __all__ = [
     "Bernoulli",
     "Categorical",
+    "Chain",
     "ConditionalDensity",
     "Density",
     "ExponentialFamily",
+    "GaussianGraphical",
     "Hinge",
     "NaturalNormal",
     "Normal",

@@ -1,12 +1,14 @@
 """Kernels on the inputs. Combine them with `+` and `*`, or subclass `Kernel` for your own."""
 
 from bayes_kfam.kernels.base import Constant, Kernel
+from bayes_kfam.kernels.cliques import Cliques
 from bayes_kfam.kernels.dot_product import Linear, Polynomial
 from bayes_kfam.kernels.stationary import RBF, B3Spline, Laplacian, Matern32, Matern52, Periodic
 
 __all__ = [
     "RBF",
     "B3Spline",
+    "Cliques",
     "Constant",
     "Kernel",
     "Laplacian",

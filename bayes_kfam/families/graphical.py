@@ -1,0 +1,311 @@
+"""A multivariate normal whose precision matrix is zero wherever a graph has no edge."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+from scipy.linalg import lapack
+
+from bayes_kfam.arrays import Array, Namespace, Tensor
+from bayes_kfam.curvature import Curvature, Latents, side_by_side, split_like
+from bayes_kfam.families.base import Coords, Data, Family, Latent
+from bayes_kfam.graphs import maximal_cliques, read_graph
+from bayes_kfam.inputs import Columns, Table, choose, is_constant, quoted
+from bayes_kfam.kernels.joint import JointKernel
+from bayes_kfam.memory import require_memory
+from bayes_kfam.priors import check_number
+from bayes_kfam.storage import attributes, stored
+
+_SINGULAR = 1e-10  # the least eigenvalue of a correlation matrix that counts as zero
+
+
+@stored("moment_data")
+@dataclass(frozen=True, eq=False)
+class MomentData(Data):
+    @cached_property
+    def scatter(self) -> Array:
+        """Σ z zᵀ over the rows, weighted, where z = (1, x)."""
+        z = _with_one(self.x)
+        return self.weighted(z).T @ z
+
+
+@dataclass(frozen=True)
+class MatrixCurvature(Curvature):
+    """Shared latents only, with one dense matrix over all of them."""
+
+    matrix: Array
+
+    def apply(self, vector: Latents) -> Latents:
+        return split_like(side_by_side(vector) @ self.matrix, vector)
+
+    def gram(self, designs: list[Array], widths: list[int]) -> Array:
+        units = np.repeat([design[0, 0] for design in designs], widths)
+        return self.matrix * units * units[:, None]
+
+
+class GraphicalJointKernel(JointKernel):
+    """T(x) · T(x′), a sum of polynomial kernels on the nodes and the edges."""
+
+    def __call__(self, X: Any, y: Any = None, X2: Any = None, y2: Any = None) -> Array:
+        family: Any = self._family
+        family.check_response(y if y2 is None else y2)
+        left, right = (family.encode(rows).x for rows in (X, X if X2 is None else X2))
+        return np.inner(family.statistic(left), family.statistic(right))
+
+    def covariance(self, X: Any, y: Any = None, X2: Any = None, y2: Any = None) -> Array:
+        if self._terms[0].term.flat_intercept:
+            raise ValueError("Only with prior='normal' is θ a Gaussian process with a covariance.")
+        return self._terms[0].term.intercept_unit ** 2 * self(X, y, X2, y2)
+
+
+class GaussianGraphical(Family):
+    """p(x) ∝ exp(h · x − xᵀ K x / 2), with K positive definite and zero off the graph's edges.
+
+    The graph need not be decomposable. The priors concern the standardised columns.
+
+    Parameters
+    ----------
+    graph : networkx.Graph or list of pairs, optional
+        Its nodes are column names or positions. An empty list makes the columns independent. By
+        default every pair of columns has an edge.
+    prior : {"conjugate", "normal", "flat"}
+        "conjugate" adds imaginary rows in which the columns are independent, with the data's means
+        and variances: K is then G-Wishart. "normal" puts independent normals on h and on the free
+        entries of K, centred on that same model and cut off where K is not positive definite.
+        With "flat", the MAP is the maximum-likelihood estimate.
+    prior_rows : float, optional
+        How many rows the conjugate prior is worth; 1 by default.
+    prior_sd : float, optional
+        The normal prior's standard deviation; 10 by default.
+    """
+
+    name = "gaussian_graphical"
+    conditional = False
+    has_evidence = False
+
+    #: Pairs of column positions, with shape (edges, 2).
+    _edges: Array
+    #: The means and variances of the encoded columns.
+    _mean: Array
+    _variance: Array
+
+    def __init__(
+        self,
+        graph: Any = None,
+        *,
+        prior: str = "conjugate",
+        prior_rows: float | None = None,
+        prior_sd: float | None = None,
+    ) -> None:
+        self.graph = None if graph is None else read_graph(graph)
+        self.prior = choose(prior, ("conjugate", "normal", "flat"), "prior")
+
+        def setting(name: str, value: float | None, owner: str, default: float) -> Any:
+            if prior == owner:
+                return default if value is None else check_number(value, name)
+            if value is not None:
+                raise ValueError(f"{name} belongs to prior={owner!r}, but the prior is {prior!r}.")
+            return None
+
+        self.prior_rows = setting("prior_rows", prior_rows, "conjugate", 1.0)
+        self.prior_sd = setting("prior_sd", prior_sd, "normal", 10.0)
+
+    # From users' data to the model
+
+    def learn_columns(self, table: Table, standardize: bool) -> Columns:
+        if (constant := is_constant(table.values)).any():
+            names = quoted(np.array(table.names, dtype=object)[constant])
+            raise ValueError(f"Constant column(s) {names} have no finite precision. Drop them.")
+        return super().learn_columns(table, standardize)
+
+    def learn_more(self, table: Table, y: Any, standardize: bool) -> dict[str, Any]:
+        size, x = len(table.names), self._columns.encode(table)
+        if self.graph is None:
+            edges = list(combinations(range(size), 2))
+        else:
+            edges = self.graph.edges_between(table.names)
+        require_memory(
+            5 * (2 * size + len(edges)) ** 2, f"A graph of {len(edges):,} edges", "Use fewer edges."
+        )
+        if self.prior == "flat":
+            _refuse_singular_cliques(x, maximal_cliques(edges, size), table.names)
+        return {
+            "_edges": np.array(edges, dtype=int).reshape(-1, 2),
+            "_mean": x.mean(axis=0),
+            "_variance": x.var(axis=0),
+        }
+
+    def encode(self, X: Any, y: Any = None, **rows: Any) -> Data:
+        return MomentData(**attributes(super().encode(X, y, **rows)))
+
+    def edge_coords(self) -> Coords:
+        names = self._columns.names
+        return {"edge": [f"{names[i]} – {names[j]}" for i, j in self._edges]}
+
+    def latents(self, data: Data) -> list[Latent]:
+        columns = {"column": list(self._columns.names)}
+        shift = Latent(
+            "shift",
+            columns,
+            sigma=None,
+            intercept_mean=self._mean / self._variance,
+            intercept_sd=self.prior_sd or np.inf,
+            shared=True,
+        )
+        diagonal = replace(shift, name="precision_diagonal", intercept_mean=1 / self._variance)
+        edges = replace(shift, name="precision_edge", coords=self.edge_coords(), intercept_mean=0.0)
+        return [shift, diagonal, edges] if len(self._edges) else [shift, diagonal]
+
+    # Natural parameters and moments
+
+    @cached_property
+    def _products(self) -> tuple[Array, Array, Array]:
+        """(c, i, j) such that the statistics are c zᵢ zⱼ, where z = (1, x)."""
+        nodes, (left, right) = np.arange(1, len(self._mean) + 1), self._edges.T + 1
+        factors = np.repeat([1.0, -0.5, -1.0], [len(nodes), len(nodes), len(left)])
+        return factors, np.r_[0 * nodes, nodes, left], np.r_[nodes, nodes, right]
+
+    @cached_property
+    def _entries(self) -> Array:
+        """For each entry of K, its place in (0, diagonal, edges)."""
+        size, (left, right) = len(self._mean), self._edges.T
+        places = np.diag(np.arange(1, size + 1))
+        places[left, right] = places[right, left] = size + 1 + np.arange(len(left))
+        return places
+
+    def statistic(self, x: Array) -> Array:
+        z, (c, i, j) = _with_one(x), self._products
+        return c * z[:, i] * z[:, j]
+
+    def precision(self, theta: list[Tensor], xp: Namespace = np) -> Tensor:
+        free = xp.concatenate([xp.zeros_like(theta[1][..., :1]), *theta[1:]], axis=-1)
+        return free[..., 0, :][..., self._entries]
+
+    def log_partition(self, theta: list[Tensor], xp: Namespace = np) -> Tensor:
+        """g, with shape (..., 1); NaN where K is not positive definite."""
+        precision, shift = self.precision(theta, xp), theta[0][..., 0, :, None]
+        if xp is np:
+            root = _cholesky(precision)
+            whitened = np.linalg.solve(root, shift)
+        else:
+            root = xp.linalg.cholesky(precision)
+            whitened = xp.linalg.solve_triangular(root, shift, lower=True, check_finite=False)
+        terms = whitened[..., 0] ** 2 / 2 - xp.log(xp.diagonal(root, axis1=-2, axis2=-1))
+        return (terms + np.log(2 * np.pi) / 2).sum(axis=-1, keepdims=True)
+
+    def mean_and_covariance(self, theta: Latents) -> tuple[Array, Array]:
+        covariance = np.linalg.inv(self.precision(theta))
+        return (theta[0] @ covariance)[..., 0, :], covariance
+
+    def outside_domain(self, theta: Latents) -> Array:
+        return np.isnan(_cholesky(self.precision(theta))[..., -1, -1:])
+
+    # The likelihood, with the conjugate prior's imaginary rows
+
+    @cached_property
+    def _prior_scatter(self) -> Array:
+        z = np.r_[1.0, self._mean]
+        return (self.prior_rows or 0.0) * (np.outer(z, z) + np.diag(np.r_[0.0, self._variance]))
+
+    @property
+    def _log_jacobian(self) -> float:
+        return -np.log(self._columns.scale).sum()
+
+    def theta_at_rows(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
+        return xp.concatenate(theta, axis=-1)[..., 0, :] @ self.statistic(data.x).T
+
+    def theta_coords(self, data: Data) -> Coords:
+        return {}
+
+    def pointwise(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
+        unnormalised = self.theta_at_rows(theta, data, xp) + self._log_jacobian
+        return unnormalised - self.log_partition(theta, xp)
+
+    def value_and_gradient(self, theta: Latents, data: Any) -> tuple[float, Latents]:
+        log_partition = self.log_partition(theta)[0]
+        if np.isnan(log_partition):
+            return -np.inf, [np.zeros_like(part) for part in theta]
+        scatter, (c, i, j) = data.scatter + self._prior_scatter, self._products
+        total, rows = c * scatter[i, j], scatter[0, 0]
+        value = side_by_side(theta)[0] @ total - rows * log_partition
+        mean, covariance = self._augmented_moments(theta)
+        gradient = total - rows * c * (covariance[i, j] + mean[i] * mean[j])
+        return value + data.scatter[0, 0] * self._log_jacobian, split_like(gradient[None], theta)
+
+    def _augmented_moments(self, theta: Latents) -> tuple[Array, Array]:
+        mean, covariance = self.mean_and_covariance(theta)
+        augmented = np.zeros((len(mean) + 1, len(mean) + 1))
+        augmented[1:, 1:] = covariance
+        return np.append(1.0, mean), augmented
+
+    def curvature(self, theta: Latents, data: Any) -> Curvature:
+        (mean, covariance), (c, i, j) = self._augmented_moments(theta), self._products
+        outer = np.outer(mean, mean)
+        # Isserlis's theorem for Cov(zᵢ zⱼ, zₖ zₗ), with the terms that would cancel taken out.
+        matrix = sum(
+            (covariance + outer)[np.ix_(i, a)] * covariance[np.ix_(j, b)]
+            + covariance[np.ix_(i, a)] * outer[np.ix_(j, b)]
+            for a, b in ((i, j), (j, i))
+        )
+        rows = data.scatter[0, 0] + self._prior_scatter[0, 0]
+        return MatrixCurvature(rows * np.outer(c, c) * matrix)
+
+    def observe(self, theta: list[Tensor], data: Data) -> Tensor:
+        import pymc as pm
+        import pytensor.tensor as pt
+
+        if self.prior_rows:
+            c, i, j = self._products
+            linear = pt.concatenate(theta, axis=-1)[0] @ (c * self._prior_scatter[i, j])
+            log_prior = linear - self.prior_rows * self.log_partition(theta, pt)[0]
+            pm.Potential("conjugate_prior", pt.where(pt.isnan(log_prior), -np.inf, log_prior))
+        return super().observe(theta, data)
+
+    # Predictions
+
+    def expectation(self, theta: Latents, data: Data) -> Array:
+        return np.exp(self.pointwise(theta, data))
+
+    def draw(self, theta: Latents, size: int, rng: np.random.Generator) -> Array:
+        inverse_root = np.linalg.inv(_cholesky(self.precision(theta)))
+        noise = rng.standard_normal((*inverse_root.shape[:-2], size, len(self._mean)))
+        return self._columns.decode((theta[0] @ inverse_root.mT + noise) @ inverse_root)
+
+    def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
+        return self.draw(theta, len(data), rng)
+
+    def joint_kernel_type(self) -> type[JointKernel]:
+        return GraphicalJointKernel
+
+    def result_type(self) -> Any:
+        from bayes_kfam.results.graphical import GraphicalFit
+
+        return GraphicalFit
+
+
+def _with_one(x: Array) -> Array:
+    return np.column_stack([np.ones(len(x)), x])
+
+
+def _cholesky(matrices: Array) -> Array:
+    """The lower factors, with NaN for a matrix that is not positive definite."""
+    try:
+        return np.linalg.cholesky(matrices)
+    except np.linalg.LinAlgError:
+        roots = np.empty_like(matrices)
+        for index in np.ndindex(matrices.shape[:-2]):
+            root, failure = lapack.dpotrf(matrices[index], lower=1)
+            roots[index] = np.nan if failure else root
+        return roots
+
+
+def _refuse_singular_cliques(x: Array, cliques: list[list[int]], names: tuple[str, ...]) -> None:
+    correlation = np.atleast_2d(np.corrcoef(x.T))
+    for clique in cliques:
+        if np.linalg.eigvalsh(correlation[np.ix_(clique, clique)])[0] < _SINGULAR:
+            raise ValueError(
+                f"The clique {quoted(names[i] for i in clique)} has collinear columns in these "
+                f"{len(x)} rows, so with a flat prior there is no estimate. Use prior='conjugate'."
+            )

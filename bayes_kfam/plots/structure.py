@@ -1,0 +1,89 @@
+"""Plots of chains and graphs."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from bayes_kfam.plots.grids import PLOTTED_DRAWS
+from bayes_kfam.plots.style import BAND, BLUE, GREY, ORANGE, RED, axes, legend, plain
+
+_MOST_POSITIONS = 80
+_MOST_LABELLED_EDGES = 20
+
+
+def _class_ticks(fit: Any) -> tuple[range, list[str]]:
+    return range(len(fit.classes_)), [plain(label) for label in fit.classes_.tolist()]
+
+
+def plot_marginals(fit: Any, data: Any, ax: Axes | None) -> Axes:
+    ax = axes(ax)
+    data = data.take(slice(max(int((data.lengths.cumsum() <= _MOST_POSITIONS).sum()), 1)))
+    probability = fit._thinned(PLOTTED_DRAWS)._marginals(data)
+    image = ax.imshow(
+        probability.T, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none"
+    )
+    ax.figure.colorbar(image, ax=ax, label="probability")
+    for start in data.layout.starts[1:]:
+        ax.axvline(start - 0.5, color=GREY, linewidth=0.8)
+    if data.y is not None:
+        ax.plot(data.y, "o", color=ORANGE, markersize=3, label="observed label")
+        legend(ax, loc="lower right", bbox_to_anchor=(1, 1))
+    ax.set_yticks(*_class_ticks(fit))
+    ax.set(xlabel="position", ylabel="label")
+    if len(data) > 1:
+        ax.set_xticks(data.layout.starts + (data.lengths - 1) / 2, map(str, range(len(data))))
+        ax.set_xlabel("positions along each sequence")
+    return ax
+
+
+def plot_transitions(fit: Any, ax: Axes | None) -> Axes:
+    ax, size = axes(ax), len(fit.classes_)
+    links = fit.transitions.to_numpy().reshape(-1, size, size).mean(axis=0)
+    limit = np.abs(links).max() or 1.0
+    image = ax.imshow(links, cmap="RdBu", vmin=-limit, vmax=limit)
+    ax.figure.colorbar(image, ax=ax, label="log potential")
+    ax.set_xticks(*_class_ticks(fit))
+    ax.set_yticks(*_class_ticks(fit))
+    ax.set(xlabel="to", ylabel="from")
+    ax.tick_params(labelsize="x-small" if size > 15 else None)
+    return ax
+
+
+def plot_graph(fit: Any, ax: Axes | None) -> Axes:
+    import networkx as nx
+
+    ax, names, edges = axes(ax), fit._family._columns.names, fit.edges(prob=BAND)
+    graph = nx.empty_graph(names)
+    graph.add_edges_from(edges.index)
+    sparse = nx.is_connected(graph) and nx.density(graph) < 0.7
+    place = nx.kamada_kawai_layout(graph) if sparse else nx.circular_layout(graph)
+    drawn: set[str] = set()
+    for (a, b), edge in edges.iterrows():
+        value, text = edge["map"], f"{edge['map']:.2f}"
+        kind, style = ("positive", {"color": BLUE}) if value > 0 else ("negative", {"color": RED})
+        if "mean" in edge:
+            value = edge["mean"]
+            text = f"{value:.2f}\n({edge['lower']:.2f}, {edge['upper']:.2f})"
+            if edge["lower"] < 0 < edge["upper"]:
+                kind, style = "interval holds zero", {"color": GREY, "linestyle": "--"}
+        line: dict[str, Any] = style | {"label": None if kind in drawn else kind}
+        drawn.add(kind)
+        ax.plot(*np.transpose([place[a], place[b]]), linewidth=0.6 + 7 * abs(value), **line)
+        if len(edges) <= _MOST_LABELLED_EDGES:
+            # Off centre, since two edges that cross often do so at their middles.
+            _boxed_text(ax, 0.56 * place[a] + 0.44 * place[b], text, "x-small", "none")
+    for name in names:
+        _boxed_text(ax, place[name], plain(name), "medium", GREY)
+    ax.update_datalim(list(place.values()))
+    ax.margins(0.12)
+    ax.set_axis_off()
+    ax.set_title("Partial correlations" + (f", with {BAND:.0%} intervals" * ("mean" in edges)))
+    if drawn:
+        legend(ax, loc="upper center", bbox_to_anchor=(0.5, 0.0), ncols=3)
+    return ax
+
+
+def _boxed_text(ax: Axes, point: Any, text: str, size: str, outline: str) -> None:
+    box = {"boxstyle": "round,pad=0.3", "facecolor": "white", "edgecolor": outline}
+    ax.text(point[0], point[1], text, ha="center", va="center", fontsize=size, bbox=box)

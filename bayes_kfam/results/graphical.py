@@ -1,0 +1,125 @@
+"""The fit of a Gaussian graphical model: its matrices, partial correlations and deviance."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayes_kfam.arrays import Array, Seed
+from bayes_kfam.curvature import Latents
+from bayes_kfam.inputs import check_count, check_fraction, read_seed
+from bayes_kfam.results.fit import Fit
+from bayes_kfam.storage import stored
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from bayes_kfam.report.page import Page
+
+
+@stored("graphical_fit")
+class GraphicalFit(Fit):
+    """A `Fit` of a Gaussian graphical model. `predict` gives the density, for each draw.
+
+    Matrices are in the data's units, on ("row", "column"), with one for each draw. The variables
+    in `idata` are the natural parameters of the standardised columns.
+    """
+
+    @property
+    def precision(self) -> xr.DataArray:
+        """K: positive definite, and exactly zero off the edges."""
+        scale = self._family._columns.scale
+        precision = self._family.precision(self._parameters()) / np.outer(scale, scale)
+        return self._matrix("precision", precision)
+
+    @property
+    def covariance(self) -> xr.DataArray:
+        """The inverse of K."""
+        scale = self._family._columns.scale
+        _, covariance = self._family.mean_and_covariance(self._parameters())
+        return self._matrix("covariance", covariance * np.outer(scale, scale))
+
+    @property
+    def mean(self) -> xr.DataArray:
+        """The mean of each column."""
+        columns = self._family._columns
+        mean = columns.decode(self._family.mean_and_covariance(self._parameters())[0])
+        return self._with_draw_dims(mean, {"column": list(columns.names)}, rows=()).rename("mean")
+
+    @property
+    def partial_correlation(self) -> xr.DataArray:
+        """The correlation of each pair of columns given all the others."""
+        return self._matrix("partial_correlation", self._partial_correlation(self._parameters()))
+
+    @property
+    def deviance(self) -> float:
+        """Twice the log likelihood that the MAP gives up against an unconstrained normal.
+
+        With prior="flat" it is the likelihood-ratio statistic of the graph against the full graph.
+        """
+        data = self._problem.data
+        rows = len(data) if data.weights is None else data.weights.sum()
+        sample = np.atleast_2d(np.cov(data.x.T, aweights=data.weights, bias=True))
+        sd = np.sqrt(np.diagonal(sample))
+        if np.linalg.matrix_rank(sample / np.outer(sd, sd)) < len(sample):
+            raise ValueError("The sample covariance is singular, so the deviance is infinite.")
+        best = -rows / 2 * np.linalg.slogdet(2 * np.pi * np.e * sample)[1]
+        best -= rows * np.log(self._family._columns.scale).sum()
+        terms = self._family.pointwise(self._parameters(point=True), data)
+        return float(2 * (best - data.total(terms)))
+
+    @property
+    def degrees_of_freedom(self) -> int:
+        """Those of the deviance: the number of pairs of columns with no edge."""
+        size = len(self._family._columns.names)
+        return size * (size - 1) // 2 - len(self._family._edges)
+
+    def edges(self, *, prob: float = 0.9) -> pd.DataFrame:
+        """Each edge's partial correlation: the MAP and, with draws, the mean and central interval."""
+        tail = (1 - check_fraction(prob, "prob")) / 2
+        names, (i, j) = np.array(self._family._columns.names), self._family._edges.T
+        table = {"map": self._partial_correlation(self._parameters(point=True))[0, i, j]}
+        if self.method != "map":
+            draws = self._partial_correlation(self._parameters())[:, i, j]
+            lower, upper = (np.quantile(draws, q, axis=0) for q in (tail, 1 - tail))
+            table |= {"mean": draws.mean(axis=0), "lower": lower, "upper": upper}
+        return pd.DataFrame(
+            table, pd.MultiIndex.from_arrays([names[i], names[j]], names=["a", "b"])
+        )
+
+    def sample(self, size: int = 1, *, random_seed: Seed = None) -> xr.DataArray:  # type: ignore[override]
+        """`size` new rows for each draw, on (obs, column). Times are seconds since 1970."""
+        size, rng = check_count(size, "size"), np.random.default_rng(read_seed(random_seed))
+        rows = self._family.draw(self._parameters(), size, rng)
+        return self._with_draw_dims(rows, {"column": list(self._family._columns.names)}).rename("x")
+
+    def plot(self, *, ax: "Axes | None" = None) -> "Axes":  # type: ignore[override]
+        """The graph, with each edge's partial correlation."""
+        from bayes_kfam.plots.structure import plot_graph
+
+        return plot_graph(self, ax)
+
+    def _page(self) -> "Page":
+        page, edges = super()._page(), self.edges()
+        heading = "Partial correlations" + ("" if self.method == "map" else ", with 90% intervals")
+        table = heading, edges.set_axis(self._family.edge_coords()["edge"])
+        (title, model), *estimates = page.tables
+        # The core sees the conjugate prior's latents as flat, with the prior in the likelihood.
+        model = model.replace("flat", self._family.prior)
+        return replace(page, tables=[(title, model), *[table][: len(edges)], *estimates])
+
+    def _parameters(self, *, point: bool = False) -> Latents:
+        draws = (replace(self, method="map") if point else self)._draws()
+        return draws.theta(self._problem.sites[:1], self._family, lambda _: None)
+
+    def _partial_correlation(self, theta: Latents) -> Array:
+        precision = self._family.precision(theta)
+        unit = np.sqrt(np.diagonal(precision, axis1=-2, axis2=-1))
+        scaled = precision / (unit[..., :, None] * unit[..., None, :])
+        return np.where(np.eye(len(unit.T), dtype=bool), 1.0, 0.0 - scaled)
+
+    def _matrix(self, name: str, values: Any) -> xr.DataArray:
+        names = list(self._family._columns.names)
+        return self._with_draw_dims(values, {"row": names, "column": names}, rows=()).rename(name)
