@@ -11,7 +11,8 @@ def load_nile() -> pd.Series:
     """The yearly flow of the Nile at Aswan from 1871 to 1970, in 10⁸ m³. It drops in 1899.
 
     The data is in the public domain. This copy is from statsmodels, which cites G. W. Cobb (1978),
-    "The problem of the Nile: conditional solution to a changepoint problem", Biometrika 65, 243–251.
+    "The problem of the Nile: conditional solution to a changepoint problem", Biometrika 65,
+    243–251.
 
     Returns
     -------

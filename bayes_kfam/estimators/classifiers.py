@@ -1,0 +1,122 @@
+"""Kernel logistic regression and the support vector machine."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.utils.multiclass import check_classification_targets
+
+from bayes_kfam.arrays import Array, Seed
+from bayes_kfam.estimators.base import ModelAdapter, weighted_rows
+from bayes_kfam.inputs import read_labels
+from bayes_kfam.kernels import Kernel
+from bayes_kfam.priors import Hyper
+
+
+class Classifier(ClassifierMixin, ModelAdapter):
+    fit_: Any
+    classes_: Array
+
+    def predict(self, X: Any) -> Array:
+        """The most probable label for each row."""
+        rows = self._new_rows(X)
+        return self.fit_.classify(rows)
+
+    def predict_proba(self, X: Any) -> Array:
+        """Probabilities of shape (rows, classes), in the order of `classes_`."""
+        rows = self._new_rows(X)
+        return self.fit_.predict(rows, average=True).to_numpy()
+
+    def _labelled_rows(self, X: Any, y: Any) -> tuple[Any, Any]:
+        X, y = self._training_rows(X), self._response(y)
+        check_classification_targets(read_labels(y, "y", len(X)))
+        return X, y
+
+
+class KernelClassifier(Classifier):
+    """A Gaussian-process classifier: the bernoulli family, or the categorical for many classes.
+
+    Parameters
+    ----------
+    kernel, sigma, standardize, max_rank
+        As for `KernelModel`. Hyperparameters that are left out are chosen by the evidence.
+    method : {"laplace", "map", "mcmc"}
+        Probabilities are averaged over the posterior, except for "map".
+    random_seed : int, Generator or None
+
+    Attributes
+    ----------
+    fit_ : ClassifierFit
+    classes_ : array
+
+    Examples
+    --------
+    >>> X = np.linspace(0, 1, 40)[:, None]
+    >>> KernelClassifier().fit(X, np.where(X[:, 0] > 0.5, "on", "off")).predict([[0.1], [0.9]])
+    array(['off', 'on'], dtype='<U3')
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to rows and their labels. A weight is a power on a row's likelihood."""
+        X, y, weights = weighted_rows(*self._labelled_rows(X, y), sample_weight)
+        count = len(np.unique(read_labels(y, "y", len(X))))
+        self.fit_ = self._fit("categorical" if count > 2 else "bernoulli", X, y, weights)
+        self.classes_ = self.fit_.classes_
+        return self
+
+
+class MarginClassifier(Classifier):
+    """The support vector machine; for many classes, that of Crammer and Singer.
+
+    Its probabilities are calibrated on held-out scores, and never contradict `predict`.
+
+    Parameters
+    ----------
+    kernel, sigma, standardize, max_rank
+        As for `KernelModel`. With two classes, the usual C is 4σ². Hyperparameters that are left
+        out are chosen by cross-validation.
+    method : {"map", "mcmc"}
+    random_seed : int, Generator or None
+
+    Attributes
+    ----------
+    fit_ : HingeFit
+    classes_ : array
+    support_ : array
+        The positions of the support vectors among the training rows.
+    """
+
+    def __init__(
+        self,
+        *,
+        kernel: Kernel | None = None,
+        sigma: Hyper = None,
+        standardize: bool = True,
+        max_rank: int | None = None,
+        method: str = "map",
+        random_seed: Seed = 0,
+    ) -> None:
+        super().__init__(
+            kernel=kernel,
+            sigma=sigma,
+            standardize=standardize,
+            max_rank=max_rank,
+            method=method,
+            random_seed=random_seed,
+        )
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Fit to rows and their labels."""
+        self.fit_ = self._fit("hinge", *self._labelled_rows(X, y))
+        self.classes_, self.support_ = self.fit_.classes_, self.fit_.support_vectors
+        return self
+
+    def decision_function(self, X: Any) -> Array:
+        """With two classes 2θ, which is ±1 at the margins and positive for `classes_[1]`.
+
+        With more, θ of shape (rows, classes). For "mcmc" it is the posterior mean.
+        """
+        rows = self._new_rows(X)
+        theta = self.fit_.theta(rows)
+        scores = theta.mean([dim for dim in theta.dims if dim in ("chain", "draw")]).to_numpy()
+        return 2 * scores if scores.ndim == 1 else scores

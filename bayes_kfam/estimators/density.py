@@ -1,0 +1,49 @@
+"""Density estimation."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import DensityMixin
+from sklearn.utils.validation import check_is_fitted
+
+from bayes_kfam.arrays import Array, Seed
+from bayes_kfam.estimators.base import ModelAdapter
+from bayes_kfam.inputs import check_count, read_seed
+
+
+class DensityEstimator(DensityMixin, ModelAdapter):
+    """A normalised density of the rows, from the density family.
+
+    Parameters
+    ----------
+    kernel, sigma, standardize, max_rank
+        As for `KernelModel`. Hyperparameters that are left out are chosen by the evidence.
+    method : {"laplace", "map", "mcmc"}
+    random_seed : int, Generator or None
+
+    Attributes
+    ----------
+    fit_ : DensityFit
+    """
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Fit to the rows. `y` is ignored."""
+        self.fit_ = self._fit("density", self._training_rows(X))
+        return self
+
+    def score_samples(self, X: Any) -> Array:
+        """The log density at each row, in the data's units."""
+        rows = self._new_rows(X)
+        return self.fit_.log_density(rows).to_numpy()
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """The sum of the rows' log densities, as for scikit-learn's `KernelDensity`."""
+        return float(self.score_samples(X).sum())
+
+    def sample(self, n_samples: int = 1, *, random_seed: Seed = None) -> Array:
+        """New points of shape (n_samples, columns). Times are in seconds since 1970."""
+        check_is_fitted(self, "fit_")
+        count = check_count(n_samples, "n_samples")
+        rng = np.random.default_rng(read_seed(random_seed))
+        points = self.fit_.sample(-(-count // len(self.fit_._draws())), random_seed=rng)
+        return rng.permutation(points.to_numpy().reshape(-1, self.n_features_in_))[:count]

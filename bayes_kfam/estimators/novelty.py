@@ -1,0 +1,141 @@
+"""Novelty detection at a stated false-alarm rate."""
+
+import math
+import warnings
+from typing import Any, Self
+
+import numpy as np
+from scipy.spatial.distance import cdist
+from sklearn.base import OutlierMixin
+
+from bayes_kfam.arrays import Array, Seed
+from bayes_kfam.estimators.base import Adapter
+from bayes_kfam.families import OneClass
+from bayes_kfam.inputs import Columns, check_fraction, read_seed, read_table
+from bayes_kfam.kernels import Kernel
+from bayes_kfam.model import KernelModel
+
+_HELD_OUT_SHARE = 1 / 3
+_FEWEST_FITTED = 2
+_CHUNK_VALUES = 2_000_000
+
+
+class NoveltyDetector(OutlierMixin, Adapter):
+    """The one-class support vector machine, with split-conformal p-values.
+
+    A random third of the rows is held out of the fit, or more if `alpha` needs them. A new row's
+    p-value is its rank among their scores. So a new row that is exchangeable with the training
+    rows is flagged with probability at most `alpha`, in any dimension and for any kernel.
+
+    Parameters
+    ----------
+    alpha : float
+        The false-alarm rate. It needs at least 1 / alpha + 1 rows, and works well with twice that.
+    nu : float
+        The largest share of the fitted rows that may lie below the margin. It shapes the score,
+        and has no bearing on the false-alarm rate.
+    kernel, standardize, max_rank
+        As for `KernelModel`. The default is an RBF kernel at a quarter of the median distance.
+    random_seed : int, Generator or None
+        Chooses the rows to hold out.
+
+    Attributes
+    ----------
+    fit_ : OneClassFit
+        The fit to the rows that were not held out.
+    held_out_scores_ : array
+        In rising order.
+    offset_ : float
+        Rows with a lower score are novel.
+
+    Examples
+    --------
+    >>> reference = np.random.default_rng(0).normal(size=(200, 2))
+    >>> NoveltyDetector(alpha=0.05).fit(reference).predict([[0, 0], [6, 6]])
+    array([ 1, -1])
+    """
+
+    def __init__(
+        self,
+        alpha: float = 0.05,
+        *,
+        nu: float = 0.5,
+        kernel: Kernel | None = None,
+        standardize: bool = True,
+        max_rank: int | None = None,
+        random_seed: Seed = 0,
+    ) -> None:
+        self.alpha = alpha
+        self.nu = nu
+        self.kernel = kernel
+        self.standardize = standardize
+        self.max_rank = max_rank
+        self.random_seed = random_seed
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Fit to rows that are all taken as normal. `y` is ignored."""
+        alpha = check_fraction(self.alpha, "alpha")
+        X = self._training_rows(X)
+        table = read_table(X)  # before the split, so that an error gives the user's row
+        count = len(table)
+        fewest_held = math.ceil(1 / alpha - 1e-9) - 1
+        if count < fewest_held + _FEWEST_FITTED:
+            raise ValueError(
+                f"alpha={alpha:g} needs at least {fewest_held + _FEWEST_FITTED} rows, but X has "
+                f"{count}. Give more rows, or raise alpha."
+            )
+        held = max(fewest_held, int(count * _HELD_OUT_SHARE), 1)
+        seed = read_seed(self.random_seed)
+        order = np.random.default_rng(seed).permutation(count)
+        model = KernelModel(
+            OneClass(nu=self.nu),
+            kernel=self.kernel,
+            standardize=self.standardize,
+            max_rank=self.max_rank,
+        )
+        Columns.learn(table)  # warns of the columns that are constant in all rows, not just some
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Constant column")
+            fitted = X.take(np.sort(order[held:]), axis=0)
+            self.fit_ = model.fit(fitted, method="map", random_seed=seed)
+        self.held_out_scores_ = np.sort(self._scores(X.take(order[:held], axis=0)))
+        flagged_ranks = np.count_nonzero(np.arange(1, held + 1) / (held + 1) <= alpha + 1e-12)
+        self.offset_ = float(self.held_out_scores_[flagged_ranks - 1])
+        return self
+
+    def score_samples(self, X: Any) -> Array:
+        """θ(x), which is lower for stranger rows.
+
+        Where θ is zero, the score is minus the distance to the nearest support vector, which keeps
+        far rows in order.
+        """
+        return self._scores(self._new_rows(X))
+
+    def p_value(self, X: Any) -> Array:
+        """(1 + the number of held-out scores at or below the row's) / (1 + the number held out)."""
+        scores = self.score_samples(X)
+        ranks = np.searchsorted(self.held_out_scores_, scores, side="right")
+        return (1 + ranks) / (1 + len(self.held_out_scores_))
+
+    def decision_function(self, X: Any) -> Array:
+        """The score less `offset_`, which is negative for novel rows."""
+        return self.score_samples(X) - self.offset_
+
+    def predict(self, X: Any) -> Array:
+        """−1 for a novel row, whose p-value is at most `alpha`, and +1 for the others."""
+        return np.where(self.decision_function(X) < 0, -1, 1)
+
+    def _scores(self, X: Any) -> Array:
+        # Σ α k and not `fit_.theta`: the basis's small error would swamp the tail being ranked.
+        fit = self.fit_
+        problem, support = fit._problem, fit.support_vectors
+        kernel = problem.bind(fit._point_values)[0].basis.kernel
+        vectors, weights = problem.data.x[support], fit.alpha.to_numpy()[support]
+        x = problem.family.encode(X).x
+        scores = []
+        for rows in np.array_split(x, min(len(x) * len(support) // _CHUNK_VALUES + 1, len(x))):
+            # No matrix product, whose rounding depends on the batch and would break ties.
+            theta = (kernel._gram(rows, vectors) * weights).sum(axis=1)
+            theta[theta == 0] = -cdist(rows[theta == 0], vectors).min(axis=1)
+            scores.append(theta)
+        return np.concatenate(scores)

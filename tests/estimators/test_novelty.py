@@ -1,0 +1,108 @@
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from bayes_kfam.estimators import NoveltyDetector
+from bayes_kfam.kernels import RBF, B3Spline, Laplacian
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("columns", [2, 10, 30])
+def test_alpha_is_the_false_alarm_rate(columns, rng):
+    def flagged():
+        detector = NoveltyDetector(alpha=0.05).fit(rng.normal(size=(100, columns)))
+        return np.mean(detector.predict(rng.normal(size=(200, columns))) == -1)
+
+    assert 0.015 < np.mean([flagged() for _ in range(50)]) <= 0.07
+
+
+def test_p_values_of_fresh_rows_are_uniform(rng):
+    detector = NoveltyDetector().fit(rng.exponential(size=(3000, 2)))
+    assert stats.kstest(detector.p_value(rng.exponential(size=(100, 2))), "uniform").pvalue > 0.01
+
+
+@pytest.mark.parametrize(("alpha", "rows"), [(0.05, 21), (0.05, 119), (0.1, 88), (0.9, 3)])
+def test_a_row_is_novel_exactly_when_its_p_value_is_at_most_alpha(alpha, rows, rng):
+    reference = rng.normal(size=(rows, 2))
+    detector = NoveltyDetector(alpha).fit(reference)
+    new = np.vstack([reference, 3 * rng.normal(size=(2000, 2))])
+    novel = detector.predict(new) == -1
+    assert 0 < novel.sum() < len(new)
+    np.testing.assert_array_equal(novel, detector.p_value(new) <= alpha)
+
+
+def test_the_score_is_the_fits_theta(rng):
+    detector, new = NoveltyDetector().fit(rng.normal(size=(90, 3))), rng.normal(size=(20, 3))
+    np.testing.assert_allclose(detector.score_samples(new), detector.fit_.theta(new), atol=1e-4)
+
+
+def test_a_level_too_small_for_the_sample_states_the_rows_needed(rng):
+    with pytest.raises(ValueError, match="needs at least 101 rows, but X has 100"):
+        NoveltyDetector(alpha=0.01).fit(rng.normal(size=(100, 2)))
+
+
+@pytest.mark.parametrize("alpha", [0, 1, 5, "0.05", np.nan])
+def test_alpha_must_be_a_fraction(alpha, rng):
+    with pytest.raises(ValueError, match="alpha must be a number between 0 and 1"):
+        NoveltyDetector(alpha).fit(rng.normal(size=(50, 2)))
+
+
+@pytest.mark.parametrize("kernel", [None, RBF(0.01), B3Spline(0.1), Laplacian()])
+def test_a_far_point_is_novel_even_when_held_out_rows_score_zero(kernel, rng):
+    detector = NoveltyDetector(kernel=kernel).fit(rng.standard_t(2, size=(150, 5)))
+    far = np.outer([1e4, 1e6], np.ones(5))
+    assert detector.predict(far).tolist() == [-1, -1]
+    assert np.diff(detector.score_samples(far)) < 0
+
+
+@pytest.mark.parametrize("value", [0.0, 0.1, 1.7e9])
+def test_identical_reference_rows_make_any_other_value_novel(value):
+    with pytest.warns(UserWarning, match="Constant column"):
+        detector = NoveltyDetector().fit(np.full((40, 2), value))
+    new = value + np.array([[0, 0], [0, 0.01], [-5, 5]])
+    assert detector.predict(new).tolist() == [1, -1, -1]
+    assert detector.p_value(new[:1]) == 1
+
+
+def test_a_new_value_in_a_constant_column_is_flagged(rng):
+    reference = pd.DataFrame({"level": rng.normal(size=100), "valve": 3.0})
+    with pytest.warns(UserWarning, match="'valve'"):
+        detector = NoveltyDetector().fit(reference)
+    new = pd.DataFrame({"level": 0.0, "valve": [3.0, 3.001]})
+    assert detector.predict(new).tolist() == [1, -1]
+
+
+def test_a_rare_value_that_is_held_out_draws_no_warning(rng):
+    reference = np.column_stack([rng.normal(size=30), np.arange(30) == 0])
+    with warnings.catch_warnings(action="error"):
+        for seed in range(5):
+            NoveltyDetector(random_seed=seed).fit(reference)
+
+
+def test_p_values_ignore_units_column_order_and_the_batch(rng):
+    reference, new = (
+        pd.DataFrame(rng.normal(size=(n, 3)), columns=list("abc")) for n in (120, 500)
+    )
+    expected = NoveltyDetector().fit(reference).p_value(new)
+
+    def convert(frame):
+        times = pd.Timestamp("2024-01-01") + pd.to_timedelta(frame["c"], unit="D")
+        return frame.assign(a=frame["a"] * 1e-3, b=frame["b"] * 1e6 + 1.7e9, c=times)
+
+    detector, new = NoveltyDetector().fit(convert(reference)), convert(new)[["c", "a", "b"]]
+    for rows in ([4], [4, 4, 0, 9, 0, 1, 2], slice(None)):
+        np.testing.assert_array_equal(detector.p_value(new.iloc[rows]), expected[rows])
+
+
+def test_a_missing_value_is_reported_at_the_users_own_row(rng):
+    reference = pd.DataFrame({"level": rng.normal(size=60)})
+    reference.loc[[41, 50], "level"] = np.nan
+    with pytest.raises(ValueError, match=r"'level' of X has 2 missing.*row 41"):
+        NoveltyDetector().fit(reference)
