@@ -1,7 +1,9 @@
 """Tests of two windows, searches of a series, and a live monitor."""
 
 from bayes_kfam.change.alarm import Alarm
+from bayes_kfam.change.changes import Changes
 from bayes_kfam.change.outcome import ChangeTest
+from bayes_kfam.change.search import detect_changes, detect_each
 from bayes_kfam.change.two_sample import change_test
 
-__all__ = ["Alarm", "ChangeTest", "change_test"]
+__all__ = ["Alarm", "ChangeTest", "Changes", "change_test", "detect_changes", "detect_each"]

@@ -19,7 +19,7 @@ from bayes_kfam.storage import stored
 
 # Dependence is allowed for only once it is significant, so that independent data lose little
 # power. Contradicting a user who says that there is none takes stronger evidence.
-_LEVELS = {"auto": 0.025, "none": 0.0025}
+_LEVELS = {"auto": 0.02, "none": 0.0025}
 
 
 @stored("dependence")
@@ -60,7 +60,7 @@ def allow_for_dependence(
     if found.inflation == 1:
         return found, Check("dependence", True, f"none found; {detail}", convergence=False)
     if not found.carry.any():
-        detail += ", with longer memory or spells of high spread"
+        detail += ", and runs of similar values or spells of high spread"
     detail += f", so that {found.inflation:.1f} rows are worth one independent row"
     if setting == "auto":
         return found, Check("dependence", True, f"allowed for; {detail}", convergence=False)
@@ -75,6 +75,9 @@ def estimate_dependence(
     """Estimate within the segments given by `bounds`, or between steps fitted to each column."""
     n = len(x)
     autocorrelation, carry, segments = estimate_filter(x, bounds, level=level)
+    dependent = carry > 0
+    # A filter leaves the last value legible in a column that is mostly one or two values.
+    carry[np.array([_mostly_tied(column) for column in x.T])] = 0
     filtered = x.copy()
     filtered[1:] -= carry * x[:-1]
     levels, sizes = [], []
@@ -90,12 +93,22 @@ def estimate_dependence(
             wary = np.union1d(edges, fit_steps(size, wary=True).bounds())
         sizes.append((_long_run(size, lenient)[0], _long_run(size, wary)[1]))
     z, factors = np.array(levels).T
-    remaining = factors[(carry > 0) | _significant(z, level / 3)].max(initial=1.0)
+    each = np.where(dependent | _significant(z, level / 3), np.maximum(factors, 1), 1)
     z, factors = np.array(sizes).T
-    remaining = factors[_significant(z, level / 2)].max(initial=remaining)
-    total = remaining * np.max((1 + carry) / np.maximum(1 - carry, 1 / n))
+    each = np.where(_significant(z, level / 2), np.maximum(factors, each), each)
+    remaining, total = _pooled(each), _pooled(each * (1 + carry) / np.maximum(1 - carry, 1 / n))
     inflation = min(total, max(n / 4, remaining))
     return Dependence(autocorrelation, carry, float(remaining), float(inflation))
+
+
+def _pooled(factors: Array) -> float:
+    """Between the columns' mean and their maximum, as is their effect on a sum's upper tail."""
+    return float(np.mean(factors**4) ** 0.25)
+
+
+def _mostly_tied(column: Array) -> bool:
+    counts = np.sort(np.unique(column, return_counts=True)[1])
+    return bool(counts[-2:].sum() > 2 * len(column) / 3)
 
 
 def estimate_filter(
@@ -171,7 +184,7 @@ def _with_margin(rho: float, bounds: Array) -> float:
 
 def _significant(z: Array, level: float) -> Array:
     """Columns that stand out alone, or all of them if they do so together."""
-    together = z.sum() / np.sqrt(len(z)) > -special.ndtri(level / 2)
+    together = z.sum() / np.sqrt(len(z)) > -special.ndtri(level / 4)
     return (z > -special.ndtri(level / len(z))) | (together & (z > 0))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bayes_kfam.arrays import Array
-from bayes_kfam.change.score import Score
+from bayes_kfam.change.score import Score, log_mean_exp
 from bayes_kfam.inputs import check_count
 from bayes_kfam.parallel import blas_threads, run_tasks
 from bayes_kfam.storage import stored
@@ -87,13 +87,13 @@ def calibrate_score(
 ) -> Calibration:
     """The score statistic, where dependence inflates the variance of sums by `inflation`."""
     score = Score.of(x, tolerance=1e-4, max_rank=max_rank)
-    observed = _score(score, inflation, 1.0, later[None])[0]
+    weights, offsets = score.fixed_size_coefficients(int(later.sum()), inflation)
+    observed = _score(score.features, weights, offsets, later[None])[0]
     # Permuted rows are independent, so their sums lack the variance that dependence adds.
-    permuted = partial(_score, score, inflation, np.sqrt(inflation))
+    permuted = partial(_score, score.features, inflation * weights, offsets)
     batch = int(np.clip(4_000_000 // len(x), 1, 5000))
     return Calibration.of(observed, shuffling.null(permuted, later, batch))
 
 
-def _score(score: Score, inflation: float, stretch: float, flags: Array) -> Array:
-    sums = flags.astype(float) @ score.features
-    return score.log_bayes_factor(stretch * sums, int(flags[0].sum()), inflation)
+def _score(features: Array, weights: Array, offsets: Array, flags: Array) -> Array:
+    return log_mean_exp((flags.astype(float) @ features) ** 2 @ weights + offsets)

@@ -17,8 +17,9 @@ from bayes_kfam.kernels.base import median_distance
 from bayes_kfam.priors import LogUniform
 
 # The priors, and their midpoint rules: length scales in median distances, and the sd of θ.
-LENGTHSCALE = SIGMA = LogUniform(2**-2.5, 2**1.5)
-LENGTHSCALES = SIGMAS = np.array([0.25, 0.5, 1.0, 2.0])
+LENGTHSCALE = LogUniform(2**-2.5, 2**1.5)
+SIGMA = LogUniform(1 / 4, 4.0)
+LENGTHSCALES, SIGMAS = (prior.ppf((np.arange(4) + 0.5) / 4) for prior in (LENGTHSCALE, SIGMA))
 
 
 def in_value_order(x: Array) -> Array:
@@ -85,13 +86,21 @@ class Score:
         gain = share * (1 - share) / inflation * self.eigenvalues[:, None] * self.prior
         return self.prior / (2 * inflation**2 * (1 + gain)), -0.5 * np.log1p(gain).sum(axis=-2)
 
-    def log_bayes_factor(self, sums: Array, size: int, inflation: float) -> Array:
-        """For each row of `sums`, the features summed over a window of `size` rows."""
+    def fixed_size_coefficients(self, size: int, inflation: float) -> tuple[Array, Array]:
+        """As `coefficients`, less the expansion's error in what each row says about itself.
+
+        A kernel that ties no two rows together must give a Bayes factor of 1. The expansion gives
+        far less, and so neglects short length scales where there are many columns.
+        """
         weights, offsets = self.coefficients(size, inflation)
-        return log_mean_exp(sums**2 @ weights + offsets)
+        share = size / len(self.features)
+        for rows in np.array_split(self.features, len(self.features) // 10_000 + 1):
+            leverage = 2 * inflation * share * (1 - share) * rows**2 @ weights
+            offsets -= 0.5 * (np.log1p(-leverage) + leverage).sum(axis=0)
+        return weights, offsets
 
     def log_bayes_factors(self, sums: Array, sizes: Array, inflation: float) -> Array:
-        """As `log_bayes_factor`, with a size for each window."""
+        """For each row of `sums`, the features summed over a window with that many rows."""
         result = np.empty(len(sizes))
         step = max(1, 1_000_000 // self.prior.size)
         for start in range(0, len(sizes), step):

@@ -72,10 +72,10 @@ class Search:
 
 
 def split_scores(x: Array, inflation: float) -> Array:
-    """The log Bayes factor for a new segment starting at each row; −∞ too near the ends."""
+    """The log Bayes factor for a new segment starting at each row; NaN too near the ends."""
     splits = np.arange(MIN_SEGMENT, len(x) - MIN_SEGMENT + 1)
     score = Score.of(standardise(x), tolerance=0.01, max_rank=60)
-    scores = np.full(len(x), -np.inf)
+    scores = np.full(len(x), np.nan)
     scores[splits] = window_scores(score, splits, len(x), inflation)
     return scores
 

@@ -58,8 +58,8 @@ def _whether(test: "ChangeTest") -> str:
         else f"No change was detected between {windows}."
     )
     text += (
-        f" With no change, a difference this large would turn up {'at most' if at_floor else 'about'}"
-        f" {percent(test.p_value)} of the time (p = {test.p_value:.3g}, against a false-alarm rate "
+        f" With no change, a difference this large would turn up about {percent(test.p_value)} of "
+        f"the time{' or less' if at_floor else ''} (p = {test.p_value:.3g}, against a false-alarm rate "
         f"of {percent(test.alpha)})."
     )
     if (log_factor := test.log_bayes_factor) is not None:
@@ -100,7 +100,9 @@ def _how_much(test: "ChangeTest") -> list[str]:
     return [
         f"The size of the change, as a Kullback–Leibler divergence, is {size:.2g} ({interval}). "
         f"That is like a shift of {_as_shift(size)} standard deviations in the mean. "
-        + _largest_difference(test)
+        + largest_difference(
+            test._values[~test._later], test._values[test._later], test._signals.names
+        )
     ]
 
 
@@ -108,8 +110,9 @@ def _as_shift(kl: float) -> str:
     return f"{np.sqrt(2 * max(kl, 0)):.2g}"
 
 
-def _largest_difference(test: "ChangeTest") -> str:
-    first, second = (describe_columns(test._values[rows]) for rows in (~test._later, test._later))
+def largest_difference(before: Array, after: Array, names: tuple[str, ...]) -> str:
+    """A sentence on the column whose mean and spread moved most."""
+    first, second = describe_columns(before), describe_columns(after)
     pooled = np.hypot(first["sd"], second["sd"])
     moved = np.hypot(second["mean"] - first["mean"], np.sqrt(2) * (second["sd"] - first["sd"]))
     j = int(np.argmax(moved / np.where(pooled > 0, pooled, np.maximum(moved, 1e-300))))
@@ -118,7 +121,7 @@ def _largest_difference(test: "ChangeTest") -> str:
     ratio = np.abs(means).max() / (moved[j] or 1.0)
     digits = int(np.clip(3 + np.log10(max(ratio, 1.0)), 4, 15))
     return (
-        f"The mean of {test._signals.names[j]!r} went from {means[0]:.{digits}g} to "
+        f"The mean of {names[j]!r} went from {means[0]:.{digits}g} to "
         f"{means[1]:.{digits}g}, and its standard deviation from {first['sd'][j]:.4g} to "
         f"{second['sd'][j]:.4g}."
     )

@@ -1,0 +1,178 @@
+"""The search of a series, from the user's data to the result."""
+
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_kfam.arrays import Array, Seed
+from bayes_kfam.change.background import remove_background
+from bayes_kfam.change.changes import Change, Changes
+from bayes_kfam.change.dependence import Dependence, allow_for_dependence
+from bayes_kfam.change.ratio import Grid, default_rank
+from bayes_kfam.change.segmentation import Search, split_scores
+from bayes_kfam.change.series import Signals, read_series, standardise
+from bayes_kfam.change.steps import MIN_SEGMENT
+from bayes_kfam.checks import warn, warn_of_failures
+from bayes_kfam.inputs import check_fraction, choose, read_seed
+from bayes_kfam.memory import require_memory
+from bayes_kfam.parallel import blas_threads, progress, run_tasks
+
+MIN_ROWS = 2 * MIN_SEGMENT + 2
+
+
+def detect_changes(
+    series: Any,
+    *,
+    alpha: float = 0.05,
+    dependence: str = "auto",
+    missing: str = "error",
+    random_seed: Seed = None,
+    progressbar: bool = True,
+) -> Changes:
+    """Find where the distribution of a series changes: nowhere, once or many times.
+
+    Steady trends and seasons are taken out first, with a warning. Segments have at least 5 rows.
+
+    Parameters
+    ----------
+    series : table or array, (rows, columns)
+        At least 12 rows in time order. A pandas index labels the changes. Several columns are
+        searched together.
+    alpha : float
+        The chance of reporting any false change, the search included.
+    dependence : {"auto", "none"}
+        Estimate serial dependence and allow for it, or take the rows to be independent.
+    missing : {"error", "drop"}
+        What to do with rows that have a missing value. Positions count dropped rows too.
+    random_seed : int or Generator, optional
+    progressbar : bool
+
+    Returns
+    -------
+    Changes
+
+    Examples
+    --------
+    >>> series = np.random.default_rng(0).normal(np.repeat([0, 8], 60))
+    >>> detect_changes(series, random_seed=0).locations
+    [60]
+    """
+    with blas_threads(1):  # the products are too small to share out
+        changes = _detect(series, alpha, dependence, missing, read_seed(random_seed), progressbar)
+    warn_of_failures(changes.checks)
+    return changes
+
+
+def detect_each(
+    many: Mapping[Any, Any] | pd.DataFrame,
+    *,
+    alpha: float = 0.05,
+    dependence: str = "auto",
+    missing: str = "error",
+    n_jobs: int | None = None,
+    random_seed: Seed = None,
+    progressbar: bool = True,
+) -> dict[Any, Changes]:
+    """`detect_changes` on each entry of a dict, or on each column of a frame, by name.
+
+    `alpha` applies to each series: divide it by their number to bound any false change at all.
+    `n_jobs` is as in joblib, and the results do not depend on it.
+    """
+    if not isinstance(many, Mapping | pd.DataFrame):
+        raise ValueError(f"detect_each needs a dict or a DataFrame, not a {type(many).__name__}.")
+    named = dict(many.items())
+    if len(named) < len(many.keys()):
+        raise ValueError("The columns' names must differ, since they name the results.")
+    seeds = np.random.SeedSequence(read_seed(random_seed)).generate_state(len(named)).tolist()
+    results = run_tasks(
+        partial(_detect_named, alpha, dependence, missing),
+        list(zip(named, named.values(), seeds, strict=True)),
+        n_jobs=n_jobs,
+        label="Series",
+        progressbar=progressbar,
+    )
+    for name, changes in zip(named, results, strict=True):
+        for check in changes.checks:
+            if not check.passed:
+                warn(f"In {name!r}, the {check.name} check failed: {check.detail}.")
+    return dict(zip(named, results, strict=True))
+
+
+def _detect_named(alpha: float, dependence: str, missing: str, task: tuple[Any, ...]) -> Changes:
+    name, series, seed = task
+    return _detect(series, alpha, dependence, missing, seed, False, f"series {name!r}")
+
+
+def _detect(
+    series: Any,
+    alpha: float,
+    dependence: str,
+    missing: str,
+    seed: int,
+    progressbar: bool,
+    name: str = "series",
+) -> Changes:
+    started = time.perf_counter()
+    alpha = check_fraction(alpha, "alpha")
+    choose(dependence, ("auto", "none"), "dependence")
+    table, positions = read_series(series, name, min_rows=MIN_ROWS, missing=missing)
+    signals, checks = Signals.learn(table)
+    values = table.values[:, signals.used]
+    require_memory(
+        len(values) * (200 if values.shape[1] == 1 else 700),
+        f"Searching {len(values):,} rows",
+        "Average the rows in blocks, or search the series in parts.",
+    )
+    x, notes = remove_background(signals.scale(values), signals.names, wander=dependence == "auto")
+    serial, found = allow_for_dependence(x, signals.names, dependence)
+    filtered = serial.filter(x)
+    lost = len(x) - len(filtered)
+
+    rng = np.random.default_rng(seed)
+    p_value, p_values = Search(filtered, serial.remaining, alpha, rng).run(progressbar)
+    bounds = [0, *sorted(p_values), len(filtered)]
+    score = np.full(len(x), np.nan)
+    placed = []
+    if not p_values:
+        score[lost:] = split_scores(filtered, serial.remaining)
+    for number, cut in enumerate(sorted(p_values), 1):
+        start, stop = bounds[number - 1], bounds[number + 1]
+        scores = split_scores(filtered[start:stop], serial.remaining)
+        bounds[number] = start + int(np.nanargmax(scores))
+        score[lost + start : lost + stop] = np.fmax(score[lost + start : lost + stop], scores)
+        weights = np.exp(scores[MIN_SEGMENT : 1 - MIN_SEGMENT] - np.nanmax(scores))
+        placed.append((p_values[cut], lost + start + MIN_SEGMENT, weights / weights.sum()))
+    edges = [0, *(lost + cut for cut in bounds[1:])]
+    changes = [
+        Change(edges[i + 1], *place, *_size(x, edges[i : i + 3], serial, rng))
+        for i, place in enumerate(progress(placed, "Sizing the changes", progressbar))
+    ]
+    return Changes(
+        # A first scan can be significant and yet leave no change that holds up where it is put.
+        p_value=min(p_values.values(), default=p_value if p_value > alpha else 1.0),
+        alpha=alpha,
+        inflation=serial.inflation,
+        checks=(*checks, *notes, found),
+        random_seed=seed,
+        seconds=time.perf_counter() - started,
+        _changes=tuple(changes),
+        _names=signals.names,
+        _values=values,
+        _positions=positions,
+        _index=table.index,
+        _score=score,
+    )
+
+
+def _size(
+    x: Array, edges: list[int], serial: Dependence, rng: np.random.Generator
+) -> tuple[float, Array]:
+    """The log Bayes factor of two neighbouring segments, and draws of their KL divergence."""
+    start, cut, stop = edges
+    later = np.arange(start, stop) >= cut
+    grid = Grid.fit(standardise(x[start:stop]), later, serial.inflation, default_rank(x.shape[1]))
+    return grid.log_bayes_factor, grid.kl_draws(later, 400, rng)
