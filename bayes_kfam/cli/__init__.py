@@ -1,0 +1,40 @@
+"""The `bayes-kfam` command."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from bayes_kfam.cli.arguments import build_parser
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status. Errors and warnings are one line each."""
+    arguments = build_parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", UserWarning)
+            warnings.showwarning = _show_warning
+            arguments.run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`; Python would complain again at its last flush
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, MemoryError) as error:
+        named = isinstance(error, OSError) and error.filename
+        _tell("error", f"{error.filename}: {error.strerror}." if named else error)  # type: ignore[union-attr]
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    _tell("warning", message)
+
+
+def _tell(kind: str, message: object) -> None:
+    print(f"bayes-kfam: {kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)

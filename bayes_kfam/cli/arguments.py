@@ -1,0 +1,122 @@
+"""The command's grammar."""
+
+from argparse import ArgumentParser, ArgumentTypeError
+from importlib.metadata import version
+from pathlib import Path
+from typing import NoReturn
+
+from bayes_kfam.change.two_sample import STATISTICS
+from bayes_kfam.cli import change, fit, predict
+from bayes_kfam.inference.run import METHODS
+
+
+class Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"bayes-kfam: error: {message}. See `{self.prog} --help`.\n")
+
+
+def build_parser() -> ArgumentParser:
+    parser = Parser(
+        prog="bayes-kfam",
+        description="Find changes in data, and fit Bayesian kernel models, from CSV files.",
+        epilog="To start: bayes-kfam change --example nile",
+    )
+    parser.add_argument("--version", action="version", version=version("bayes-kfam"))
+    commands = parser.add_subparsers(required=True, metavar="{change,fit,predict}")
+    for name, summary, add_arguments, module in [
+        ("change", "test one moment for a change, or search for changes", _add_change, change),
+        ("fit", "fit a model to a table", _add_fit, fit),
+        ("predict", "predict a table's rows with a saved fit", _add_predict, predict),
+    ]:
+        # Abbreviations would stop working whenever an option was added.
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(run=module.run)
+        add_arguments(command)
+        _add_reading(command)
+    return parser
+
+
+def _add_change(parser: ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("file", nargs="?", type=Path, metavar="FILE.csv", help="rows in time order")
+    source.add_argument("--example", choices=["nile"], help="use bundled data, and write a report")
+    add = parser.add_argument
+    add(
+        "--at",
+        metavar="LABEL_OR_ROW",
+        help="where the later window starts: a time, or a row counted from 0. Write label:50 or "
+        "row:50 to say which. Left out, the changes are searched for",
+    )
+    add(
+        "--time",
+        metavar="COL",
+        help="labels the rows; '' for none (default: a column of dates, or one that counts)",
+    )
+    add("--alpha", type=float, default=0.05, help="the chance of a false alarm (default: 0.05)")
+    add("--statistic", choices=STATISTICS, help="with --at (default: evidence)")
+    add("--method", choices=METHODS, help="with --at, for the change's size (default: mcmc)")
+    add(
+        "--dependence",
+        choices=["auto", "none"],
+        default="auto",
+        help="allow for serial dependence, or take the rows to be independent (default: auto)",
+    )
+    add(
+        "--missing",
+        choices=["error", "drop"],
+        default="error",
+        help="what to do with rows that have a missing value (default: error)",
+    )
+    add("--json", action="store_true", help="print the result as JSON")
+    _add_analysis(parser)
+
+
+def _add_fit(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE.csv", help="one observation in each row")
+    add("--target", metavar="COL", help="the response; none for density, one_class, point_process")
+    add(
+        "--family",
+        choices=fit.FAMILIES,
+        metavar="NAME",
+        help=f"one of {', '.join(fit.FAMILIES)} (default: bernoulli for a target with two values, "
+        "categorical for other text, and normal for other numbers)",
+    )
+    add("--method", choices=METHODS, default="mcmc", help="(default: mcmc)")
+    add("--exposure", metavar="COL", help="for the poisson family")
+    add("--draws", type=int, metavar="N", help="for each of four chains")
+    add("--max-rank", type=int, metavar="N", help="the most features in the basis")
+    _add_analysis(parser)
+
+
+def _add_predict(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("saved", type=Path, metavar="SAVED", help="a file written by `fit --save`")
+    add("file", type=Path, metavar="FILE.csv", help="has the fit's columns, in any order")
+    add("--exposure", metavar="COL", help="for the poisson family")
+    add("--output", type=Path, metavar="OUT.csv", help="(default: standard output)")
+
+
+def _add_analysis(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--columns", nargs="+", action="extend", metavar="COL", help="(default: all the others)")
+    add("--seed", type=int, metavar="N", help="makes the run repeatable")
+    add("--report", type=Path, metavar="OUT.html", help="write a self-contained page")
+    add("--save", type=Path, metavar="OUT.nc", help="save the result, its data included")
+
+
+def _add_reading(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("reading the file, should it ask for one of these").add_argument
+    add("--encoding", default="utf-8", metavar="NAME", help="such as cp1252 (default: utf-8)")
+    add("--separator", type=_separator, metavar="CHAR", help="one character, or `tab`")
+    add("--decimal", choices=[".", ","], metavar="MARK", help="a point or a comma")
+    add("--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y")
+    add("--header-line", type=int, metavar="N", help="the line with the names; 0 if there is none")
+
+
+def _separator(text: str) -> str:
+    if text in ("tab", r"\t"):
+        return "\t"
+    if len(text) != 1:
+        raise ArgumentTypeError("it must be one character, or `tab`")
+    return text

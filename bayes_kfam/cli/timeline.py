@@ -1,0 +1,118 @@
+"""The rows' places in time, and what `--at` means."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from bayes_kfam.checks import warn
+from bayes_kfam.cli.cells import as_dates, as_numbers, is_missing
+from bayes_kfam.cli.table import CsvTable
+
+
+def find_time_column(table: CsvTable, signals: Sequence[str] | None) -> str | None:
+    """The first column of dates, or else the first named one that counts, as years do."""
+    chosen = table.choose(signals, taken=[]) if signals else []
+    counter = None
+    for name in table.cells if table.cells.shape[1] > 1 else []:
+        try:
+            values = None if name in chosen else table.values(name)
+        except ValueError:
+            continue  # it may go unused, and the error comes again if it does not
+        if values is None or len(values) < 3:
+            continue
+        if values.dtype.kind == "M":
+            return name
+        steps = np.diff(values)
+        if steps[0] != 0 and np.allclose(steps, steps[0], rtol=1e-3, atol=0):
+            counter = counter if counter and not table.is_unnamed(counter) else name
+    return counter
+
+
+class Timeline:
+    """`index` holds the time column's numbers, dates or texts, or else the row numbers."""
+
+    def __init__(self, table: CsvTable, name: str | None) -> None:
+        self._table, self._name = table, name
+        self.index: pd.Index = pd.RangeIndex(len(table.cells))
+        if name is None:
+            return
+        cells, values = table.text(name), table.values(name)
+        missing = cells == "" if values is None else is_missing(cells)
+        table.refuse(name, missing, "is a missing time. Fill in or remove that row.")
+        if values is None:
+            warn(f"Column {name!r} is read as text, so the rows are taken in the file's order.")
+            values = cells
+        else:
+            earlier = values < values.shift()
+            table.refuse(name, earlier, "is earlier than the row above. Sort the rows by time.")
+            if values.dtype.kind == "f" and ((values % 1 == 0) & (values.abs() < 2**63)).all():
+                values = values.astype("int64")
+        self.index = pd.Index(values, name=name)
+
+    def line(self, row: int) -> int:
+        return int(self._table.cells.index[row])
+
+    def label(self, row: int) -> str | None:
+        return None if self._name is None else self._table.text(self._name).iloc[row]
+
+    def describe(self, row: int) -> str:
+        place = f"row {row} counting from 0, line {self.line(row)} of the file"
+        return place if self._name is None else f"{self._name} {self.label(row)} ({place})"
+
+    def locate(self, at: str) -> int:
+        """The first row of the later window, from a label, a row, `label:...` or `row:...`."""
+        kind, value = at.split(":", 1) if at.startswith(("label:", "row:")) else ("", at)
+        value = value.strip()
+        by_label = None if kind == "row" else self._row_of_label(value)
+        is_row = kind != "label" and re.fullmatch("[0-9]+", value) and int(value) < len(self.index)
+        if by_label is not None and is_row and by_label != int(value):
+            raise ValueError(
+                f"--at {value} could be a label, {self.describe(by_label)}, or a row number. Write "
+                f"--at label:{value} or --at row:{value}."
+            )
+        if is_row:
+            return int(value)
+        if by_label is not None:
+            return by_label
+        labels = "There are no labels without --time"
+        if self._name is not None:
+            labels = f"Column {self._name!r} runs from {self.label(0)} to {self.label(-1)}"
+            labels += " (write a date as it is there, or as 2024-12-31)" * self._dated
+        raise ValueError(
+            f"--at {at} is not in {self._table.path}. {labels}, and the rows run from 0 to "
+            f"{len(self.index) - 1}."
+        )
+
+    @property
+    def _dated(self) -> bool:
+        return isinstance(self.index, pd.DatetimeIndex)
+
+    def _row_of_label(self, value: str) -> int | None:
+        """The first row with this label or, between two labels, with the later one."""
+        if self._name is None:
+            return None
+        typed = np.flatnonzero(self._table.text(self._name) == value)
+        if self.index.dtype.kind not in "ifM":
+            if (np.diff(typed) > 1).any():
+                raise ValueError(f"The label {value!r} recurs in {self._name!r}. Use --at row:N.")
+            return int(typed[0]) if len(typed) else None
+        if len(typed):
+            return int(typed[0])
+        cell = pd.Series([value])
+        if not self._dated:
+            mark = "," if "," in value and self._table.decimal == "," else "."
+            time = as_numbers(cell, mark)[0]
+        else:
+            time = as_dates(cell.where(cell.str.match("[0-9]{4}"), ""), "ISO8601")[0]
+        if pd.isna(time):
+            return None
+        if self._dated and (time.tz is None) != (self.index.tz is None):
+            if value.isdigit() and int(value) < len(self.index):
+                return None
+            have = "have none" if self.index.tz is None else "have one, as in 2024-12-31T00:00Z"
+            raise ValueError(f"--at {value} must match the times in its UTC offset: they {have}.")
+        if not self.index[0] <= time <= self.index[-1]:
+            return None
+        return int((self.index < time).sum())

@@ -1,0 +1,132 @@
+import io
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import bayes_kfam as bk
+
+SAVE = ("--method", "map", "--save", "fit.nc")
+
+
+@pytest.fixture
+def data(run):
+    """The contents of data.csv."""
+    rng = np.random.default_rng(0)
+    x, hours = rng.uniform(-2, 2, 50), rng.uniform(1, 3, 50)
+    frame = pd.DataFrame(
+        {
+            "x": x,
+            "hours": hours,
+            "level": np.sin(x) + rng.normal(0, 0.3, 50),
+            "count": rng.poisson(hours * np.exp(x)),
+            "on": (x > 0).astype(int),
+            "region": np.array(["EU", "NA", "01"])[np.digitize(x, [-0.7, 0.7])],
+        }
+    )
+    frame.to_csv("data.csv", index=False)
+    return frame
+
+
+def table(text, **options):
+    return pd.read_csv(io.StringIO(text), keep_default_na=False, **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "target", "column"),
+    [
+        ("bernoulli", "on", "probability_1"),
+        ("categorical", "region", "probability_NA"),
+        ("hinge", "on", "probability_1"),
+        ("normal", "level", "prediction"),
+        ("natural_normal", "level", "prediction"),
+        ("conditional_density", "level", "prediction"),
+        ("poisson", "count", "prediction"),
+        ("density", None, "density"),
+        ("point_process", None, "intensity"),
+        ("one_class", None, "novel"),
+    ],
+)
+def test_each_family_predicts_as_the_library_does(data, succeeds, family, target, column):
+    options = [] if target is None else ["--target", target]
+    succeeds("fit", "data.csv", "--family", family, "--columns", "x", *options, *SAVE)
+    found = table(succeeds("predict", "fit.nc", "data.csv").out)
+    fit = bk.KernelModel(family).fit(data[["x"]], target and data[target], method="map")
+    expected = fit.predict(data[["x"]]).to_numpy()
+    expected = expected[:, -1] if expected.ndim == 2 else expected
+    np.testing.assert_allclose(found[column], 1 - expected if column == "novel" else expected, 1e-6)
+    assert found["region"].tolist() == data["region"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("target", "family"), [("on", "bernoulli"), ("region", "categorical"), ("level", "normal")]
+)
+def test_the_target_chooses_the_family(data, succeeds, target, family):
+    outcome = succeeds("fit", "data.csv", "--target", target, "--columns", "x", *SAVE)
+    assert outcome.out.startswith(f"The {family} model was fitted to 50 observations")
+
+
+def test_small_whole_numbers_draw_a_hint(data, succeeds):
+    outcome = succeeds("fit", "data.csv", "--target", "count", "--columns", "x", *SAVE)
+    assert "--family poisson" in outcome.err
+
+
+def test_a_posterior_with_its_report_and_intervals(data, succeeds):
+    options = "--target", "level", "--columns", "x", "--method", "laplace", "--seed", 1
+    succeeds("fit", "data.csv", *options, "--save", "fit.nc", "--report", "fit.html")
+    assert "Kernel model: normal" in Path("fit.html").read_text(encoding="utf-8")
+    assert bk.load("fit.nc").random_seed == 1
+    data.iloc[:, ::-1].to_csv("new.csv", index=False, sep=";", decimal=",")
+    assert succeeds("predict", "fit.nc", "new.csv", "--output", "out.csv").out == ""
+    found = table(Path("out.csv").read_text(), sep=";", decimal=",")
+    assert 0.8 <= found["level"].between(found["lower_90"], found["upper_90"]).mean() < 1
+
+
+def test_exposure_scales_the_counts(data, succeeds):
+    options = "--target", "count", "--family", "poisson", "--columns", "x", "--exposure", "hours"
+    succeeds("fit", "data.csv", *options, *SAVE)
+    rates = succeeds("predict", "fit.nc", "data.csv")
+    assert "exposure of 1" in rates.err
+    counts = table(succeeds("predict", "fit.nc", "data.csv", "--exposure", "hours").out)
+    np.testing.assert_allclose(counts["prediction"], table(rates.out)["prediction"] * data["hours"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([], "--target"),
+        (["--family", "normal"], "needs --target"),
+        (["--family", "density", "--target", "on"], "takes no --target"),
+        (["--family", "logistic"], "bernoulli"),
+        (["--target", "On"], "no column 'On'"),
+        (["--target", "on"], "column 'region' of data.csv"),
+        (["--target", "on", "--columns", "x", "on"], "'on' is given twice"),
+        (["--target", "level", "--family", "categorical"], "looks continuous"),
+        (["--target", "level", "--family", "poisson", "--columns", "x"], "fractional"),
+    ],
+)
+def test_a_doubtful_fit_is_refused(data, fails, options, message):
+    assert message in fails("fit", "data.csv", *options)
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [("n.d.", "'n.d.' at line 9 is not a number"), ("NA", "'NA' at line 9 is a missing value")],
+)
+def test_a_stray_cell_does_not_turn_numbers_into_classes(data, fails, cell, message):
+    data.assign(on=data["on"].astype(str).mask(data.index == 7, cell)).to_csv("b.csv", index=False)
+    assert message in fails("fit", "b.csv", "--target", "on", "--columns", "x")
+
+
+def test_predict_refuses_what_it_cannot_use(data, succeeds, fails):
+    succeeds("fit", "data.csv", "--target", "on", "--columns", "x", *SAVE)
+    data.drop(columns="x").to_csv("other.csv", index=False)
+    assert "no column 'x'" in fails("predict", "fit.nc", "other.csv")
+    assert "not a netCDF file" in fails("predict", "data.csv", "fit.nc")
+    for path in "fit.nc", "data.csv":
+        assert "would overwrite" in fails("predict", "fit.nc", "data.csv", "--output", path)
+    succeeds("predict", "fit.nc", "data.csv", "--output", "out.csv")
+    assert "already has the column(s) 'prediction'" in fails("predict", "fit.nc", "out.csv")
+    bk.change_test(data["x"][:25], data["x"][25:], method="map").save("test.nc")
+    assert "does not hold a fit" in fails("predict", "test.nc", "data.csv")
