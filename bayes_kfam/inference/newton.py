@@ -47,13 +47,34 @@ def find_mode(
 ) -> Mode:
     """`near` is the expansion at a similar problem's mode; `dense` insists on the Hessian."""
     family, data = objective.problem.family, objective.problem.data
+    dense = dense or len(objective.problem.precision) <= DENSE_LIMIT
+    guess = near.posterior(objective).mean if near is not None and dense else None
+    weights, factor, decrement, steps = _climb(objective, guess, dense, 1e-14 if dense else 1e-10)
+    theta = objective.theta(weights)
+    value, gradient = family.value_and_gradient(theta, data)
+    value -= 0.5 * (objective.problem.precision * weights) @ weights
+    if dense and not family.natural:
+        factor = cholesky(objective.information(family.curvature(theta, data)))
+    check = Check(
+        "optimiser", decrement < 1e-6, f"Newton decrement {decrement:.1g} after {steps} steps"
+    )
+    return Mode(weights, theta, gradient, value, check, factor)
+
+
+@np.errstate(all="ignore")
+def rough_mode(objective: Objective, guess: Array | None) -> Array:
+    """Weights within about one posterior sd of the mode, found with no Hessian."""
+    return _climb(objective, guess, False, 1.0)[0]
+
+
+def _climb(
+    objective: Objective, guess: Array | None, dense: bool, tolerance: float
+) -> tuple[Array, Any, float, int]:
+    """The weights, the last Cholesky factor and Newton decrement, and the number of steps."""
     weights = np.zeros(len(objective.problem.precision))
-    dense = dense or len(weights) <= DENSE_LIMIT
     value, gradient, theta = objective.evaluate(weights)
-    if near is not None and dense:
-        guess = near.posterior(objective).mean
-        if (trial := objective.evaluate(guess))[0] > value:
-            weights, (value, gradient, theta) = guess, trial
+    if guess is not None and (trial := objective.evaluate(guess))[0] > value:
+        weights, (value, gradient, theta) = guess, trial
     if not np.isfinite(value):
         raise np.linalg.LinAlgError("The log likelihood is not finite at the prior mean.")
 
@@ -66,7 +87,9 @@ def find_mode(
         # Twice the gain that is left, and the squared distance to go in posterior sds.
         decrement = float(step @ gradient)
         at_rounding = previous / 2 < decrement < 1e-6
-        if decrement < (1e-14 if dense else 1e-10) or at_rounding or steps == MAX_STEPS:
+        if decrement < tolerance or at_rounding or steps == MAX_STEPS:
+            # The step is already paid for, and so near the mode it doubles the correct digits.
+            weights = weights + step if decrement < 1e-10 else weights
             break
         previous = decrement
         for length in 0.5 ** np.arange(60):
@@ -77,12 +100,7 @@ def find_mode(
                 break
         else:
             break
-    if dense and not family.natural:
-        factor = cholesky(objective.information(family.curvature(theta, data)))
-    check = Check(
-        "optimiser", decrement < 1e-6, f"Newton decrement {decrement:.1g} after {steps} steps"
-    )
-    return Mode(weights, theta, family.value_and_gradient(theta, data)[1], value, check, factor)
+    return weights, factor, decrement, steps
 
 
 def _dense_step(objective: Objective, theta: Latents, gradient: Array) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ from bayes_kfam.families.margin import MarginFamily
 from bayes_kfam.inference.cross_validation import cross_validate
 from bayes_kfam.inference.dual import solve_margins
 from bayes_kfam.inference.evidence import maximise_evidence
+from bayes_kfam.inference.holdout import evidence_is_too_costly, maximise_held_out
 from bayes_kfam.inference.newton import Mode, find_mode
 from bayes_kfam.parallel import progress
 from bayes_kfam.problem import Problem
@@ -41,7 +42,10 @@ def choose_hyperparameters(
         if isinstance(problem.family, MarginFamily):
             return cross_validate(problem, bar), []
         limits = max(tolerance, _SEARCH_TOLERANCE), min(max_rank, search_rank(problem))
-        values, check = maximise_evidence(problem, *limits, bar)
+        if evidence_is_too_costly(problem, limits[1]):
+            values, check = maximise_held_out(problem, max_rank, bar)
+        else:
+            values, check = maximise_evidence(problem, *limits, bar)
     return values, [check]
 
 

@@ -9,6 +9,7 @@ from bayes_kfam.plots.grids import PLOTTED_DRAWS
 from bayes_kfam.plots.style import BAND, BLUE, GREY, ORANGE, RED, axes, legend, plain
 
 _MOST_POSITIONS = 80
+_MOST_SEQUENCES = 8
 _MOST_LABELLED_EDGES = 20
 
 
@@ -18,7 +19,8 @@ def _class_ticks(fit: Any) -> tuple[range, list[str]]:
 
 def plot_marginals(fit: Any, data: Any, ax: Axes | None) -> Axes:
     ax = axes(ax)
-    data = data.take(slice(max(int((data.lengths.cumsum() <= _MOST_POSITIONS).sum()), 1)))
+    shown = np.clip((data.lengths.cumsum() <= _MOST_POSITIONS).sum(), 1, _MOST_SEQUENCES)
+    data = data.take(slice(shown))
     probability = fit._thinned(PLOTTED_DRAWS)._marginals(data)
     image = ax.imshow(
         probability.T, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none"

@@ -77,7 +77,7 @@ class GraphicalFit(Fit):
         return size * (size - 1) // 2 - len(self._family._edges)
 
     def edges(self, *, prob: float = 0.9) -> pd.DataFrame:
-        """Each edge's partial correlation: the MAP and, with draws, the mean and central interval."""
+        """Each edge's partial correlation: the MAP, and any draws' mean and central interval."""
         tail = (1 - check_fraction(prob, "prob")) / 2
         names, (i, j) = np.array(self._family._columns.names), self._family._edges.T
         table = {"map": self._partial_correlation(self._parameters(point=True))[0, i, j]}
