@@ -7,6 +7,7 @@ from bayes_kfam import families, kernels
 from bayes_kfam.checks import ConvergenceWarning
 from bayes_kfam.model import KernelModel
 from bayes_kfam.report import report
+from bayes_kfam.results import chain, classification, density, graphical, margin, regression  # noqa
 from bayes_kfam.storage import load as _load
 
 __all__ = ["ConvergenceWarning", "KernelModel", "families", "kernels", "load", "report"]

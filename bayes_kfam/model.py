@@ -20,7 +20,6 @@ from bayes_kfam.kernels.base import Inputs
 from bayes_kfam.kernels.joint import JointKernel
 from bayes_kfam.priors import Hyper, check_hyper, describe, is_prior, rescaled
 from bayes_kfam.problem import Problem
-from bayes_kfam.results import classification, density, margin, regression  # noqa: F401  (for `load`)
 from bayes_kfam.results.fit import Fit
 from bayes_kfam.storage import attributes, stored
 from bayes_kfam.terms import Term

@@ -58,6 +58,10 @@ class Term:
         return f"weights{self.suffix}"
 
     @property
+    def sites_name(self) -> str:
+        return f"{self.latent.name} at the sites"
+
+    @property
     def intercept_name(self) -> str:
         return self.latent.name if self.latent.shared else f"intercept{self.suffix}"
 

@@ -177,6 +177,11 @@ class Family(StoredByName, ABC):
         """The sites at which the basis must be accurate."""
         return self.sites(data)
 
+    @property
+    def largest_rank(self) -> float:
+        """A cap on the default size of the basis."""
+        return np.inf
+
     def kernel_inputs(self, data: Data) -> Inputs:
         return Inputs(data.x, self._columns.names, self._columns.scale)
 

@@ -3,8 +3,9 @@
 from typing import Any
 
 import numpy as np
+from scipy.spatial import KDTree
 
-from bayes_kfam.arrays import Array, softmax
+from bayes_kfam.arrays import Array, softmax, spread_indices
 from bayes_kfam.curvature import Latents
 from bayes_kfam.families.base import Data, Latent
 from bayes_kfam.families.integrated import IntegratedFamily
@@ -23,7 +24,7 @@ class Density(IntegratedFamily):
     Parameters
     ----------
     nodes : int, optional
-        The number of nodes for g. By default 256, 2,304 and 4,096 in one, two and more dimensions.
+        The number of nodes for g. By default 256, 1,600 and 4,096 in one, two and more dimensions.
     """
 
     name = "density"
@@ -33,6 +34,8 @@ class Density(IntegratedFamily):
     _summary: Array
     #: A row with the constant columns' values.
     _fixed: Array
+    #: Some of the rows, around which quasi-Monte Carlo places half its nodes.
+    _landmarks: Array
 
     def learn_more(self, table: Table, y: Any, standardize: bool) -> dict[str, Any]:
         if self._columns.constant.all():
@@ -40,16 +43,20 @@ class Density(IntegratedFamily):
         x = self._columns.encode(table)[:, ~self._columns.constant]
         fixed = self._columns.encode(table)[0] * self._columns.constant
         summary = np.array([x.mean(axis=0), x.std(axis=0), x.min(axis=0), x.max(axis=0)])
-        return {"_summary": summary, "_fixed": fixed}
+        return {"_summary": summary, "_fixed": fixed, "_landmarks": x[spread_indices(len(x), 500)]}
+
+    @property
+    def _on_grid(self) -> bool:
+        return self._summary.shape[1] <= 2
 
     def _node_count(self) -> int:
-        return self.nodes or {1: 256, 2: 2304}.get(self._summary.shape[1], 4096)
+        return self.nodes or {1: 256, 2: 1600}.get(self._summary.shape[1], 4096)
 
     def build_quadrature(self) -> Quadrature:
         mean, sd, low, high = self._summary
         count = self._node_count() * (4 if self._refinement else 1)
-        if len(mean) > 2:
-            return Quadrature.normal_sobol(mean, sd, count, self._refinement)
+        if not self._on_grid:
+            return Quadrature.normal_sobol(mean, sd, self._landmarks, count, self._refinement)
         return Quadrature.normal_grid(mean, sd, low, high, round(count ** (1 / len(mean))))
 
     def _with_constants(self, points: Array) -> Array:
@@ -61,19 +68,30 @@ class Density(IntegratedFamily):
         return np.vstack([data.x, self._with_constants(self.quadrature.nodes)])
 
     def basis_sites(self, data: Data) -> Array:
-        # Nodes that together hold next to none of the base measure would take most of the rank.
-        weights = np.exp(self.quadrature.log_weights)
-        order = np.argsort(weights, kind="stable")
-        kept = np.sort(order[weights[order].cumsum() > 1e-4])
-        return np.vstack([data.x, self._with_constants(self.quadrature.nodes[kept])])
+        """The nodes around the observations, and enough others to cover the base measure."""
+        nodes, weights = self.quadrature.nodes, np.exp(self.quadrature.log_weights)
+        rows = data.x[spread_indices(len(data), 5000)][:, ~self._columns.constant]
+        near = KDTree(nodes).query(rows, k=6)[1]
+        cover = np.arange(len(nodes) // 32)
+        if self._on_grid:  # whose far corners hold next to no mass, and would take most of the rank
+            order = np.argsort(weights, kind="stable")
+            cover = order[weights[order].cumsum() > 1e-3]
+        return self._with_constants(nodes[np.union1d(near, cover)])
+
+    @property
+    def largest_rank(self) -> float:
+        # Scattered nodes can only keep watch on far fewer features than there are nodes.
+        return np.inf if self._on_grid else max(self._node_count() // 8, 16)
 
     def latents(self, data: Data) -> list[Latent]:
         return [Latent(sigma=LogNormal(0.0, 1.0), intercept_sd=0.0)]
 
     def kernel_inputs(self, data: Data) -> Inputs:
         sd = self._summary[1]
-        if len(sd) > 2:
-            shortest = 4 * sd.mean() * self._node_count() ** (-1 / len(sd))
+        if not self._on_grid:
+            shortest = sd.mean() * min(
+                10 * self._node_count() ** (-1 / len(sd)), np.sqrt(len(sd)) / 1.5
+            )
         else:
             shortest = 1.5 * self.quadrature.widths.min(axis=0).max()
         return resolvable(super().kernel_inputs(data), shortest, typical=0.5)

@@ -40,6 +40,10 @@ class IntegratedFamily(Family):
     def refined(self, variant: int = 1) -> Self:
         return with_attributes(self, _refinement=variant)
 
+    def basis_sites(self, data: Data) -> Array:
+        # With features of its own, θ could spike at an observation unseen by the normaliser.
+        return self.sites(data)[len(data) :]
+
     def groups(self, data: Data) -> int:
         """How many normalisers there are: one for the sample, or one for each observation."""
         return len(data) if self.conditional else 1

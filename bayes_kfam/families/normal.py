@@ -6,6 +6,7 @@ from bayes_kfam.arrays import Namespace, Tensor
 from bayes_kfam.curvature import Curvature, Latents, RowCurvature
 from bayes_kfam.families.base import Data, Latent
 from bayes_kfam.families.gaussian import GaussianFamily
+from bayes_kfam.inputs import is_constant
 from bayes_kfam.priors import Hyper, LogNormal, check_hyper
 
 
@@ -33,18 +34,19 @@ class Normal(GaussianFamily):
     def latents(self, data: Data) -> list[Latent]:
         # The overall noise level is a hyperparameter: as a weight, its joint MAP would be zero.
         sd = self._unit * self._spread
-        noise = (
-            LogNormal(np.log(sd / 2), 1.5, lower=1e-3 * sd) if self.noise is None else self.noise
-        )
+        noise: Hyper = LogNormal(np.log(sd / 2), 1.5, lower=1e-3 * sd)
+        variation: Hyper = LogNormal(0.0, 0.75)
+        if data.y is not None and is_constant(self.decode_response(data.y)):
+            noise, variation = sd, 1e-3  # the likelihood would grow without bound as the noise fell
         size = self._spread if data.y is None else max(self._spread, np.sqrt(np.mean(data.y**2)))
         return [
             Latent("mean", sigma=LogNormal(np.log(self._spread), 1.0), intercept_sd=size),
             Latent(
                 "log_variance",
                 centre=-2 * np.log(self._unit),
-                sigma=None if self.constant_noise else LogNormal(0.0, 0.75),
+                sigma=None if self.constant_noise else variation,
                 intercept_sd=0.0,
-                level=("noise", noise),
+                level=("noise", noise if self.noise is None else self.noise),
             ),
         ]
 

@@ -110,8 +110,8 @@ class PointProcess(IntegratedFamily):
         }
 
     def cells(self, corners: Array, count: int) -> Quadrature:
-        """About `count` cells between corners in model units, square in the data's if that is sane."""
-        sides = (corners[1] - corners[0]) * self._columns.scale
+        """About `count` cells between corners in model units, each nearly square."""
+        sides = corners[1] - corners[0]
         aspect = np.clip(sides / np.exp(np.log(sides).mean()), 0.5, 2)
         counts = np.ceil(aspect * count ** (1 / len(sides)) - 1e-9).astype(int)
         box = Quadrature.box(corners[0], corners[1], counts)

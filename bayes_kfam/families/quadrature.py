@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 from scipy import special
+from scipy.spatial.distance import cdist
 
 from bayes_kfam.arrays import Array, Tensor
 from bayes_kfam.checks import Check
@@ -57,13 +58,28 @@ class Quadrature:
         return cls(nodes, np.log(widths).sum(axis=1) + normal_log_density(nodes, mean, sd), widths)
 
     @classmethod
-    def normal_sobol(cls, mean: Array, sd: Array, count: int, scramble: int) -> Self:
-        """For a normal h in any dimension: quasi-Monte Carlo draws from it."""
+    def normal_sobol(
+        cls, mean: Array, sd: Array, landmarks: Array, count: int, scramble: int
+    ) -> Self:
+        """For a normal h in any dimension: importance-weighted quasi-Monte Carlo draws.
+
+        The first half come from h. The rest come from a kernel density about the `landmarks`,
+        since h alone puts few nodes where correlated or clustered data lies.
+        """
         from scipy.stats import qmc
 
-        uniform = qmc.Sobol(len(mean), rng=scramble).random_base2(int(np.ceil(np.log2(count))))
-        nodes = mean + sd * special.ndtri(uniform + 2.0**-31)  # the offset keeps clear of 0
-        return cls(nodes, np.full(len(nodes), -np.log(len(nodes))), np.zeros_like(nodes))
+        size, power = len(mean), int(np.ceil(np.log2(count))) - 1
+        uniform = qmc.Sobol(size + 1, rng=scramble).random_base2(power) + 2.0**-31  # never 0
+        normal, centres = special.ndtri(uniform[:, 1:]), (landmarks - mean) / sd
+        covariance = np.cov(centres.T) + 1e-3 * np.eye(size)
+        root = np.linalg.cholesky(covariance) * len(centres) ** (-1 / (size + 4)) * 1.5
+        near = centres[(uniform[:, 0] * len(centres)).astype(int)] + normal @ root.T
+        points = np.vstack([normal, near])
+        distances = cdist(*(np.linalg.solve(root, x.T).T for x in (points, centres)), "sqeuclidean")
+        log_near = special.logsumexp(-distances / 2, axis=1) - np.log(len(centres))
+        log_ratio = log_near - np.log(np.diagonal(root)).sum() + (points**2).sum(axis=1) / 2
+        log_weights = special.log_softmax(-np.logaddexp(0, log_ratio))
+        return cls(mean + sd * points, log_weights, np.zeros_like(points))
 
     def draw(self, probabilities: Array, size: int, rng: np.random.Generator) -> Array:
         """`size` points for each distribution over the nodes, with shape (..., size, d)."""

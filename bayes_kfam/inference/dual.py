@@ -51,8 +51,8 @@ class _Pieces:
             return pulled
         return np.append(pulled, shares[:, -1].sum() - self.margins.price)
 
-    def kinks(self, shares: Array) -> Array:
-        """U such that Uᵀ U is the Hessian: Helmert contrasts among the pieces that tie in a row."""
+    def kinks(self, shares: Array, stiffness: float) -> "_Kinks":
+        """The Hessian's root: Helmert contrasts among the pieces that tie in a row."""
         rows = np.flatnonzero(np.count_nonzero(shares, axis=1) > 1)
         tied = shares[rows] > 0
         earlier = tied.cumsum(axis=1) - tied
@@ -60,23 +60,51 @@ class _Pieces:
         count = earlier[row, piece, None]
         position = np.arange(shares.shape[1])
         contrast = (tied[row] & (position < piece[:, None])) / count - (position == piece[:, None])
-        contrast *= np.sqrt(count / (count + 1))
+        contrast *= np.sqrt(stiffness * count / (count + 1))
         slopes = np.einsum("rc,rcj->rj", contrast, self.margins.slopes[rows[row]])
-        size = slopes.shape[1] * self.design.shape[1]
-        kinks = (slopes[:, :, None] * self.design[rows[row], None]).reshape(len(row), size)
-        return kinks if self.margins.price is None else np.hstack([kinks, contrast[:, -1:]])
+        margin = contrast[:, :0] if self.margins.price is None else contrast[:, -1:]
+        return _Kinks(slopes, self.design[rows[row]], margin)
 
 
-def _solve_step(kinks: Array, diagonal: Array, gradient: Array) -> Array:
-    """(diag + Uᵀ U)⁻¹ gradient, factorising whichever side of U is smaller."""
-    if len(kinks) == 0:
-        return gradient / diagonal
-    if len(kinks) >= len(diagonal):
-        return solve(cholesky(kinks.T @ kinks + np.diag(diagonal)), gradient)
-    root = np.sqrt(diagonal)
-    kinks, gradient = kinks / root, gradient / root
-    factor = cholesky(kinks @ kinks.T + np.eye(len(kinks)))
-    return (gradient - solve(factor, kinks @ gradient) @ kinks) / root
+@dataclass(frozen=True)
+class _Kinks:
+    """The matrix U whose row i is slopes[i] ⊗ design[i], followed by margin[i]."""
+
+    slopes: Array
+    design: Array
+    margin: Array
+
+    def push(self, vector: Array) -> Array:
+        size = len(vector) - self.margin.shape[1]
+        theta = self.design @ vector[:size].reshape(self.slopes.shape[1], -1).T
+        return (self.slopes * theta).sum(axis=1) + self.margin @ vector[size:]
+
+    def pull(self, vector: Array) -> Array:
+        return np.append((self.slopes.T * vector) @ self.design, vector @ self.margin)
+
+    def solve(self, diagonal: Array, gradient: Array) -> Array:
+        """(diag + Uᵀ U)⁻¹ gradient, factorising whichever side of U is smaller."""
+        count, columns = self.design.shape
+        if count == 0:
+            return gradient / diagonal
+        if count >= len(diagonal):
+            whole = (self.slopes[:, :, None] * self.design[:, None]).reshape(count, -1)
+            whole = np.hstack([whole, self.margin]) if self.margin.size else whole
+            return solve(cholesky(whole.T @ whole + np.diag(diagonal)), gradient)
+        design = self.design / np.sqrt(diagonal[:columns])
+        gram = design @ design.T
+        gram *= self.slopes @ self.slopes.T
+        if self.margin.size:
+            gram += (self.margin / diagonal[-1]) @ self.margin.T
+        gram.reshape(-1)[:: count + 1] += 1
+        factor = cholesky(gram)
+
+        def inverse(vector: Array) -> Array:
+            return (vector - self.pull(solve(factor, self.push(vector / diagonal)))) / diagonal
+
+        # Woodbury's subtraction loses digits as the kinks stiffen, and one refinement regains them.
+        step = inverse(gradient)
+        return step + inverse(gradient - diagonal * step - self.pull(self.push(step)))
 
 
 def solve_margins(objective: Objective, tolerance: float = 1e-9) -> tuple[Mode, MarginFamily]:
@@ -97,15 +125,16 @@ def solve_margins(objective: Objective, tolerance: float = 1e-9) -> tuple[Mode, 
 
     for rounds in range(1, MAX_ROUNDS + 1):  # noqa: B007
         # Unknowns with no prior are held near their last value, which keeps each round convex.
-        diagonal, anchor = np.where(flat, 1e-2 / (stiffness * variance**2), 1.0), unknowns * flat
+        diagonal, anchor = np.where(flat, 1e-3 / variance, 1.0), unknowns * flat
         for _ in range(50):
             point = shares + stiffness * pieces
             trial = project_on_simplex(point)
             shrinkage = diagonal * (unknowns - anchor)
             gradient = shrinkage + linear.pull(trial)
-            step = -_solve_step(np.sqrt(stiffness) * linear.kinks(trial), diagonal, gradient)
-            if -step @ gradient <= 1e-20 + 1e-3 * np.sum((trial - shares) ** 2) / stiffness:
+            moved = np.sum((trial - shares) ** 2) / stiffness
+            if gradient @ gradient <= 0.1 * moved + 1e-20:
                 break
+            step = -linear.kinks(trial, stiffness).solve(diagonal, gradient)
             change = linear.push(step)
             fixed = shrinkage @ step - (margins.price or 0.0) * step[-1]
             length = _line_search(point, stiffness, change, fixed, (diagonal * step) @ step)

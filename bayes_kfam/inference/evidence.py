@@ -92,11 +92,23 @@ def maximise_evidence(
     last = -np.inf
     options = {"maxiter": MAX_ITERATIONS, "gtol": 0.02, "ftol": 1e-12, "maxls": 8}
     minimize(loss, start, jac=True, method="L-BFGS-B", callback=stop_when_flat, options=options)
-    slope = np.abs(best_gradient).max()
-    # A slope of 1 is one nat for a factor e in a hyperparameter; sharp optima need more room.
-    passed = slope < max(1.0, np.sqrt(len(problem.data)) / 20)
-    detail = f"the evidence has slope {slope:.2g} at the chosen values"
-    return problem.constrain(best_point), Check("hyperparameter search", bool(passed), detail)
+    gain = _gain_left(surface, best_point, best_gradient, tolerance, max_rank)
+    detail = f"a further step would add {gain:.2g} to the log evidence"
+    return problem.constrain(best_point), Check("hyperparameter search", gain < 0.25, detail)
+
+
+def _gain_left(
+    surface: Surface, point: Array, gradient: Array, tolerance: float, max_rank: int
+) -> float:
+    """What a step uphill gains. A steep slope alone says little, as an optimum can be very sharp."""
+    slope = float(np.linalg.norm(gradient))
+    if slope < 0.5:  # the default priors alone have a curvature of about 1
+        return slope**2 / 2
+    if not np.isfinite(slope):
+        return np.inf
+    here = surface.move_to(point, tolerance, max_rank)
+    steps = np.geomspace(min(0.5 / slope, 0.25), 1.0, 4)[:, None] * gradient / slope
+    return max(0.0, *(float(surface(point + step, remember=False) - here) for step in steps))
 
 
 def _best_start(surface: Surface, tolerance: float, max_rank: int) -> Array:

@@ -29,6 +29,7 @@ class _Path:
     energy_error: float
     steps: int
     stable: bool
+    last_step: Array
 
 
 def propose(state: State, step_size: float, rng: np.random.Generator) -> Proposal:
@@ -53,8 +54,10 @@ def propose(state: State, step_size: float, rng: np.random.Generator) -> Proposa
             )
             log_ratio = -path.energy_error if reversible else -np.inf
             return Proposal(path.end, log_ratio, taken, refined=level > 0)
-    # To leave the family's domain is a plain rejection.
-    return Proposal(state, -np.inf, taken, refined=True, diverged=path.end.log_density > -np.inf)
+    # To run into the edge of the family's domain is a plain rejection, whatever the step size.
+    ahead = state.frame.state(path.end.z + 2 * path.last_step)
+    diverged = min(path.end.log_density, ahead.log_density) > -np.inf
+    return Proposal(state, -np.inf, taken, refined=True, diverged=diverged)
 
 
 def _follow(state: State, momentum: Array, step: float, steps: int) -> _Path:
@@ -64,11 +67,11 @@ def _follow(state: State, momentum: Array, step: float, steps: int) -> _Path:
     for taken in range(1, steps + 1):
         momentum = momentum + step / 2 * force
         z, momentum = cos * state.z + sin * momentum, cos * momentum - sin * state.z
-        state = state.frame.state(z)
+        previous, state = state, state.frame.state(z)
         force = state.force()
         momentum = momentum + step / 2 * force
         energy = momentum @ momentum / 2 - state.log_density
         low, high = min(low, energy), max(high, energy)
         if not math.isfinite(energy) or high - low > _UNSTABLE:
-            return _Path(state, momentum, np.inf, taken, stable=False)
-    return _Path(state, momentum, energy - first, steps, stable=True)
+            return _Path(state, momentum, np.inf, taken, False, z - previous.z)
+    return _Path(state, momentum, energy - first, steps, True, z - previous.z)

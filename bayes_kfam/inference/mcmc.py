@@ -15,6 +15,8 @@ from bayes_kfam.inference.transport import Start, TransportSampler
 from bayes_kfam.parallel import progress, run_tasks
 from bayes_kfam.problem import Problem
 
+_KEPT_VALUES = 20_000_000
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -44,6 +46,8 @@ def prepare(
             covariance = evidence_covariance(Surface(problem, bar), point)
     if sampling.default_tolerance and problem.family.normalised:
         tolerance = _affordable_tolerance(solve_point(problem, values, dense=True))
+        # It is then met at a rare, short length scale, and far exceeded at the usual ones.
+        tolerance = min(tolerance * (10 if problem.is_lengthscale.any() else 1), 1e-4)
     shortest = point - 2.5 * np.sqrt(np.diagonal(covariance)) * problem.is_lengthscale
     problem = problem.with_pivots(problem.constrain(shortest), tolerance, max_rank)
     estimate = solve_point(problem, values, dense=True)
@@ -63,7 +67,7 @@ def _affordable_tolerance(estimate: PointEstimate) -> float:
     information = (np.tril(estimate.mode.factor) ** 2).sum(axis=1) - problem.precision
     blocks = zip(problem.terms, problem.split(information), strict=True)
     trace = sum(block[:, : term.rank].sum() for term, block in blocks)
-    return float(np.clip(0.02 / max(trace, 1.0), 1e-9, 1e-4))
+    return max(0.02 / max(float(trace), 1.0), 1e-10)
 
 
 def sample_posterior(
@@ -115,8 +119,11 @@ def _advance(
 ) -> tuple[xr.Dataset, xr.Dataset, list[TransportSampler]]:
     from bayes_kfam.inference.step import sample_chain
 
+    # Each draw has its own features, so θ would cost as much again to recompute afterwards.
+    size = sum(part.size for part in chains[0].pseudo.theta) * sampling.chains * sampling.draws
+    keep_theta = len(chains[0].centre) > 0 and size <= _KEPT_VALUES
     results = run_tasks(
-        partial(sample_chain, draws, sampling.progressbar),
+        partial(sample_chain, draws, keep_theta, sampling.progressbar),
         chains,
         n_jobs=sampling.n_jobs,
         label="Chains",

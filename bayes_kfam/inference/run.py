@@ -38,6 +38,7 @@ def basis_limits(
         tolerance = 1e-8 if sites <= 5000 and method != "mcmc" else 1e-6
     if max_rank is None:
         max_rank = int(np.clip(_MAX_DESIGN // (sites * max(len(widths), 1)), 200, _MAX_RANK))
+        max_rank = int(min(max_rank, problem.family.largest_rank))
         if method == "mcmc" and problem.hyperparameters:
             max_rank = min(max_rank, search_rank(problem))
         elif method != "map" or not problem.family.normalised:

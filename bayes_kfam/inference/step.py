@@ -9,6 +9,7 @@ import pytensor
 import xarray as xr
 from pymc.step_methods.compound import BlockedStep
 
+from bayes_kfam.curvature import Latents
 from bayes_kfam.inference.transport import TransportSampler
 from bayes_kfam.parallel import progress
 from bayes_kfam.pymc_model import build_model
@@ -31,8 +32,14 @@ class TransportStep(BlockedStep):
     }
 
     def __init__(
-        self, *, sampler: TransportSampler, model: pm.Model, on_draw: Callable[[], Any]
+        self,
+        *,
+        sampler: TransportSampler,
+        model: pm.Model,
+        keep_theta: bool,
+        on_draw: Callable[[], Any],
     ) -> None:
+        self.thetas: list[Latents] | None = [] if keep_theta else None
         self.vars = model.value_vars
         self.sampler, self.problem, self.on_draw = sampler, sampler.problem, on_draw
         self.value_names = {rv.name: value.name for rv, value in model.rvs_to_values.items()}
@@ -41,6 +48,8 @@ class TransportStep(BlockedStep):
         statistics = self.sampler.advance()
         self.on_draw()
         state = self.sampler.state
+        if self.thetas is not None and self.sampler.iteration > self.sampler.tune:
+            self.thetas.append(state.theta)
         named = self.problem.named_values(state.frame.point) | self.problem.named_weights(
             state.weights
         )
@@ -48,22 +57,28 @@ class TransportStep(BlockedStep):
 
 
 def sample_chain(
-    draws: int, progressbar: bool, sampler: TransportSampler
+    draws: int, keep_theta: bool, progressbar: bool, sampler: TransportSampler
 ) -> tuple[xr.Dataset, xr.Dataset, TransportSampler]:
-    """The chain's next draws and their statistics, and the chain as it then stands."""
+    """The chain's next draws and their statistics, and the chain as it then stands.
+
+    With `keep_theta`, the draws also hold each latent at all its sites, under its term's `sites_name`.
+    """
     problem, tune = sampler.problem, max(sampler.tune - sampler.iteration, 0)
     sampler.resume()
     # PyMC has only to undo the hyperparameters' transforms, which is not worth compiling.
     interpreted = pytensor.config.change_flags(mode="FAST_COMPILE", cxx="")
     with interpreted, progress(None, "Sampling", progressbar, total=tune + draws) as bar:
         model = build_model(problem)
+        step = TransportStep(
+            sampler=sampler, model=model, keep_theta=keep_theta, on_draw=bar.update
+        )
         trace = pm.sample(
             draws,
             tune=tune,
             chains=1,
             cores=1,
             blas_cores=None,
-            step=TransportStep(sampler=sampler, model=model, on_draw=bar.update),
+            step=step,
             model=model,
             var_names=list(problem.dims),
             random_seed=0,  # unused: the chain has its own generator
@@ -71,4 +86,8 @@ def sample_chain(
             compute_convergence_checks=False,
         )
     sampler.suspend()
-    return trace["posterior"].to_dataset(), trace["sample_stats"].to_dataset(), sampler
+    posterior = trace["posterior"].to_dataset()
+    for term, values in zip(problem.terms, zip(*step.thetas or [], strict=True), strict=False):
+        name = term.sites_name
+        posterior[name] = ("chain", "draw", f"{name} row", f"{name} column"), np.array([values])
+    return posterior, trace["sample_stats"].to_dataset(), sampler

@@ -1,6 +1,6 @@
 """Assemble a fit's DataTree, with the groups and names that ArviZ expects."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
@@ -9,7 +9,8 @@ import numpy as np
 import xarray as xr
 
 from bayes_kfam.arrays import Array
-from bayes_kfam.families.base import Coords
+from bayes_kfam.curvature import Latents
+from bayes_kfam.families.base import Coords, Data
 from bayes_kfam.inference.point import PointEstimate
 from bayes_kfam.problem import Problem
 from bayes_kfam.results.draws import Draws
@@ -58,10 +59,14 @@ def build_tree(
     if statistics is not None:
         groups["sample_stats"] = statistics.drop_attrs()
     if posterior is not None:
-        groups["posterior"] = posterior = posterior.drop_attrs()
+        names = [term.sites_name for term in problem.terms if term.sites_name in posterior]
+        kept = [np.concatenate(posterior[name].to_numpy()) for name in names]
+        groups["posterior"] = posterior = posterior.drop_vars(names).drop_attrs()
         draws = Draws.read(problem, point, posterior)
         if len(draws) * max(point["theta"].size, observed.size) <= STORED_VALUES:
-            for group, dataset in _row_draws(draws, posterior.sizes["chain"], seed).items():
+            chunks = [(kept, data)] if kept else draws.chunks(data, family)
+            rows = _row_draws(problem, chunks, posterior.sizes["chain"], seed)
+            for group, dataset in rows.items():
                 groups[group] = groups[group].merge(dataset) if group in groups else dataset
         if not family.normalised:
             groups["posterior"].attrs["kind"] = "generalised posterior: the loss is no likelihood"
@@ -92,9 +97,10 @@ def _point_estimate(estimate: PointEstimate) -> xr.Dataset:
     return point
 
 
-def _row_draws(draws: Draws, chains: int, seed: int) -> dict[str, xr.Dataset]:
+def _row_draws(
+    problem: Problem, chunks: Iterable[tuple[Latents, Data]], chains: int, seed: int
+) -> dict[str, xr.Dataset]:
     """θ, the pointwise log likelihood and replicated data, from one pass over the draws."""
-    problem = draws.problem
     family, data = problem.family, problem.data
     name, _, extra = family.observed(data)
     rng = np.random.default_rng([seed, 1])
@@ -103,7 +109,7 @@ def _row_draws(draws: Draws, chains: int, seed: int) -> dict[str, xr.Dataset]:
     def keep(group: str, variable: str, coords: Coords, values: Array) -> None:
         parts.setdefault((group, variable, tuple(coords)), []).append(values)
 
-    for theta, chunk in draws.chunks(data, family):
+    for theta, chunk in chunks:
         keep("posterior", "theta", family.theta_coords(data), family.theta_at_rows(theta, chunk))
         if family.normalised:
             terms = family.pointwise(theta, chunk)
@@ -116,8 +122,8 @@ def _row_draws(draws: Draws, chains: int, seed: int) -> dict[str, xr.Dataset]:
             with suppress(NotImplementedError):  # a user's family need not have a sampler
                 keep("posterior_predictive", name, extra, family.replicate(theta, chunk, rng))
     groups = {}
-    for (group, variable, dims), chunks in parts.items():
-        values = np.concatenate(chunks, axis=1)
+    for (group, variable, dims), pieces in parts.items():
+        values = np.concatenate(pieces, axis=1)
         values = values.reshape(chains, -1, *values.shape[1:])
         rows = family.theta_dim if group == "posterior" else "obs"
         array = labelled(values, ("chain", "draw", rows, *dims), problem.coords | extra)

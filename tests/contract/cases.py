@@ -1,0 +1,59 @@
+"""One small problem, (model, X, y), for each family. A new family adds its own here."""
+
+import numpy as np
+import pandas as pd
+
+import bayes_kfam as bk
+from tests.own import Cauchy, WaitingTime
+from tests.structure import cases as structure
+
+ROWS = 24
+
+
+def rows(columns=2):
+    rng = np.random.default_rng(7)
+    X = pd.DataFrame(rng.normal(3, 2, (ROWS, columns)), columns=["größe", "b", "c"][:columns])
+    return X, np.sin(X.iloc[:, 0].to_numpy() / 2), rng
+
+
+def labelled(family, classes):
+    X, signal, rng = rows()
+    labels = pd.qcut(signal + rng.normal(0, 0.5, ROWS), len(classes), labels=classes)
+    return bk.KernelModel(family), X, np.asarray(labels)
+
+
+def real(family, **settings):
+    X, signal, rng = rows(1)
+    return bk.KernelModel(family, **settings), X, 50 + 10 * signal + rng.normal(0, 5, ROWS)
+
+
+def counts():
+    X, signal, rng = rows()
+    return bk.KernelModel("poisson"), X, rng.poisson(np.exp(1 + signal))
+
+
+def waiting_times():
+    X, signal, rng = rows()
+    return bk.KernelModel(WaitingTime(), kernel=Cauchy()), X, rng.exponential(1 + signal / 3)
+
+
+def unlabelled(family, columns):
+    return bk.KernelModel(family), rows(columns)[0], None
+
+
+CASES = {
+    "bernoulli": lambda: labelled("bernoulli", ["no", "yes"]),
+    "categorical": lambda: labelled("categorical", ["a", "b", "c"]),
+    "hinge": lambda: labelled("hinge", [False, True]),
+    "hinge_many": lambda: labelled("hinge", [3, 5, 8]),
+    "one_class": lambda: unlabelled("one_class", 2),
+    "normal": lambda: real("normal"),
+    "normal_constant": lambda: real(bk.families.Normal(constant_noise=True)),
+    "natural_normal": lambda: real("natural_normal"),
+    "poisson": counts,
+    "density": lambda: unlabelled(bk.families.Density(nodes=64), 1),
+    "point_process": lambda: unlabelled(bk.families.PointProcess(nodes=48), 1),
+    "conditional_density": lambda: real(bk.families.ConditionalDensity(nodes=20), max_rank=60),
+    "own": waiting_times,
+    **structure.CASES,
+}

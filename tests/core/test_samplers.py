@@ -1,0 +1,175 @@
+"""The samplers against exact posteriors, plain PyMC and each other."""
+
+import arviz as az
+import numpy as np
+import preliz as pz
+import pymc as pm
+import pytest
+import xarray as xr
+from scipy import stats
+from sklearn.gaussian_process import kernels as sk
+
+import bayes_kfam as bk
+from bayes_kfam.inference import hamiltonian
+from bayes_kfam.inference.diagnostics import convergence_checks
+from tests.contract.cases import CASES
+from tests.own import WaitingTime
+
+PAPER = {"intercept": False, "standardize": False}
+
+
+def assert_same_posterior(first, second, names):
+    """Means and standard deviations agree within 4.5 Monte Carlo standard errors."""
+    a, b = (az.summary(tree, var_names=names, round_to="none") for tree in (first, second))
+    assert list(a.index) == list(b.index)
+    for moment in ("mean", "sd"):
+        error = np.hypot(a[f"mcse_{moment}"], b[f"mcse_{moment}"])
+        assert (np.abs(a[moment] - b[moment]) < 4.5 * error).all()
+        assert (error < 0.12 * a["sd"]).all()
+
+
+def assert_has_mean(draws, expected):
+    """`draws` has shape (chain, draw)."""
+    error = az.mcse(np.asarray(draws), chain_axis=0, draw_axis=1)
+    assert abs(np.mean(draws) - expected) < 4.5 * error < 0.25 * np.std(draws)
+
+
+def test_bernoulli_agrees_with_a_hand_written_latent_gp():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(20, 2))
+    y = X[:, 0] + rng.normal(size=20) > 0
+    with pm.Model():
+        lengthscale, sigma = pm.LogNormal("lengthscale", 0, 0.5), pm.LogNormal("sigma", 0, 0.5)
+        gp = pm.gp.Latent(cov_func=sigma**2 * pm.gp.cov.ExpQuad(2, lengthscale))
+        pm.Bernoulli("y", logit_p=2 * gp.prior("theta", X), observed=y)
+        plain = pm.sample(1500, chains=2, cores=1, random_seed=0, quiet=True)
+    prior = pz.LogNormal(0, 0.5)
+    model = bk.KernelModel("bernoulli", kernel=bk.kernels.RBF(prior), sigma=prior, **PAPER)
+    fit = model.fit(X, y, random_seed=0)
+    assert fit.converged
+    assert_same_posterior(fit.idata, plain, ["lengthscale", "sigma", "theta"])
+
+
+def test_sampled_hyperparameters_follow_the_exact_marginal_likelihood():
+    rng = np.random.default_rng(1)
+    x = rng.uniform(-2, 2, (25, 1))
+    y = np.sin(2 * x[:, 0]) + rng.normal(0, 0.3, 25)
+    family = bk.families.Normal(constant_noise=True, noise=pz.Uniform(0.1, 0.8))
+    model = bk.KernelModel(family, kernel=bk.kernels.RBF(pz.Gamma(3, 3)), sigma=1.0, **PAPER)
+    posterior = model.fit(x, y, random_seed=0).idata["posterior"]
+
+    lengths, noises = np.linspace(0.02, 3, 100), np.linspace(0.105, 0.795, 70)
+    mass = np.empty((100, 70))
+    for i, length in enumerate(lengths):
+        values, vectors = np.linalg.eigh(sk.RBF(length)(x))
+        sd = np.sqrt(values + noises[:, None] ** 2)
+        mass[i] = stats.norm.pdf(y @ vectors, scale=sd).prod(axis=1) * stats.gamma.pdf(
+            3 * length, 3
+        )
+    mass /= mass.sum()
+    for power in (1, 2):
+        assert_has_mean(posterior["lengthscale"] ** power, mass.sum(axis=1) @ lengths**power)
+        assert_has_mean(posterior["noise"] ** power, mass.sum(axis=0) @ noises**power)
+
+
+ONE_WEIGHT = {
+    "skewed": ("poisson", [0, 0, 1], lambda t: t - 3 * np.exp(t)),
+    "kinked": (
+        "hinge",
+        [0, 1, 1],
+        lambda t: -np.maximum(1 + 2 * t, 0) - 2 * np.maximum(1 - 2 * t, 0),
+    ),
+    "truncated": (
+        WaitingTime(),
+        [2.0, 0.5, 0.5],
+        lambda t: 3 * (t - 1) + 3 * np.log(np.maximum(1 - t, 1e-99)),
+    ),
+}
+
+
+@pytest.mark.parametrize("unstable", [20.0, 0.03], ids=["usual", "often refined"])
+@pytest.mark.parametrize("case", ONE_WEIGHT)
+@pytest.mark.filterwarnings("ignore::bayes_kfam.ConvergenceWarning")
+def test_a_single_weight_follows_its_integrated_posterior(case, unstable, monkeypatch):
+    monkeypatch.setattr(hamiltonian, "_UNSTABLE", unstable)
+    family, y, log_likelihood = ONE_WEIGHT[case]
+    model = bk.KernelModel(family, kernel=bk.kernels.Constant(1.0), sigma=3.0, **PAPER)
+    fit = model.fit([0, 1, 2], y, draws=3000, chains=1, tune=0, random_seed=0)
+    draws = 3 * fit.idata["posterior"]["weights"][..., 0]
+    grid = np.linspace(-15, 15, 6001)
+    mass = np.exp(log_likelihood(grid) - grid**2 / 18)
+    for power in (1, 2):
+        assert_has_mean(draws**power, np.average(grid**power, weights=mass))
+
+
+def against_nuts(name):
+    model, X, y = CASES[name]()
+    default = model.fit(X, y, random_seed=0)
+    assert default.converged
+    reference = model.fit(X, y, sampler="nuts", tune=600, draws=2000, chains=2, random_seed=0)
+    scales = list(default.hyperparameters)
+    trees = [
+        xr.DataTree.from_dict({"posterior": draws[["theta"]].merge(np.log(draws[scales]))})
+        for draws in (fit.idata["posterior"].to_dataset() for fit in (default, reference))
+    ]
+    assert_same_posterior(*trees, ["theta", *scales])
+
+
+@pytest.mark.filterwarnings("ignore::bayes_kfam.ConvergenceWarning")
+def test_the_default_sampler_agrees_with_nuts():
+    against_nuts("categorical")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "name", ["hinge", "one_class", "normal", "poisson", "density", "point_process"]
+)
+def test_the_default_sampler_agrees_with_nuts_on_other_families(name):
+    against_nuts(name)
+
+
+def test_plain_pm_sample_accepts_the_built_model():
+    _, X, y = CASES["bernoulli"]()
+    model = bk.KernelModel("bernoulli", kernel=bk.kernels.RBF(1.0), sigma=1.0)
+    with model.build(X, y):
+        plain = pm.sample(1000, chains=2, cores=1, random_seed=0, quiet=True)
+    assert plain["posterior"]["theta"].dims == ("chain", "draw", "obs")
+    fit = model.fit(X, y, random_seed=0)
+    assert_same_posterior(fit.idata, plain, ["intercept", "theta"])
+
+
+def test_short_chains_warn_and_flag_the_fit():
+    model, X, y = CASES["bernoulli"]()
+    with pytest.warns(bk.ConvergenceWarning) as caught:
+        fit = model.fit(X, y, draws=20, tune=5, random_seed=0)
+    assert any("ESS" in str(warning.message) for warning in caught)
+    assert not fit.converged
+    assert "NOT converged" in repr(fit)
+
+
+def test_default_chains_run_on_until_they_converge():
+    model, X, y = CASES["bernoulli"]()
+    with pytest.warns(bk.ConvergenceWarning):
+        short = model.fit(X, y, chains=1, draws=1000, tune=0, random_seed=0)
+    longer = model.fit(X, y, chains=1, tune=0, random_seed=0)
+    assert longer.converged
+    assert longer.idata["posterior"].sizes == short.idata["posterior"].sizes
+    assert longer.idata["posterior"]["sigma"][0, 0] == short.idata["posterior"]["sigma"][0, 0]
+
+
+@pytest.mark.parametrize("fault", ["shifted", "wider", "sticky", "frozen"])
+def test_the_checks_find_one_bad_entry_among_many(fault):
+    draws = np.random.default_rng(0).normal(size=(4, 1000, 500))
+
+    def passed():
+        posterior = xr.Dataset({"w": (("chain", "draw", "basis"), draws)})
+        return all(check.passed for check in convergence_checks(posterior))
+
+    assert passed()
+    entry = draws[0, :, 321]
+    if fault == "sticky":
+        draws[..., 321] = np.repeat(draws[:, :50, 321], 20, axis=1)
+    else:
+        entry[:] = {"shifted": entry + 0.6, "wider": 3 * entry, "frozen": 0 * entry}[fault]
+    assert not passed()
