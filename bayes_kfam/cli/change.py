@@ -34,7 +34,9 @@ def run(arguments: Namespace) -> None:
         warnings.filterwarnings("ignore", "The .* check failed")  # the verdict lists them
     if arguments.at is None:
         result = bayes_kfam.detect_changes(series, **options)
-        split, heading = {}, ""
+        split, time = {}, timeline.index.name
+        found = time is not None and not (arguments.time or arguments.example)
+        heading = f"Column {time!r} is taken as the time.\n" if found else ""
     else:
         row = timeline.locate(arguments.at)
         result = bayes_kfam.change_test(series.iloc[:row], series.iloc[row:], **options, **for_test)

@@ -22,6 +22,7 @@ class CsvTable:
         self.cells, self.separator, self._unnamed = read_cells(
             self.path, arguments.encoding, arguments.separator, arguments.header_line
         )
+        self._values: dict[str, pd.Series | None] = {}
         self._headless = arguments.header_line == 0
         self._decimal: str | None = arguments.decimal
         self._date_format: str | None = arguments.date_format
@@ -62,6 +63,8 @@ class CsvTable:
             values = self.values(name)
             if values is None:
                 self.refuse(name, ~is_missing(self.text(name)), f"is not a number. {remedy}")
+            elif values.isna().all():
+                raise ValueError(f"Column {name!r} of {self.path} has no values.")
             elif missing_remedy is not None:
                 self.refuse(name, values.isna(), f"is a missing value. {missing_remedy}")
             columns[name] = values
@@ -69,6 +72,11 @@ class CsvTable:
 
     def values(self, name: str) -> pd.Series | None:
         """Numbers or dates, or None for text. A few stray cells among many values are an error."""
+        if name not in self._values:
+            self._values[name] = self._read(name)
+        return self._values[name]
+
+    def _read(self, name: str) -> pd.Series | None:
         cells = self.text(name)
         given = cells[~is_missing(cells)]
         readers = [("number", self._as_numbers), ("date", self._as_dates)]

@@ -73,6 +73,8 @@ class Timeline:
                 f"--at label:{value} or --at row:{value}."
             )
         if is_row:
+            if not kind and self._name is None:
+                self._refuse_unnamed_label(value)
             return int(value)
         if by_label is not None:
             return by_label
@@ -84,6 +86,19 @@ class Timeline:
             f"--at {at} is not in {self._table.path}. {labels}, and the rows run from 0 to "
             f"{len(self.index) - 1}."
         )
+
+    def _refuse_unnamed_label(self, value: str) -> None:
+        """Times in uneven steps are not taken as labels unasked, but the user may mean them."""
+        table = self._table
+        for name, cells in table.cells.items():
+            times = as_numbers(cells, table.decimal or ".")
+            rising = times.is_monotonic_increasing and times.nunique() > len(times) / 2
+            inside = rising and times.iloc[0] < int(value) <= times.iloc[-1]
+            if inside and table.cells.shape[1] > 1 and (times < int(value)).sum() != int(value):
+                raise ValueError(
+                    f"--at {value} could be a value of column {name!r} or a row number. Write "
+                    f"--at row:{value}, or --at label:{value} with that column as --time."
+                )
 
     @property
     def _dated(self) -> bool:

@@ -101,6 +101,8 @@ def test_text_can_label_the_rows(write, succeeds, fails):
     [
         (np.arange(1, 61), ["--at", 30], "Write --at label:30 or --at row:30"),
         (TENS, ["--at", 25], "Write --at label:25 or --at row:25"),
+        (np.arange(60) ** 2, ["--at", 25], "could be a value of column 't' or a row number"),
+        (np.full(60, np.nan), ["--missing", "drop"], "Column 't' of data.csv has no values"),
         (None, ["--at", 1899], "no labels without --time, and the rows run from 0 to 59"),
         (None, ["--at", 2], "2 rows, and the minimum is 5"),
         (TENS, ["--at", 9000], "runs from 0 to 590"),
