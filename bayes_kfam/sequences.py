@@ -17,7 +17,7 @@ def as_sequences(data: Any, name: str) -> list[Any]:
     """Refuse one table, which could as well be meant as one sequence or as many."""
     one_table = hasattr(data, "columns") or (name == "X" and getattr(data, "ndim", 0) == 2)
     listed = isinstance(data, Iterable) and not isinstance(data, str | Mapping)
-    sequences = list(data) if listed and not one_table else [None]
+    sequences: list[Any] = list(data) if listed and not one_table else [None]
     if not all(hasattr(sequence, "__len__") for sequence in sequences):
         raise ValueError(
             f"{name} must be a list with one array for each sequence. For one sequence, pass "

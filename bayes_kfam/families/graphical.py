@@ -18,7 +18,8 @@ from bayes_kfam.memory import require_memory
 from bayes_kfam.priors import check_number
 from bayes_kfam.storage import attributes, stored
 
-_SINGULAR = 1e-10  # the least eigenvalue of a correlation matrix that counts as zero
+# A correlation matrix with a smaller eigenvalue counts as singular: the Hessian has its square.
+_SINGULAR = 1e-7
 
 
 @stored("moment_data")
@@ -29,6 +30,10 @@ class MomentData(Data):
         """Σ z zᵀ over the rows, weighted, where z = (1, x)."""
         z = _with_one(self.x)
         return self.weighted(z).T @ z
+
+    @cached_property
+    def singular(self) -> bool:
+        return _collinear(self.x)
 
 
 @dataclass(frozen=True)
@@ -241,6 +246,12 @@ class GaussianGraphical(Family):
         return np.append(1.0, mean), augmented
 
     def curvature(self, theta: Latents, data: Any) -> Curvature:
+        # Sound cliques do not ensure an estimate where the graph is not decomposable.
+        if self.prior == "flat" and (theta[1] * self._variance).max() > 1e4 and data.singular:
+            raise ValueError(
+                "With a flat prior the precision grows without bound: the columns are collinear, "
+                "or there are too few rows for this graph. Use prior='conjugate'."
+            )
         (mean, covariance), (c, i, j) = self._augmented_moments(theta), self._products
         outer = np.outer(mean, mean)
         # Isserlis's theorem for Cov(zᵢ zⱼ, zₖ zₗ), with the terms that would cancel taken out.
@@ -301,10 +312,13 @@ def _cholesky(matrices: Array) -> Array:
         return roots
 
 
+def _collinear(x: Array) -> bool:
+    return bool(np.linalg.eigvalsh(np.atleast_2d(np.corrcoef(x.T)))[0] < _SINGULAR)
+
+
 def _refuse_singular_cliques(x: Array, cliques: list[list[int]], names: tuple[str, ...]) -> None:
-    correlation = np.atleast_2d(np.corrcoef(x.T))
     for clique in cliques:
-        if np.linalg.eigvalsh(correlation[np.ix_(clique, clique)])[0] < _SINGULAR:
+        if _collinear(x[:, clique]):
             raise ValueError(
                 f"The clique {quoted(names[i] for i in clique)} has collinear columns in these "
                 f"{len(x)} rows, so with a flat prior there is no estimate. Use prior='conjugate'."

@@ -82,11 +82,12 @@ class ChainFit(Fit):
         family, data = self._family, self._family.encode(X)
 
         def best(theta: list[Array], rows: Any) -> Array:
-            return viterbi(*family.potentials([part.mean(axis=0) for part in theta]), rows.layout)
+            nodes, links = family.potentials([part.mean(axis=0) for part in theta])
+            return viterbi(nodes, links, rows.layout)
 
         return data.layout.split(self.classes_[self._draws().over_rows(best, data, family, axis=0)])
 
-    def plot(self, X: Any = None, y: Any = None, *, ax: "Axes | None" = None) -> "Axes":  # type: ignore[override]
+    def plot(self, X: Any = None, y: Any = None, *, ax: "Axes | None" = None) -> "Axes":
         """The marginals along the first few sequences, by default the training ones."""
         from bayes_kfam.plots.structure import plot_marginals
 

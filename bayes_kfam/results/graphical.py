@@ -11,6 +11,7 @@ from bayes_kfam.arrays import Array, Seed
 from bayes_kfam.curvature import Latents
 from bayes_kfam.inputs import check_count, check_fraction, read_seed
 from bayes_kfam.results.fit import Fit
+from bayes_kfam.results.summary import finding
 from bayes_kfam.storage import stored
 
 if TYPE_CHECKING:
@@ -59,12 +60,11 @@ class GraphicalFit(Fit):
 
         With prior="flat" it is the likelihood-ratio statistic of the graph against the full graph.
         """
-        data = self._problem.data
+        data: Any = self._problem.data
+        if data.singular:
+            raise ValueError("The sample covariance is singular, so the deviance is infinite.")
         rows = len(data) if data.weights is None else data.weights.sum()
         sample = np.atleast_2d(np.cov(data.x.T, aweights=data.weights, bias=True))
-        sd = np.sqrt(np.diagonal(sample))
-        if np.linalg.matrix_rank(sample / np.outer(sd, sd)) < len(sample):
-            raise ValueError("The sample covariance is singular, so the deviance is infinite.")
         best = -rows / 2 * np.linalg.slogdet(2 * np.pi * np.e * sample)[1]
         best -= rows * np.log(self._family._columns.scale).sum()
         terms = self._family.pointwise(self._parameters(point=True), data)
@@ -108,7 +108,23 @@ class GraphicalFit(Fit):
         (title, model), *estimates = page.tables
         # The core sees the conjugate prior's latents as flat, with the prior in the likelihood.
         model = model.replace("flat", self._family.prior)
-        return replace(page, tables=[(title, model), *[table][: len(edges)], *estimates])
+        tables = [(title, model), *[table][: len(edges)], *estimates]
+        # What the general page says first, where the density peaks, tells nothing about a graph.
+        paragraphs = [self._graph_in_words(edges)] * self.converged + [finding(self)]
+        return replace(page, finding="\n\n".join(paragraphs), tables=tables)
+
+    def _graph_in_words(self, edges: pd.DataFrame) -> str:
+        if edges.empty:
+            return "The graph has no edges, so the columns are taken to be independent."
+        a, b = edges["map"].abs().idxmax()
+        text = (
+            f"Of the graph's {len(edges)} edge(s), the strongest joins {a} and {b}, with a partial "
+            f"correlation of {edges.loc[(a, b), 'map']:.2f}."
+        )
+        if self.method == "map":
+            return text
+        clear = (edges["lower"] * edges["upper"] > 0).sum()
+        return f"{text} The 90% interval leaves out zero for {clear} of them."
 
     def _parameters(self, *, point: bool = False) -> Latents:
         draws = (replace(self, method="map") if point else self)._draws()

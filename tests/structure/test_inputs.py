@@ -101,6 +101,7 @@ def test_bad_settings_are_named(attempt, message):
         (lambda X: X.assign(c=1.0), "Constant column.*'c'"),
         (lambda X: X.assign(b=2 * X["a"]), "clique 'a', 'b' has collinear"),
         (lambda X: X[:2], "collinear columns in these 2 rows"),
+        (lambda X: cycle_sample(3, 0), "too few rows for this graph"),
         (lambda X: X.assign(d=np.inf), "'d' of X has 20 missing or infinite"),
     ],
 )
