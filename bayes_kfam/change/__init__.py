@@ -2,8 +2,17 @@
 
 from bayes_kfam.change.alarm import Alarm
 from bayes_kfam.change.changes import Changes
+from bayes_kfam.change.monitor import Monitor
 from bayes_kfam.change.outcome import ChangeTest
 from bayes_kfam.change.search import detect_changes, detect_each
 from bayes_kfam.change.two_sample import change_test
 
-__all__ = ["Alarm", "ChangeTest", "Changes", "change_test", "detect_changes", "detect_each"]
+__all__ = [
+    "Alarm",
+    "ChangeTest",
+    "Changes",
+    "Monitor",
+    "change_test",
+    "detect_changes",
+    "detect_each",
+]

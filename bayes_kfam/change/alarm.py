@@ -5,6 +5,8 @@ from typing import Any
 
 import pandas as pd
 
+from bayes_kfam.arrays import Array
+
 
 @dataclass(frozen=True)
 class Alarm:
@@ -17,16 +19,25 @@ class Alarm:
     onset : int
         The estimated first row of the change, counted in the same way.
     score : float
-        The CUSUM's value, which passed the monitor's threshold.
+        The CUSUM's value. It is infinite for a new value in a column that never varied.
     label
         The row's index label if it came in a pandas object, and otherwise its position.
-    before, after : pandas.DataFrame
-        The reference, and the rows since the onset (at least the last 5, at most the last 1,000).
     """
 
     position: int
     onset: int
     score: float
     label: Any = field(compare=False)
-    before: pd.DataFrame = field(compare=False, repr=False)
-    after: pd.DataFrame = field(compare=False, repr=False)
+    _names: tuple[str, ...] = field(compare=False, repr=False)
+    _before: Array = field(compare=False, repr=False)
+    _after: Array = field(compare=False, repr=False)
+
+    @property
+    def before(self) -> pd.DataFrame:
+        """The monitor's reference."""
+        return pd.DataFrame(self._before, columns=list(self._names), copy=True)
+
+    @property
+    def after(self) -> pd.DataFrame:
+        """The rows since the onset: at least the last 5 that were fed, and at most 1,000."""
+        return pd.DataFrame(self._after, columns=list(self._names), copy=True)

@@ -3,126 +3,124 @@
 Each is taken out of a column only where it explains the column better than steps do.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.optimize import minimize_scalar
 
 from bayes_kfam.arrays import Array
 from bayes_kfam.change.dependence import estimate_filter
-from bayes_kfam.change.steps import Steps, centre_segments, fit_steps, without_spikes
+from bayes_kfam.change.seasons import find_season
+from bayes_kfam.change.series import data_check
+from bayes_kfam.change.spectra import Regression, Spectra, fit_jumps
+from bayes_kfam.change.steps import fit_steps, without_spikes
 from bayes_kfam.checks import Check
 
-_LEAST_CYCLES = 3
-_MOST_HARMONICS = 12
-
-
-def remove_background(
-    x: Array, names: tuple[str, ...], *, wander: bool
-) -> tuple[Array, list[Check]]:
-    """Scaled columns less their background, with a failed check for each part that was found."""
-    columns, checks = [], []
-    for name, column in zip(names, x.T, strict=True):
-        rest, notes = _without_patterns(column)
-        if wander and estimate_filter(rest[:, None])[1][0] == 1:
-            moves = np.diff(column)
-            rest, _ = _without_patterns(np.append(moves[0], moves))
-            notes = {
-                "trend": "wanders or follows a trend, so the search was for changes in its "
-                "row-to-row movements (their slope or spread), and a lone jump does not count"
-            }
-        columns.append(rest)
-        checks += [Check(kind, False, f"{name!r} {note}", False) for kind, note in notes.items()]
-    return np.column_stack(columns), checks
+_MOST_SEASONS = 3
+_REMOVED = "which was taken out before the search"
 
 
 @dataclass(frozen=True, eq=False)
-class _Pattern:
-    """A regression on `design`, fitted together with steps. `price` is its share of the cost."""
+class _Account:
+    """One explanation of a column. `pattern` is the part that repeats or lies on a line."""
 
-    design: Array
-    price: float
-    coefficients: Array
-    steps: Steps
-
-    @property
-    def cost(self) -> float:
-        return self.steps.cost + self.price
-
-    @property
-    def values(self) -> Array:
-        return self.design @ self.coefficients
-
-    def extended(self, column: Array, more: Array, price: float) -> "_Pattern":
-        design = np.column_stack([self.design, more])
-        bounds = np.array([0, len(column)])
-        for _ in range(3):
-            coefficients = _regress(centre_segments(design, bounds), column)
-            steps = fit_steps(column - design @ coefficients)
-            if np.array_equal(bounds, bounds := steps.bounds()):
-                break
-        return _Pattern(design, self.price + price, coefficients, steps)
+    trend: str
+    fit: Regression
+    cost: float
+    pattern: Array
+    periods: tuple[float, ...] = ()
 
 
-def _without_patterns(column: Array) -> tuple[Array, dict[str, str]]:
+def remove_background(
+    x: Array, names: tuple[str, ...], *, dependent: bool
+) -> tuple[Array, list[Check]]:
+    """Scaled columns less their background, with a failed check for each part that was found.
+
+    Unless rows may be `dependent`, a drift is reported and left in.
+    """
+    spectra = Spectra.stationary(len(x)), Spectra.drifting(len(x))
+    columns, checks = [], []
+    for name, column in zip(names, x.T, strict=True):
+        account = _explain_with_seasons(without_spikes(column), *spectra)
+        rest, notes = column - account.pattern, {}
+        if account.periods:
+            periods = " and ".join(f"{period:.3g}" for period in account.periods)
+            notes["season"] = f"repeats every {periods} rows, {_REMOVED}"
+        if account.trend == "line":
+            direction = "upward" if account.fit.coefficients[0] > 0 else "downward"
+            notes["trend"] = f"has a steady {direction} trend, {_REMOVED}"
+        drifts = account.trend == "drift"
+        if drifts and not dependent:
+            notes["trend"] = 'drifts, and dependence="none" will report that as a row of changes'
+        elif drifts and not account.fit.mostly_drift:
+            rest = rest - account.fit.drift()
+            notes["trend"] = (
+                f"drifts or follows a curved trend, {_REMOVED}; small steps cannot be told from it"
+            )
+        elif drifts or (dependent and estimate_filter(rest[:, None])[1][0] == 1):
+            rest = _movements(rest, spectra)
+            notes["trend"] = (
+                "wanders or follows a trend, so the search was for changes in its row-to-row "
+                "movements (their slope or spread), and a lone jump does not count"
+            )
+        columns.append(np.round(rest, 9))  # so that equal values stay tied
+        checks += [data_check(kind, False, f"{name!r} {note}") for kind, note in notes.items()]
+    return np.column_stack(columns), checks
+
+
+def _movements(column: Array, spectra: tuple[Spectra, Spectra]) -> Array:
+    moves = np.diff(column)
+    moves = np.append(moves[0], moves)
+    account = _explain_with_seasons(without_spikes(moves), *spectra)
+    smooth = account.trend == "drift" and not account.fit.mostly_drift
+    return moves - account.pattern - (account.fit.drift() if smooth else 0)
+
+
+def _explain(column: Array, waves: Array, stationary: Spectra, drifting: Spectra) -> _Account:
+    """The best of steps alone, steps on a line and steps on a drift, each beside the `waves`."""
     n = len(column)
-    tamed = without_spikes(column)
-    plain = _Pattern(np.empty((n, 0)), 0.0, np.empty(0), fit_steps(tamed))
+    none = np.empty(0, int)
+    rest = column
+    if waves.size:
+        rest = column - waves @ Regression.fit(column, waves, none, drifting).coefficients
+    jumps = fit_jumps(rest, drifting).cuts
+    sloped = np.column_stack([np.linspace(-1, 1, n), waves])
     # A trend is priced above one step, which a faint trend is therefore reported as.
-    sloped = plain.extended(tamed, np.linspace(-1, 1, n), 2 * np.log(n) + 8)
-    options: list[tuple[_Pattern, bool, float]] = [(plain, False, 0), (sloped, True, 0)]
-    for base, trend, _ in options[:2]:
-        rest = tamed - base.values
+    accounts = []
+    for trend, design, price in ("none", waves, 0.0), ("line", sloped, np.log(n) + 8):
+        first = Regression.fit(column, design, jumps, stationary)
+        cuts = fit_steps(column - design @ first.coefficients).bounds()[1:-1]
+        second = first
+        if not np.array_equal(cuts, jumps):
+            second = Regression.fit(column, design, cuts, stationary)
+        fit = min(first, second, key=lambda each: each.cost)
+        accounts.append(_Account(trend, fit, fit.cost + price, design @ fit.coefficients))
+    fit = Regression.fit(column, waves, jumps, drifting)
+    # Many steps can mimic any drift, so each one makes the drift a little cheaper.
+    price = np.log(n) + 7 - min(len(accounts[0].fit.cuts), 8)
+    drift = _Account("drift", fit, fit.cost + price, waves @ fit.coefficients)
+    best, line = min(*accounts, drift, key=lambda account: account.cost), accounts[1]
+    straight = best is drift and line.fit.cost < drift.fit.cost + 4
+    return replace(line, cost=drift.cost) if straight else best
+
+
+def _explain_with_seasons(column: Array, stationary: Spectra, drifting: Spectra) -> _Account:
+    n = len(column)
+    waves = np.empty((n, 0))
+    best = _explain(column, waves, stationary, drifting)
+    for _ in range(_MOST_SEASONS):
         # Steps can hide a season from the spectrum, and fitted steps can swallow one.
-        views = [rest, centre_segments(rest, base.steps.bounds())][: 1 + bool(base.steps.count)]
-        for period, waves in filter(None, map(_season, views)):
-            seasonal = base.extended(tamed, waves, (waves.shape[1] + 3) * np.log(n))
-            options.append((seasonal, trend, period))
-    best, trend, period = min(options, key=lambda option: option[0].cost)
-    notes = {}
-    if trend:
-        direction = "upward" if best.coefficients[0] > 0 else "downward"
-        notes["trend"] = f"has a steady {direction} trend, which was taken out before the search"
-    if period:
-        notes["season"] = f"repeats every {period:.3g} rows, which was taken out before the search"
-    return np.round(column - best.values, 9), notes
-
-
-def _season(column: Array) -> tuple[float, Array] | None:
-    """The period of a clear peak in the spectrum, and the harmonics that are worth fitting."""
-    n, padding = len(column), 8
-    column = column - column.mean()
-    power = np.abs(np.fft.rfft(column, padding * n)) ** 2
-    peak = _LEAST_CYCLES * padding + power[_LEAST_CYCLES * padding :].argmax()
-    around = power[max(peak - 10 * padding, 0) : peak + 10 * padding]
-    if power[peak] <= 2 * np.log(n) * np.median(around):
-        return None
-
-    def misfit(design: Array) -> float:
-        residual = column - design @ _regress(design, column)
-        return n * np.log(residual @ residual + 1e-18 * n) + design.shape[1] * np.log(n)
-
-    # The highest peak may be the second or third harmonic.
-    shapes = [
-        (cycles, count)
-        for cycles in peak / padding / np.arange(1, 4)
-        for count in (1, 2, 3, 6, _MOST_HARMONICS)
-        if cycles >= _LEAST_CYCLES and 8 * count <= n
-    ]
-    rough, count = min(shapes, key=lambda shape: misfit(_waves(n, *shape)))
-    reach = (rough - 1 / padding, rough + 1 / padding)
-    cycles = minimize_scalar(lambda c: misfit(_waves(n, c, count)), bounds=reach).x
-    wave = _waves(n, cycles, 1)
-    if n / cycles > 30 and misfit(np.sign(wave @ _regress(wave, column))[:, None]) < misfit(wave):
-        return None  # a slow square wave is a row of real steps
-    return n / cycles, _waves(n, cycles, count)
-
-
-def _waves(n: int, cycles: float, count: int) -> Array:
-    harmonics = np.arange(1, np.clip(round(n / cycles) // 2, 1, count) + 1)
-    angles = 2 * np.pi * cycles / n * np.outer(np.arange(n), harmonics)
-    return np.hstack([np.cos(angles), np.sin(angles)])
-
-
-def _regress(design: Array, column: Array) -> Array:
-    return np.linalg.lstsq(design.T @ design, design.T @ column)[0]
+        views = [best.fit]
+        if len(best.fit.cuts):
+            views.append(Regression.fit(column, waves, np.empty(0, int), drifting))
+        options = []
+        for view in views:
+            if season := find_season(view.whitened(), view.residual):
+                more = np.hstack([waves, season[1]])
+                account = _explain(column, more, stationary, drifting)
+                periods = (*best.periods, season[0])
+                cost = account.cost + 3 * np.log(n) * len(periods)  # the price of the periods
+                options.append((replace(account, cost=cost, periods=periods), more))
+        if not options or min(account.cost for account, _ in options) >= best.cost:
+            break
+        best, waves = min(options, key=lambda option: option[0].cost)
+    return best

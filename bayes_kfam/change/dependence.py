@@ -95,7 +95,9 @@ def estimate_dependence(
     z, factors = np.array(levels).T
     each = np.where(dependent | _significant(z, level / 3), np.maximum(factors, 1), 1)
     z, factors = np.array(sizes).T
-    each = np.where(_significant(z, level / 2), np.maximum(factors, each), each)
+    # A search is misled by any one spell of high spread, and so is quicker to allow for them.
+    size_level = 2 * level if bounds is None else level / 2
+    each = np.where(_significant(z, size_level), np.maximum(factors, each), each)
     remaining, total = _pooled(each), _pooled(each * (1 + carry) / np.maximum(1 - carry, 1 / n))
     inflation = min(total, max(n / 4, remaining))
     return Dependence(autocorrelation, carry, float(remaining), float(inflation))

@@ -119,7 +119,7 @@ def _detect(
     started = time.perf_counter()
     alpha = check_fraction(alpha, "alpha")
     choose(dependence, ("auto", "none"), "dependence")
-    table, positions = read_series(series, name, min_rows=MIN_ROWS, missing=missing)
+    table, positions, _ = read_series(series, name, min_rows=MIN_ROWS, missing=missing)
     signals, checks = Signals.learn(table)
     values = table.values[:, signals.used]
     require_memory(
@@ -127,7 +127,9 @@ def _detect(
         f"Searching {len(values):,} rows",
         "Average the rows in blocks, or search the series in parts.",
     )
-    x, notes = remove_background(signals.scale(values), signals.names, wander=dependence == "auto")
+    x, notes = remove_background(
+        signals.scale(values), signals.names, dependent=dependence == "auto"
+    )
     serial, found = allow_for_dependence(x, signals.names, dependence)
     filtered = serial.filter(x)
     lost = len(x) - len(filtered)

@@ -21,18 +21,21 @@ from bayes_kfam.inputs import (
 from bayes_kfam.storage import stored
 
 
-def read_series(
-    data: Any, name: str, *, min_rows: int, missing: str, ordered: bool = True
-) -> tuple[Table, Array]:
-    """The complete rows, and their positions in `data`."""
+def read_series(data: Any, name: str, *, min_rows: int, missing: str) -> tuple[Table, Array, int]:
+    """The complete rows, their positions in `data`, and its length."""
     drop = choose(missing, ("error", "drop"), "missing") == "drop"
     table = read_table(data, name, min_rows=min_rows, allow_nan=drop)
-    if ordered:
-        _check_order(table.index, name)
+    _check_order(table.index, name)
+    if (
+        table.kinds.count("number") == len(table.kinds) - 1
+    ):  # a lone column of times orders them too
+        times = table.values[:, [kind != "number" for kind in table.kinds]].ravel()
+        earlier = np.append(False, np.diff(times) < 0)
+        refuse_rows(earlier, f"The time column of {name}", "date(s) that are not sorted")
     kept = np.flatnonzero(~np.isnan(table.values).any(axis=1))
     if len(kept) < min_rows:
         raise ValueError(f"{name} has {len(kept)} complete rows, and the minimum is {min_rows}.")
-    return replace(table, values=table.values[kept], index=table.index[kept]), kept
+    return replace(table, values=table.values[kept], index=table.index[kept]), kept, len(table)
 
 
 def _check_order(index: pd.Index, name: str) -> None:

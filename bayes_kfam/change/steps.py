@@ -14,18 +14,17 @@ from scipy import ndimage
 from bayes_kfam.arrays import Array
 
 MIN_SEGMENT = 5
-_MOST_STEPS = 400
+MOST_STEPS = 400
 _TINY = np.finfo(float).tiny
 
 
 @dataclass(frozen=True, eq=False)
 class Steps:
-    """The first `count` of `cuts` are worth their price. `cost` is the penalised deviance."""
+    """The first `count` of `cuts` are worth their price."""
 
     length: int
     cuts: list[int]
     count: int
-    cost: float
 
     def bounds(self, least: int = 0) -> Array:
         """The ends of the segments, from 0 to the length, with `least` steps or more."""
@@ -35,13 +34,20 @@ class Steps:
 def without_spikes(column: Array) -> Array:
     """Pull isolated extreme values in towards their neighbours, leaving steps as they are."""
     local = ndimage.median_filter(column, size=2 * MIN_SEGMENT - 1, mode="mirror")
-    scatter, pace = np.quantile(np.abs(column - local), 0.9), np.median(np.abs(np.diff(column)))
-    limit = max(2.5 * scatter, 4 * pace)
+    distances = np.abs(column - local)
+    limit = max(2.5 * np.quantile(distances, 0.9), 4 * np.median(np.abs(np.diff(column))))
+    if np.count_nonzero(distances) >= MIN_SEGMENT:  # in tied data, the usual departure is no spike
+        limit = max(limit, np.median(distances[distances > 0]))
     return np.clip(column, local - limit, local + limit)
 
 
 def centre_segments(values: Array, bounds: Array) -> Array:
     return np.concatenate([values[a:b] - values[a:b].mean(axis=0) for a, b in pairwise(bounds)])
+
+
+def step_price(rows: int, count: int, each: float = 4.0) -> float:
+    """In deviance: for choosing the positions, and `each` for a step's height."""
+    return count * (2 * np.log(rows / max(count, 1)) + each)
 
 
 def fit_steps(column: Array, *, wary: bool = False) -> Steps:
@@ -62,17 +68,17 @@ def fit_steps(column: Array, *, wary: bool = False) -> Steps:
     cuts: list[int] = []
     costs = [deviance()]
     queue = _best_split(residual, 0, n)
-    while queue and len(cuts) < min(n // (2 * MIN_SEGMENT), _MOST_STEPS):
+    while queue and len(cuts) < min(n // (2 * MIN_SEGMENT), MOST_STEPS):
         _, start, cut, stop = heapq.heappop(queue)
         cuts.append(cut)
         for a, b in (start, cut), (cut, stop):
             residual[a:b] -= residual[a:b].sum() / (b - a)
             for split in _best_split(residual, a, b):
                 heapq.heappush(queue, split)
-        costs.append(deviance() + len(cuts) * (2 * np.log(n / len(cuts)) + price))
+        costs.append(deviance() + step_price(n, len(cuts), price))
         if len(cuts) > 40 + 2 * np.argmin(costs):
             break
-    return Steps(n, cuts, int(np.argmin(costs)), min(costs))
+    return Steps(n, cuts, int(np.argmin(costs)))
 
 
 def _best_split(residual: Array, start: int, stop: int) -> list[tuple[float, int, int, int]]:

@@ -148,8 +148,8 @@ def _read_windows(
         notes.append(data_check("selection", False, f"{detail} and the size too large"))
     if after is None:
         raise ValueError("change_test needs two windows. To search a series, use detect_changes.")
-    first, _ = read_series(before, "before", min_rows=MIN_SEGMENT, missing=missing)
-    second, _ = read_series(after, "after", min_rows=MIN_SEGMENT, missing=missing)
+    first, *_ = read_series(before, "before", min_rows=MIN_SEGMENT, missing=missing)
+    second, *_ = read_series(after, "after", min_rows=MIN_SEGMENT, missing=missing)
     if len(first.names) == len(second.names) == 1:  # two series pair up whatever their names
         second = replace(second, named=False)
     pooled = np.vstack([first.values, Columns.unscaled(first).match(second, "after")])

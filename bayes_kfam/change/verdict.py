@@ -71,6 +71,11 @@ def _whether(test: "ChangeTest") -> str:
             f"{'a change' if log_factor > 0 else 'no change'}"
             f"{', which is weak evidence' if factor < 3 else ''}."
         )
+        if test.changed and log_factor < 1 and test.inflation > 1:
+            text += (
+                " It discounts related rows more heavily than the p-value does, and here that "
+                "leaves it little to go on."
+            )
     return text
 
 

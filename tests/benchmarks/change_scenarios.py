@@ -1,0 +1,77 @@
+"""Simulated series and pairs of windows, shared by the change benchmarks and tests."""
+
+import numpy as np
+from scipy.signal import lfilter
+
+
+def arma(rng, rows, ar=(), ma=(), noise=None):
+    """A stationary series with a standard deviation of 1, if its noise has that too."""
+    numerator, denominator = [1, *ma], [1, *(-np.array(ar))]
+    gain = np.linalg.norm(lfilter(numerator, denominator, np.eye(1, 500)[0]))
+    return lfilter(numerator, denominator, (noise or rng.standard_normal)(rows + 200))[200:] / gain
+
+
+def garch(rng, rows):
+    """Uncorrelated, with spells of high spread."""
+    values, variance = rng.standard_normal(rows + 200), 1.0
+    for t in range(len(values)):
+        values[t] *= np.sqrt(variance)
+        variance = 0.1 + 0.2 * values[t] ** 2 + 0.7 * variance
+    return values[200:]
+
+
+#: No change. The first five have stated targets, and the rest show how far the allowance reaches.
+QUIET = {
+    "normal": lambda rng, n: rng.standard_normal(n),
+    "Student t, 2 degrees": lambda rng, n: rng.standard_t(2, n),
+    "Poisson counts": lambda rng, n: rng.poisson(2, n),
+    "AR(1) 0.5": lambda rng, n: arma(rng, n, [0.5]),
+    "AR(1) 0.8": lambda rng, n: arma(rng, n, [0.8]),
+    "AR(1) 0.2": lambda rng, n: arma(rng, n, [0.2]),
+    "AR(1) 0.95": lambda rng, n: arma(rng, n, [0.95]),
+    "ARMA(0.9, -0.6)": lambda rng, n: arma(rng, n, [0.9], [-0.6]),
+    "GARCH(0.2, 0.7)": garch,
+    "two-state Markov chain": lambda rng, n: np.cumsum(rng.random(n) < 0.2) % 2,
+    "lognormal AR(1) 0.6": lambda rng, n: np.exp(arma(rng, n, [0.6])),
+    "three AR(1) 0.5 columns": lambda rng, n: np.column_stack([arma(rng, n, [0.5]) for _ in "abc"]),
+}
+
+
+def _bimodal(rng, x):
+    x[:, 0] = rng.choice([-0.93, 0.93], len(x)) + 0.37 * x[:, 0]
+    return x
+
+
+#: (columns, what is done to the later of two standard normal windows)
+DIFFERENCES = {
+    "one mean + 0.6": (2, lambda rng, x: x + np.array([0.6, 0])),
+    "scale x 1.45": (2, lambda rng, x: x * 1.45),
+    "scale / 1.45": (2, lambda rng, x: x / 1.45),
+    "one column with two modes": (2, _bimodal),
+    "correlation 0.8": (2, lambda rng, x: x @ np.array([[1, 0.8], [0, 0.6]])),
+    "one mean + 0.9, 10 columns": (10, lambda rng, x: x + 0.9 * np.eye(10)[0]),
+    "scale x 1.2, 10 columns": (10, lambda rng, x: x * 1.2),
+}
+
+
+def _wave(n, period):
+    return np.sin(2 * np.pi * np.arange(n) / period)
+
+
+#: No change either, once independent noise is added.
+BACKGROUNDS = {
+    "steady trend": lambda rng, n: np.linspace(0, 6, n),
+    "curved trend": lambda rng, n: 15 * np.linspace(0, 1, n) ** 3,
+    "season of 12 rows": lambda rng, n: 2 * _wave(n, 12),
+    "season of 70 rows": lambda rng, n: 2 * _wave(n, 70),
+    "season of 130 rows": lambda rng, n: 2 * _wave(n, 130),
+    "two seasons and a trend": lambda rng, n: (
+        3 * _wave(n, 7) + 2 * _wave(n, 52) + np.arange(n) / 60
+    ),
+    "random walk": lambda rng, n: 3 * rng.standard_normal(n).cumsum(),
+    "slow random walk": lambda rng, n: 0.3 * rng.standard_normal(n).cumsum(),
+}
+
+
+def steps(rows, at, levels):
+    return np.repeat(levels, np.diff([0, *at, rows]))
