@@ -12,11 +12,20 @@ from bayes_kfam.change.dependence import estimate_filter
 from bayes_kfam.change.seasons import find_season
 from bayes_kfam.change.series import data_check
 from bayes_kfam.change.spectra import Regression, Spectra, fit_jumps
-from bayes_kfam.change.steps import fit_steps, without_spikes
+from bayes_kfam.change.steps import fit_steps, outline
 from bayes_kfam.checks import Check
 
 _MOST_SEASONS = 3
 _REMOVED = "which was taken out before the search"
+
+
+@dataclass(frozen=True, eq=False)
+class _Setting:
+    """`times` count dropped rows too, which would otherwise shift a season's phase."""
+
+    times: Array
+    stationary: Spectra
+    drifting: Spectra
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,16 +40,18 @@ class _Account:
 
 
 def remove_background(
-    x: Array, names: tuple[str, ...], *, dependent: bool
+    x: Array, positions: Array, names: tuple[str, ...], *, dependent: bool
 ) -> tuple[Array, list[Check]]:
     """Scaled columns less their background, with a failed check for each part that was found.
 
     Unless rows may be `dependent`, a drift is reported and left in.
     """
-    spectra = Spectra.stationary(len(x)), Spectra.drifting(len(x))
+    setting = _Setting(
+        positions - positions[0], Spectra.stationary(len(x)), Spectra.drifting(len(x))
+    )
     columns, checks = [], []
     for name, column in zip(names, x.T, strict=True):
-        account = _explain_with_seasons(without_spikes(column), *spectra)
+        account = _explain_with_seasons(outline(column), setting)
         rest, notes = column - account.pattern, {}
         if account.periods:
             periods = " and ".join(f"{period:.3g}" for period in account.periods)
@@ -57,7 +68,7 @@ def remove_background(
                 f"drifts or follows a curved trend, {_REMOVED}; small steps cannot be told from it"
             )
         elif drifts or (dependent and estimate_filter(rest[:, None])[1][0] == 1):
-            rest = _movements(rest, spectra)
+            rest = _movements(rest, setting)
             notes["trend"] = (
                 "wanders or follows a trend, so the search was for changes in its row-to-row "
                 "movements (their slope or spread), and a lone jump does not count"
@@ -67,34 +78,34 @@ def remove_background(
     return np.column_stack(columns), checks
 
 
-def _movements(column: Array, spectra: tuple[Spectra, Spectra]) -> Array:
+def _movements(column: Array, setting: _Setting) -> Array:
     moves = np.diff(column)
     moves = np.append(moves[0], moves)
-    account = _explain_with_seasons(without_spikes(moves), *spectra)
+    account = _explain_with_seasons(outline(moves), setting)
     smooth = account.trend == "drift" and not account.fit.mostly_drift
     return moves - account.pattern - (account.fit.drift() if smooth else 0)
 
 
-def _explain(column: Array, waves: Array, stationary: Spectra, drifting: Spectra) -> _Account:
+def _explain(column: Array, waves: Array, setting: _Setting) -> _Account:
     """The best of steps alone, steps on a line and steps on a drift, each beside the `waves`."""
     n = len(column)
     none = np.empty(0, int)
     rest = column
     if waves.size:
-        rest = column - waves @ Regression.fit(column, waves, none, drifting).coefficients
-    jumps = fit_jumps(rest, drifting).cuts
-    sloped = np.column_stack([np.linspace(-1, 1, n), waves])
+        rest = column - waves @ Regression.fit(column, waves, none, setting.drifting).coefficients
+    jumps = fit_jumps(rest, setting.drifting).cuts
+    sloped = np.column_stack([setting.times / setting.times[-1], waves])
     # A trend is priced above one step, which a faint trend is therefore reported as.
     accounts = []
     for trend, design, price in ("none", waves, 0.0), ("line", sloped, np.log(n) + 8):
-        first = Regression.fit(column, design, jumps, stationary)
+        first = Regression.fit(column, design, jumps, setting.stationary)
         cuts = fit_steps(column - design @ first.coefficients).bounds()[1:-1]
         second = first
         if not np.array_equal(cuts, jumps):
-            second = Regression.fit(column, design, cuts, stationary)
+            second = Regression.fit(column, design, cuts, setting.stationary)
         fit = min(first, second, key=lambda each: each.cost)
         accounts.append(_Account(trend, fit, fit.cost + price, design @ fit.coefficients))
-    fit = Regression.fit(column, waves, jumps, drifting)
+    fit = Regression.fit(column, waves, jumps, setting.drifting)
     # Many steps can mimic any drift, so each one makes the drift a little cheaper.
     price = np.log(n) + 7 - min(len(accounts[0].fit.cuts), 8)
     drift = _Account("drift", fit, fit.cost + price, waves @ fit.coefficients)
@@ -103,20 +114,20 @@ def _explain(column: Array, waves: Array, stationary: Spectra, drifting: Spectra
     return replace(line, cost=drift.cost) if straight else best
 
 
-def _explain_with_seasons(column: Array, stationary: Spectra, drifting: Spectra) -> _Account:
+def _explain_with_seasons(column: Array, setting: _Setting) -> _Account:
     n = len(column)
     waves = np.empty((n, 0))
-    best = _explain(column, waves, stationary, drifting)
+    best = _explain(column, waves, setting)
     for _ in range(_MOST_SEASONS):
         # Steps can hide a season from the spectrum, and fitted steps can swallow one.
         views = [best.fit]
         if len(best.fit.cuts):
-            views.append(Regression.fit(column, waves, np.empty(0, int), drifting))
+            views.append(Regression.fit(column, waves, np.empty(0, int), setting.drifting))
         options = []
         for view in views:
-            if season := find_season(view.whitened(), view.residual):
+            if season := find_season(view.whitened(), view.residual, setting.times):
                 more = np.hstack([waves, season[1]])
-                account = _explain(column, more, stationary, drifting)
+                account = _explain(column, more, setting)
                 periods = (*best.periods, season[0])
                 cost = account.cost + 3 * np.log(n) * len(periods)  # the price of the periods
                 options.append((replace(account, cost=cost, periods=periods), more))

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import special
 
 from bayes_kfam.arrays import Array
-from bayes_kfam.change.steps import centre_segments, fit_steps, without_spikes
+from bayes_kfam.change.steps import centre_segments, fit_steps, outline
 from bayes_kfam.checks import Check
 from bayes_kfam.inputs import choose
 from bayes_kfam.storage import stored
@@ -120,8 +120,7 @@ def estimate_filter(
     n = len(x)
     # One step is always allowed for at first, since a faint one would pass for a long memory.
     segments = [
-        fit_steps(without_spikes(column)).bounds(least=1) if bounds is None else bounds
-        for column in x.T
+        fit_steps(outline(column)).bounds(least=1) if bounds is None else bounds for column in x.T
     ]
     lag_one = np.array(
         [_lag_one(normal_scores(c, edges), edges) for c, edges in zip(x.T, segments, strict=True)]
@@ -130,7 +129,7 @@ def estimate_filter(
     carry = np.zeros(len(lag_one))
     for j in np.flatnonzero(_significant((lag_one + bias) * np.sqrt(n), level)):
         if bounds is None:
-            segments[j] = fit_steps(without_spikes(x[:, j]), wary=True).bounds()
+            segments[j] = fit_steps(outline(x[:, j]), wary=True).bounds()
             lag_one[j] = _lag_one(normal_scores(x[:, j], segments[j]), segments[j])
         like_random_walk = lag_one[j] > 0.9 and n * (1 - lag_one[j]) < 20
         carry[j] = 1 if like_random_walk else _with_margin(lag_one[j], segments[j])

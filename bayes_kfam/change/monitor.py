@@ -9,11 +9,11 @@ import pandas as pd
 from bayes_kfam.arrays import Array, Seed
 from bayes_kfam.change.alarm import Alarm
 from bayes_kfam.change.cusum import Alternatives, calibrate_threshold
-from bayes_kfam.change.dependence import allow_for_dependence, trend_checks
+from bayes_kfam.change.dependence import Dependence, allow_for_dependence, trend_checks
 from bayes_kfam.change.series import Signals, read_series
 from bayes_kfam.change.steps import MIN_SEGMENT
 from bayes_kfam.change.verdict import caveats, dependence_note
-from bayes_kfam.checks import warn_of_failures
+from bayes_kfam.checks import Check, warn_of_failures
 from bayes_kfam.inputs import read_seed
 from bayes_kfam.memory import require_memory
 from bayes_kfam.parallel import progress
@@ -62,6 +62,23 @@ class Monitor:
     >>> monitor.update(rng.normal(3, size=20))[0].position < 10
     True
     """
+
+    run_length: float
+    threshold: float
+    position: int
+    inflation: float
+    checks: tuple[Check, ...]
+    random_seed: int
+    _missing: str
+    _progressbar: bool
+    _signals: Signals
+    _reference: Array
+    _serial: Dependence
+    _alternatives: Alternatives
+    _sums: Array
+    _onsets: Array  # for each sum, the position of the first row since it was zero
+    _recent: Array
+    _recent_positions: Array
 
     def __init__(
         self,

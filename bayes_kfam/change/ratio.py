@@ -72,6 +72,7 @@ class Grid:
     """Laplace fits over the grid of hyperparameters: their average evidence, and the best one."""
 
     log_bayes_factor: float
+    converged: bool
     distance: float
     lengthscale: float
     sigma: float
@@ -88,7 +89,7 @@ class Grid:
             model = _model(LENGTHSCALE, SIGMA, max_rank)
             problem = model._problem(x, later, weights=_weights(inflation))
         evidences: list[float] = []
-        near = None
+        near, converged = None, True
         for lengthscale in progress(LENGTHSCALES * distance, "Bayes factor", progressbar):
             values = np.array([lengthscale, 1.0])
             problem = problem.with_pivots(values, TOLERANCE, max_rank)
@@ -99,9 +100,11 @@ class Grid:
                 near = PseudoLikelihood.at(problem, mode.theta)
                 if mode.log_evidence > max(evidences, default=-np.inf):
                     best = float(lengthscale), float(sigma), objective, mode
+                converged &= mode.check.passed
                 evidences.append(mode.log_evidence)
         intercept_alone = find_mode(_with_sigma(unit, 0.0), dense=True).log_evidence
-        return cls(float(log_mean_exp(np.array(evidences)) - intercept_alone), distance, *best)
+        log_bayes_factor = float(log_mean_exp(np.array(evidences)) - intercept_alone)
+        return cls(log_bayes_factor, bool(converged), distance, *best)
 
     def kl_draws(self, later: Array, count: int, rng: np.random.Generator) -> Array:
         """From the best fit's Laplace approximation."""
@@ -111,6 +114,11 @@ class Grid:
             for start in range(0, len(later), 4096)
         )
         return _sizes(chunks)["kl"]
+
+
+def grid_check(converged: bool) -> Check:
+    detail = "all converged" if converged else "one stopped early, so do not rely on it"
+    return Check("Bayes factor", converged, f"of the fits behind it, {detail}")
 
 
 def _with_sigma(unit: Objective, sigma: float) -> Objective:
@@ -174,6 +182,7 @@ def fit_ratio(
             chosen += "; with this much data they are not sampled"
         if len(x) > _LARGE:
             options = options | {"tune": 50, "draws": options["draws"] or 500}
+    evidence = grid_check(grid.converged)
     del grid  # its design matrix is large
     fit = quiet_fit(model, x, later, weights=_weights(inflation), **options)
 
@@ -191,7 +200,7 @@ def fit_ratio(
         "length scale and σ": chosen,
         "basis": f"rank {fit.rank}, which leaves out {fit.basis_error:.1%} of the prior variance",
     }
-    return Ratio(replace(fit, idata=idata), log_bayes_factor, tuple(checks), settings)
+    return Ratio(replace(fit, idata=idata), log_bayes_factor, (evidence, *checks), settings)
 
 
 def _with_sizes(fit: Fit, later: Array) -> xr.Dataset:

@@ -19,6 +19,10 @@ SMALLEST_P = 1e-12
 _TAIL = 10  # permutations that must reach the statistic for a p-value by counting
 
 
+def search_rank(x: Array) -> int:
+    return int(np.clip(2 * x.shape[1], 60, 200))
+
+
 def running_sums(features: Array) -> Array:
     """Sums of the first 0, 1, …, n rows, along the first axis."""
     sums = np.zeros((len(features) + 1, *features.shape[1:]), features.dtype)
@@ -45,7 +49,7 @@ class Scan:
     def of(cls, x: Array, inflation: float, *, inner: bool = True) -> "Scan":
         # Ranks leave no thinly populated region, where a few neighbours would pass for a change.
         ranks = np.apply_along_axis(uniform_scores, 0, x)
-        return cls(Score.of(ranks, tolerance=0.02, max_rank=60), inflation, inner)
+        return cls(Score.of(ranks, tolerance=0.02, max_rank=search_rank(x)), inflation, inner)
 
     @cached_property
     def _stride(self) -> int:
@@ -73,9 +77,10 @@ class Scan:
 
     @cached_property
     def _coefficients(self) -> list[tuple[Array, ...]]:
+        sizes: list[Array | int] = [self._splits, *self._lengths]
         return [
             tuple(part.astype(np.float32) for part in self.score.coefficients(size, self.inflation))
-            for size in (self._splits, *self._lengths)
+            for size in sizes
         ]
 
     def _grids(self, features: Array) -> list[Array]:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_kfam.arrays import Array, Seed
+from bayes_kfam.arrays import Seed
 from bayes_kfam.change.background import remove_background
 from bayes_kfam.change.changes import Change, Changes
-from bayes_kfam.change.dependence import Dependence, allow_for_dependence
-from bayes_kfam.change.ratio import Grid, default_rank
-from bayes_kfam.change.segmentation import Search, split_scores
+from bayes_kfam.change.dependence import allow_for_dependence
+from bayes_kfam.change.ratio import Grid, default_rank, grid_check
+from bayes_kfam.change.segmentation import Search, place_cuts
 from bayes_kfam.change.series import Signals, read_series, standardise
 from bayes_kfam.change.steps import MIN_SEGMENT
 from bayes_kfam.checks import warn, warn_of_failures
@@ -22,6 +22,7 @@ from bayes_kfam.memory import require_memory
 from bayes_kfam.parallel import blas_threads, progress, run_tasks
 
 MIN_ROWS = 2 * MIN_SEGMENT + 2
+_SIZE_DRAWS = 400
 
 
 def detect_changes(
@@ -128,37 +129,31 @@ def _detect(
         "Average the rows in blocks, or search the series in parts.",
     )
     x, notes = remove_background(
-        signals.scale(values), signals.names, dependent=dependence == "auto"
+        signals.scale(values), positions, signals.names, dependent=dependence == "auto"
     )
     serial, found = allow_for_dependence(x, signals.names, dependence)
     filtered = serial.filter(x)
-    lost = len(x) - len(filtered)
-
     rng = np.random.default_rng(seed)
     p_value, p_values = Search(filtered, serial.remaining, alpha, rng).run(progressbar)
-    bounds = [0, *sorted(p_values), len(filtered)]
-    score = np.full(len(x), np.nan)
-    placed = []
-    if not p_values:
-        score[lost:] = split_scores(filtered, serial.remaining)
-    for number, cut in enumerate(sorted(p_values), 1):
-        start, stop = bounds[number - 1], bounds[number + 1]
-        scores = split_scores(filtered[start:stop], serial.remaining)
-        bounds[number] = start + int(np.nanargmax(scores))
-        score[lost + start : lost + stop] = np.fmax(score[lost + start : lost + stop], scores)
-        weights = np.exp(scores[MIN_SEGMENT : 1 - MIN_SEGMENT] - np.nanmax(scores))
-        placed.append((p_values[cut], lost + start + MIN_SEGMENT, weights / weights.sum()))
-    edges = [0, *(lost + cut for cut in bounds[1:])]
-    changes = [
-        Change(edges[i + 1], *place, *_size(x, edges[i : i + 3], serial, rng))
-        for i, place in enumerate(progress(placed, "Sizing the changes", progressbar))
-    ]
+    lost = len(x) - len(filtered)
+    cuts, posteriors, score = place_cuts(filtered, sorted(p_values), serial.remaining)
+
+    edges, changes, converged = [0, *(lost + cut for cut in cuts), len(x)], [], True
+    for number, first_cut in enumerate(progress(sorted(p_values), "Sizing", progressbar)):
+        start, cut, stop = edges[number : number + 3]
+        rows, later = standardise(x[start:stop]), np.arange(start, stop) >= cut
+        grid = Grid.fit(rows, later, serial.inflation, default_rank(x.shape[1]))
+        converged &= grid.converged
+        first_row, posterior = posteriors[number]
+        kl = grid.kl_draws(later, _SIZE_DRAWS, rng)
+        changes.append(
+            Change(cut, p_values[first_cut], lost + first_row, posterior, grid.log_bayes_factor, kl)
+        )
     return Changes(
-        # A first scan can be significant and yet leave no change that holds up where it is put.
-        p_value=min(p_values.values(), default=p_value if p_value > alpha else 1.0),
+        p_value=p_value,
         alpha=alpha,
         inflation=serial.inflation,
-        checks=(*checks, *notes, found),
+        checks=(*checks, *notes, found, *([grid_check(converged)] if changes else [])),
         random_seed=seed,
         seconds=time.perf_counter() - started,
         _changes=tuple(changes),
@@ -166,15 +161,5 @@ def _detect(
         _values=values,
         _positions=positions,
         _index=table.index,
-        _score=score,
+        _score=np.append(np.full(lost, np.nan), score),
     )
-
-
-def _size(
-    x: Array, edges: list[int], serial: Dependence, rng: np.random.Generator
-) -> tuple[float, Array]:
-    """The log Bayes factor of two neighbouring segments, and draws of their KL divergence."""
-    start, cut, stop = edges
-    later = np.arange(start, stop) >= cut
-    grid = Grid.fit(standardise(x[start:stop]), later, serial.inflation, default_rank(x.shape[1]))
-    return grid.log_bayes_factor, grid.kl_draws(later, 400, rng)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bayes_kfam.arrays import Array
-from bayes_kfam.change.scan import Scan, window_scores
+from bayes_kfam.change.scan import Scan, search_rank, window_scores
 from bayes_kfam.change.score import Score
 from bayes_kfam.change.series import standardise
 from bayes_kfam.change.steps import MIN_SEGMENT
@@ -42,7 +42,8 @@ class Search:
                 found = [start + cut for cut in scan.cuts()]
                 cuts |= dict.fromkeys(found, p)
                 waiting += zip([start, *found], [*found, stop], strict=True)
-        return p_values[0], self._prune(cuts)
+        kept, dropped = self._prune(cuts)
+        return (p_values[0] if kept or not cuts else dropped), kept
 
     def _test(self, start: int, stop: int, *, inner: bool) -> tuple[float, Scan | None]:
         rows, share = self.x[start:stop], (stop - start) / len(self.x)
@@ -51,8 +52,12 @@ class Search:
         scan = Scan.of(rows, self.inflation, inner=inner)
         return min(1.0, scan.p_value(self.alpha * share, self.rng) / share), scan
 
-    def _prune(self, cuts: dict[int, float]) -> dict[int, float]:
-        """Drop the weakest cut until each is significant between its two neighbours."""
+    def _prune(self, cuts: dict[int, float]) -> tuple[dict[int, float], float]:
+        """Drop the weakest cut until each is significant between its two neighbours.
+
+        Gives the cuts that are left, and the p-value of the last one to go.
+        """
+        dropped = 1.0
         while cuts:
             bounds = [0, *sorted(cuts), len(self.x)]
             p_values = {
@@ -61,9 +66,10 @@ class Search:
             }
             weakest = max(p_values, key=p_values.__getitem__)
             if p_values[weakest] <= self.alpha:
-                return p_values
+                return p_values, dropped
+            dropped = p_values[weakest]
             del cuts[weakest]
-        return {}
+        return {}, dropped
 
     def _confirm(self, start: int, stop: int) -> float:
         if (start, stop) not in self._confirmed:
@@ -71,10 +77,29 @@ class Search:
         return self._confirmed[start, stop]
 
 
+def place_cuts(
+    x: Array, cuts: list[int], inflation: float
+) -> tuple[list[int], list[tuple[int, Array]], Array]:
+    """Move each cut to its most probable row between its neighbours.
+
+    Gives the rows, each posterior with the row at which it starts, and the score of every row.
+    """
+    bounds, posteriors = [0, *cuts, len(x)], []
+    score = np.full(len(x), np.nan) if cuts else split_scores(x, inflation)
+    for number in range(1, len(bounds) - 1):
+        start, stop = bounds[number - 1], bounds[number + 1]
+        scores = split_scores(x[start:stop], inflation)
+        bounds[number] = start + int(np.nanargmax(scores))
+        score[start:stop] = np.fmax(score[start:stop], scores)
+        weights = np.exp(scores[MIN_SEGMENT : 1 - MIN_SEGMENT] - np.nanmax(scores))
+        posteriors.append((start + MIN_SEGMENT, weights / weights.sum()))
+    return bounds[1:-1], posteriors, score
+
+
 def split_scores(x: Array, inflation: float) -> Array:
     """The log Bayes factor for a new segment starting at each row; NaN too near the ends."""
     splits = np.arange(MIN_SEGMENT, len(x) - MIN_SEGMENT + 1)
-    score = Score.of(standardise(x), tolerance=0.01, max_rank=60)
+    score = Score.of(standardise(x), tolerance=0.01, max_rank=search_rank(x))
     scores = np.full(len(x), np.nan)
     scores[splits] = window_scores(score, splits, len(x), inflation)
     return scores

@@ -103,9 +103,8 @@ class Signals:
 
     def select(self, table: Table, name: str) -> Array:
         """The tested columns, in the data's units. The others may be absent."""
-        if table.named and sorted(table.names) == sorted(self.names):
-            if set(table.kinds) == {"number"}:
-                return table.values[:, [table.names.index(label) for label in self.names]]
+        if table.named and set(table.names) == set(self.names) and set(table.kinds) == {"number"}:
+            return table.values[:, [table.names.index(label) for label in self.names]]
         return self.columns.match(table, name)[:, self.used]
 
     def scale(self, values: Array) -> Array:

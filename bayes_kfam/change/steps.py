@@ -15,6 +15,7 @@ from bayes_kfam.arrays import Array
 
 MIN_SEGMENT = 5
 MOST_STEPS = 400
+_LONGEST_RAMP = 8
 _TINY = np.finfo(float).tiny
 
 
@@ -39,6 +40,21 @@ def without_spikes(column: Array) -> Array:
     if np.count_nonzero(distances) >= MIN_SEGMENT:  # in tied data, the usual departure is no spike
         limit = max(limit, np.median(distances[distances > 0]))
     return np.clip(column, local - limit, local + limit)
+
+
+def outline(column: Array) -> Array:
+    """The column as steps should be fitted to it: no spikes, and each quick ramp made one step."""
+    column = without_spikes(column)
+    moves = np.diff(column)
+    usual = np.median(moves)
+    limit = 1.3 * np.quantile(np.abs(moves - usual), 0.85)
+    for sign in 1, -1:
+        for (run,) in ndimage.find_objects(ndimage.label(sign * (moves - usual) > limit)[0]):
+            if 1 < run.stop - run.start <= _LONGEST_RAMP and abs(moves[run].sum()) > 4 * limit:
+                first, last = column[run.start], column[run.stop]
+                inside = column[run.start : run.stop]
+                inside[:] = np.where(np.abs(inside - first) < np.abs(inside - last), first, last)
+    return column
 
 
 def centre_segments(values: Array, bounds: Array) -> Array:

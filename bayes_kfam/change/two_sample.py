@@ -182,4 +182,4 @@ def _filtered(scaled: Array, later: Array, serial: Dependence) -> tuple[Array, A
 def _thinned(bounds: Array, inflation: float) -> Array:
     """Rows far enough apart to be nearly independent. The one-class loss cannot be tempered."""
     step = min(int(np.ceil(inflation)), np.diff(bounds).min() // 2)
-    return np.concatenate([np.arange(*bounds[:2], step), np.arange(*bounds[1:], step)])
+    return np.r_[0 : bounds[1] : step, bounds[1] : bounds[2] : step]

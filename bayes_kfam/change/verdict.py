@@ -59,8 +59,8 @@ def _whether(test: "ChangeTest") -> str:
     )
     text += (
         f" With no change, a difference this large would turn up about {percent(test.p_value)} of "
-        f"the time{' or less' if at_floor else ''} (p = {test.p_value:.3g}, against a false-alarm rate "
-        f"of {percent(test.alpha)})."
+        f"the time{' or less' if at_floor else ''} (p = {test.p_value:.3g}, against a "
+        f"false-alarm rate of {percent(test.alpha)})."
     )
     if (log_factor := test.log_bayes_factor) is not None:
         factor = np.exp(min(abs(log_factor), 20))
@@ -95,8 +95,8 @@ def _how_much(test: "ChangeTest") -> list[str]:
         if test.method == "map":
             return [f"{text}: a small change can go unseen."]
         return [
-            f"{text}: a divergence of up to {kl['high']:.2g} is plausible, which is like a shift of "
-            f"{_as_shift(kl['high'])} standard deviations in the mean."
+            f"{text}: a divergence of up to {kl['high']:.2g} is plausible, which is like a shift "
+            f"of {_as_shift(kl['high'])} standard deviations in the mean."
         ]
     size = kl.get("mean", kl["map"])
     interval = "a point estimate"

@@ -1,0 +1,87 @@
+"""Time and memory of the change tools: python -m tests.benchmarks.change_speed [PART ...]
+
+Each part runs in a new process, so that its peak memory is its own. Run it on an idle machine.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+
+import bayes_kfam as bk
+
+
+def timed(function, *arguments, **options):
+    """The result, and the wall and CPU seconds."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    result = function(*arguments, **options)
+    return result, time.perf_counter() - wall, time.process_time() - cpu
+
+
+def small_test(rng):
+    options = {"method": "map", "permutations": 999, "random_seed": 0}
+    runs = [timed(bk.change_test, *rng.normal(size=(2, 50, 2)), **options) for _ in range(11)]
+    wall, cpu = np.median([run[1:] for run in runs], axis=0)
+    return (
+        f"MAP test, 50 + 50 rows (target 0.1 s, without PyMC): {wall:.3f} s, CPU {cpu:.3f} s; "
+        f"first call {runs[0][1]:.3f} s; PyMC imported: {'pymc' in sys.modules}"
+    )
+
+
+def large_test(rng):
+    before, after = rng.normal(size=(2, 50_000, 5))
+    after[:, 0] += 0.3
+    test, wall, cpu = timed(bk.change_test, before, after, random_seed=0)
+    kl = test.summary().loc["kl"]
+    return (
+        f"MCMC test, 50,000 + 50,000 rows x 5 (target 120 s, 2 GB): {wall:.0f} s, CPU {cpu:.0f} s; "
+        f"KL {kl['low']:.4f} to {kl['high']:.4f} (truth 0.045); converged: {test.converged}"
+    )
+
+
+def long_search(rng):
+    truth = np.arange(1, 21) * 100_000 // 21 + rng.integers(-1500, 1500, 20)
+    levels = np.cumsum(rng.choice([-1, 1], 21) * rng.uniform(0.5, 2, 21))
+    series = rng.normal(np.repeat(levels, np.diff([0, *truth, 100_000])))
+    changes, wall, cpu = timed(bk.detect_changes, series, random_seed=0)
+    found = sum(any(abs(row - true) <= 50 for row in changes.locations) for true in truth)
+    return (
+        f"Search, 100,000 rows with 20 changes (target 60 s, 1 GB): {wall:.0f} s, CPU {cpu:.0f} s; "
+        f"{len(changes.locations)} reported, {found} of 20 within 50 rows"
+    )
+
+
+def monitor(rng):
+    rates = []
+    for columns in 1, 5:
+        watch = bk.Monitor(rng.normal(size=(1000, columns)), random_seed=0)
+        seconds = sum(
+            timed(watch.update, rows)[1] for rows in rng.normal(size=(100, 1000, columns))
+        )
+        rates.append(f"{100_000 / seconds:,.0f} rows a second with {columns} column(s)")
+    return f"Monitor in batches of 1,000 (target 20,000): {', '.join(rates)}"
+
+
+PARTS = {part.__name__: part for part in (small_test, large_test, long_search, monitor)}
+
+
+def measure(name):
+    text = PARTS[name](np.random.default_rng(0))
+    unit = 1 if sys.platform == "darwin" else 1024
+    return f"{text}; peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9:.2f} GB"
+
+
+def run(names):
+    for name in names:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            print(pool.submit(measure, name).result(), flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", choices=list(PARTS))
+    run(parser.parse_args().parts or PARTS)
