@@ -5,8 +5,10 @@ maps weights (width, columns) to its values, and all weights are laid end to end
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement
+from typing import Self
 
 import numpy as np
 
@@ -52,12 +54,26 @@ class Curvature(ABC):
     def gram(self, designs: list[Array], widths: list[int]) -> Array:
         """Dᵀ W D, over all the weights."""
 
+    def averaged(self, draws: Iterator[Self]) -> Self:
+        """Roughly the mean of `draws`. This one, taken at the mean of θ, serves by default."""
+        return self
+
+
+def _mean(arrays: Iterator[Array]) -> Array:
+    total, count = next(arrays).copy(), 1
+    for array in arrays:
+        total, count = total + array, count + 1
+    return total / count
+
 
 @dataclass(frozen=True)
 class RowCurvature(Curvature):
     """Independent sites: one block (latents, latents) for each."""
 
     blocks: Array
+
+    def averaged(self, draws: Iterator[Self]) -> Self:
+        return replace(self, blocks=_mean(each.blocks for each in draws))
 
     def apply(self, vector: Latents) -> Latents:
         return split_like(np.einsum("ijk,ik->ij", self.blocks, side_by_side(vector)), vector)
@@ -85,6 +101,9 @@ class SoftmaxCurvature(Curvature):
 
     probabilities: Array
     counts: Array
+
+    def averaged(self, draws: Iterator[Self]) -> Self:
+        return replace(self, probabilities=_mean(each.probabilities for each in draws))
 
     def apply(self, vector: Latents) -> Latents:
         p = self.probabilities

@@ -80,7 +80,7 @@ class LogUniform:
         def dist(low: Any, high: Any, size: Any) -> Any:
             return pm.math.exp(pm.Uniform.dist(low, high, size=size))
 
-        options.setdefault("initval", np.full(options.get("shape", ()), self.ppf(0.5)))
+        options["support_point"] = lambda variable, *_: variable.zeros_like() + self.ppf(0.5)
         return pm.CustomDist(name, *np.log(self.support), dist=dist, **options)
 
     def __str__(self) -> str:

@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 
 from bayes_kfam.arrays import Array, Tensor
 from bayes_kfam.problem import Problem
-from bayes_kfam.terms import BoundTerm
+from bayes_kfam.terms import BoundTerm, Term
 
 
 def build_model(problem: Problem, transforms: Mapping[str, Any] | None = None) -> pm.Model:
@@ -37,17 +37,28 @@ def _latent(bound: BoundTerm, problem: Problem, transforms: Mapping[str, Any]) -
         return {"dims": problem.dims[name] or None, "default_transform": transforms.get(name)}
 
     if term.intercept:
-        name = term.intercept_name
-        if term.flat_intercept:
-            start = np.broadcast_to(latent.intercept_mean, [latent.width] * len(latent.coords))
-            theta += pm.Flat(name, initval=start.astype(float), **options(name))
-        else:
-            theta += pm.Normal(name, latent.intercept_mean, latent.intercept_sd, **options(name))
+        theta += _intercept(term, **options(term.intercept_name))
     if term.rank:
         weights = pm.Normal(term.weights_name, **options(term.weights_name))
         varying = _features(bound, problem.sites) @ weights.T
         theta += bound.sigma * (varying if latent.coords else varying[:, None])
     return theta
+
+
+def _intercept(term: Term, **options: Any) -> Tensor:
+    name, latent = term.intercept_name, term.latent
+    prior = latent.intercept_mean, latent.intercept_sd
+    if not term.flat_intercept and latent.start is None:
+        return pm.Normal(name, *prior, **options)
+    start = np.zeros([latent.width] * len(latent.coords))
+    start += latent.intercept_mean if latent.start is None else latent.start
+    # A support point and not an `initval`, which `pm.compute_log_likelihood` refuses.
+    options["support_point"] = lambda variable, *_: pt.zeros_like(variable) + start
+    if term.flat_intercept:
+        return pm.CustomDist(name, start, logp=lambda value, _: pt.zeros_like(value), **options)
+    return pm.CustomDist(
+        name, *prior, dist=lambda mean, sd, size: pm.Normal.dist(mean, sd, size=size), **options
+    )
 
 
 def _features(bound: BoundTerm, sites: Array) -> Tensor:

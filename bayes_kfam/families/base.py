@@ -71,6 +71,9 @@ class Latent:
         The name and the value or prior of a scale, such as a noise level.
     shared
         A plain parameter vector with a single site. It is its intercept, which is always kept.
+    start
+        Where PyMC's samplers begin the intercept, if a jitter about its mean could leave the
+        family's domain.
     """
 
     name: str = "theta"
@@ -81,6 +84,7 @@ class Latent:
     intercept_sd: float = 2.0
     level: tuple[str, Hyper] | None = None
     shared: bool = False
+    start: Any = None
 
     @property
     def width(self) -> int:
@@ -97,6 +101,8 @@ class Family(StoredByName, ABC):
     normalised: ClassVar[bool] = True
     #: Whether `curvature` is the exact Hessian. If not, `hessian` is.
     natural: ClassVar[bool] = True
+    #: Whether g sums exp θ over the sites of a single latent. See `convexity_offset`.
+    exponentiates: ClassVar[bool] = False
     #: Whether the prior is proper and normalised, so that `log_evidence` has a meaning.
     has_evidence: ClassVar[bool] = True
     #: The dimension along which θ has its rows. For sequences it is not the observations.
@@ -205,6 +211,10 @@ class Family(StoredByName, ABC):
     def hessian(self, theta: Latents, data: Data) -> Curvature:
         """Minus the log likelihood's second derivative."""
         return self.curvature(theta, data)
+
+    def convexity_offset(self, theta: Latents, spread: Array, data: Data) -> Array:
+        """v / 2 at each site, where θ + spread · ε has variance v: E exp θ is exp(θ + v / 2)."""
+        return np.einsum("ij,ij->i", spread, spread)[:, None] / 2
 
     def observe(self, theta: list[Tensor], data: Data) -> Tensor:
         """Add the observed variable to the current PyMC model, and return it."""

@@ -100,6 +100,8 @@ class Density(IntegratedFamily):
         constant = self._columns.constant
         jacobian = np.log(self._columns.scale[~constant]).sum()
         base = normal_log_density(data.x[:, ~constant], *self._summary[:2]) - jacobian
+        if not constant.any():
+            return base
         seen = self._columns.decode(self._fixed)[constant]
         elsewhere = ~np.isclose(self._columns.decode(data.x)[:, constant], seen, rtol=1e-12, atol=0)
         return np.where(elsewhere.any(axis=1), -np.inf, base)

@@ -19,6 +19,7 @@ from bayes_kfam.storage import with_attributes
 class IntegratedFamily(Family):
     """One latent. Its sites are the observations, then one or more groups of nodes."""
 
+    exponentiates = True
     row_arguments = ()
     #: Zero while fitting. Any other value gives a finer, different set of nodes.
     _refinement: int = 0
@@ -72,6 +73,13 @@ class IntegratedFamily(Family):
     def curvature(self, theta: Latents, data: Data) -> Curvature:
         counts = np.full(self.groups(data), len(data) / self.groups(data))
         return SoftmaxCurvature(softmax(self.node_terms(theta, data)), counts)
+
+    def convexity_offset(self, theta: Latents, spread: Array, data: Data) -> Array:
+        # What all the nodes of a group share cancels in its normaliser, so it is taken out.
+        shares = softmax(self.node_terms(theta, data))
+        nodes = spread[-shares.size :].reshape(*shares.shape, -1)
+        nodes -= shares[:, None] @ nodes
+        return super().convexity_offset(theta, spread, data)
 
     def normaliser_error(self, theta_at: Callable[[Array], Latents], data: Data) -> float:
         """How far g moves on a finer set of nodes, averaged over the normalisers."""

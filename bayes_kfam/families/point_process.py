@@ -11,11 +11,11 @@ from scipy.special import gammaln
 from bayes_kfam.arrays import Array, Tensor, softmax
 from bayes_kfam.basis import Basis
 from bayes_kfam.curvature import Curvature, Latents, RowCurvature
-from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.families.base import Data, Family, Latent
 from bayes_kfam.families.integrated import IntegratedFamily
 from bayes_kfam.families.quadrature import Quadrature, resolvable
 from bayes_kfam.inputs import Columns, Table, is_constant, quoted, read_table, refuse_rows
-from bayes_kfam.kernels import RBF, Kernel, Laplacian, Linear
+from bayes_kfam.kernels import RBF, Kernel, Linear
 from bayes_kfam.kernels.base import Inputs
 from bayes_kfam.priors import LogNormal
 
@@ -50,13 +50,15 @@ class PointProcess(IntegratedFamily):
         Each place takes its nearest grid row. The kernel sees them after the columns of X, and
         the default kernel is linear in them.
     nodes : int, optional
-        The number of cells for the integral. By default 256 in one dimension and 4,096 in two.
+        The number of cells for the integral. By default 256 in one dimension, and in two
+        from 1,024 to 4,096, at four for each event.
     """
 
     name = "point_process"
     conditional = False
 
     _corners: Array
+    _events: int
     #: The covariates' grid and scaled values, in model units, and their columns.
     _places: Array | None = None
     _values: Array
@@ -93,7 +95,7 @@ class PointProcess(IntegratedFamily):
     def learn_more(self, table: Table, y: Any, standardize: bool) -> dict[str, Any]:
         corners = (self._window(table) - self._columns.centre) / self._columns.scale
         if self.covariates is None:
-            return {"_corners": corners}
+            return {"_corners": corners, "_events": len(table)}
         grid, names = self.covariates, self._columns.names
         by_name = grid.named and self._columns.named
         own = [i for i, n in enumerate(grid.names) if (n in names if by_name else i < len(names))]
@@ -104,6 +106,7 @@ class PointProcess(IntegratedFamily):
         places = self._columns.encode(_select(grid, own), "covariates")
         return {
             "_corners": corners,
+            "_events": len(table),
             "_places": places,
             "_values": columns.encode(others),
             "_covariate_columns": columns,
@@ -118,7 +121,8 @@ class PointProcess(IntegratedFamily):
         return replace(box, log_weights=box.log_weights + np.log(self._columns.scale).sum())
 
     def build_quadrature(self) -> Quadrature:
-        count = self.nodes or (256 if self._corners.shape[1] == 1 else 4096)
+        usual = 256 if self._corners.shape[1] == 1 else min(max(4 * self._events, 1024), 4096)
+        count = self.nodes or usual
         return self.cells(self._corners, count * (4 if self._refinement else 1))
 
     @cached_property
@@ -149,8 +153,7 @@ class PointProcess(IntegratedFamily):
 
     def default_kernel(self) -> Kernel:
         width = len(self._columns.names)
-        # Spatial patterns cluster at every scale, which only a rough kernel can follow.
-        place = RBF(columns=0) if width == 1 else Laplacian(columns=[0, 1], per_column=True)
+        place = RBF(columns=list(range(width)), per_column=width > 1)
         if self._places is None:
             return place
         return place + Linear(columns=list(range(width, width + self._values.shape[1])))
@@ -162,7 +165,7 @@ class PointProcess(IntegratedFamily):
             scale = np.append(scale, self._covariate_columns.scale)
         self.check_inside(data)
         inputs = Inputs(self.with_covariates(self.quadrature.nodes), names, scale)
-        return resolvable(inputs, 1.5 * self.quadrature.widths.max(), typical=0.5)
+        return resolvable(inputs, 1.2 * self.quadrature.widths.max(), typical=0.5)
 
     def outside(self, x: Array) -> Array:
         low, high = self._corners
@@ -190,6 +193,9 @@ class PointProcess(IntegratedFamily):
     def curvature(self, theta: Latents, data: Data) -> Curvature:
         expected = np.exp(self.node_terms(theta, data)[0])
         return RowCurvature(np.concatenate([np.zeros(len(data)), expected])[:, None, None])
+
+    def convexity_offset(self, theta: Latents, spread: Array, data: Data) -> Array:
+        return Family.convexity_offset(self, theta, spread, data)  # nothing cancels here
 
     def observe(self, theta: list[Tensor], data: Data) -> Tensor:
         import pymc as pm

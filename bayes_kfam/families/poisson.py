@@ -22,6 +22,7 @@ class Poisson(ExponentialFamily):
     """
 
     name = "poisson"
+    exponentiates = True
     row_arguments = ("weights", "exposure")
 
     def encode_response(self, y: Any, rows: int) -> Array:

@@ -14,12 +14,23 @@ from tqdm import tqdm
 from bayes_kfam.arrays import Array
 from bayes_kfam.checks import Check
 from bayes_kfam.inference.gaussian import PseudoLikelihood
-from bayes_kfam.inference.newton import find_mode
+from bayes_kfam.inference.newton import Mode, find_mode
 from bayes_kfam.problem import Problem
 
 MAX_ITERATIONS = 100
 _PILOT_ROWS = 3000  # larger data starts from the optimum for a subsample of this size
 _DIFFERENCE = 1e-4
+
+
+def affordable_tolerance(problem: Problem, mode: Mode) -> float:
+    """The share of the prior variance whose loss moves the log likelihood by at most about 0.01.
+
+    Leaving out a share ε costs ε tr(Dᵀ W D) / 2, so precise data needs a finer basis.
+    """
+    information = (np.tril(mode.factor) ** 2).sum(axis=1) - problem.precision
+    blocks = zip(problem.terms, problem.split(information), strict=True)
+    trace = sum(block[:, : term.rank].sum() for term, block in blocks)
+    return max(0.02 / max(float(trace), 1.0), 1e-11)
 
 
 @dataclass
@@ -29,6 +40,8 @@ class Surface:
     problem: Problem
     bar: tqdm
     near: PseudoLikelihood | None = None
+    mode: Mode | None = field(default=None, init=False)
+    pivoted_at: Array | float = field(default=np.inf, init=False)
     failure: Exception | None = field(default=None, init=False)
 
     def __call__(self, point: Array, *, remember: bool = True) -> float:
@@ -43,14 +56,18 @@ class Surface:
         if not mode.check.passed:
             return -np.inf
         if remember:
-            self.near = PseudoLikelihood.at(self.problem, mode.theta)
+            self.mode, self.near = mode, PseudoLikelihood.at(self.problem, mode.theta)
         return mode.log_evidence + self.problem.log_prior(point)
 
     def move_to(self, point: Array, tolerance: float, max_rank: int) -> float:
         """The value in a basis chosen for this point."""
         if np.abs(point).max() > 200:  # a wild trial step, which would overflow
             return -np.inf
-        self.problem = self.problem.with_pivots(self.problem.constrain(point), tolerance, max_rank)
+        # A capped basis changes the value with its pivots, so near one point they stay as they are.
+        capped = any(term.rank >= max_rank for term in self.problem.terms)
+        if not (capped and np.abs(point - self.pivoted_at).max() < 0.4):
+            values, self.pivoted_at = self.problem.constrain(point), point.copy()
+            self.problem = self.problem.with_pivots(values, tolerance, max_rank)
         return self(point)
 
 
@@ -66,6 +83,8 @@ def maximise_evidence(
         start = problem.unconstrain(maximise_evidence(pilot, tolerance, max_rank, bar)[0])
     else:
         start = _best_start(surface, tolerance, max_rank)
+    if np.isfinite(surface.move_to(start, tolerance, max_rank)) and surface.mode is not None:
+        tolerance = min(tolerance, 10 * affordable_tolerance(surface.problem, surface.mode))
     best, best_point, best_gradient = -np.inf, start, np.full(len(start), np.inf)
 
     def loss(point: Array) -> tuple[float, Array]:
@@ -95,6 +114,25 @@ def maximise_evidence(
     gain = _gain_left(surface, best_point, best_gradient, tolerance, max_rank)
     detail = f"a further step would add {gain:.2g} to the log evidence"
     return problem.constrain(best_point), Check("hyperparameter search", gain < 0.25, detail)
+
+
+def shorten_lengthscales(
+    problem: Problem, values: Array, tolerance: float, max_rank: int, bar: tqdm
+) -> Array:
+    """Shorten all length scales together while the evidence rises, in a larger basis.
+
+    A search in a capped basis stops at length scales that are too long, since it cannot follow
+    shorter ones. A full search in the larger basis would cost ten times as much as this.
+    """
+    surface, point = Surface(problem, bar), problem.unconstrain(values)
+    height = surface.move_to(point, tolerance, max_rank)
+    while True:
+        trial = point - 0.7 * problem.is_lengthscale
+        gain = surface.move_to(trial, tolerance, max_rank) - height
+        if gain > 0:
+            point, height = trial, height + gain
+        if not gain > 5:
+            return problem.constrain(point)
 
 
 def _gain_left(

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from scipy.linalg import blas, lapack
 
 from bayes_kfam.arrays import Array
-from bayes_kfam.curvature import Curvature, Latents, RowCurvature
+from bayes_kfam.curvature import Curvature, Latents
 from bayes_kfam.problem import Objective, Problem
 
 
@@ -67,10 +67,7 @@ class PseudoLikelihood:
 
     @classmethod
     def average(cls, problem: Problem, thetas: list[Latents]) -> Self:
-        """The mean of the expansions at posterior draws, which suits a skewed posterior better.
-
-        A curvature with coupled rows has no compact mean, and is taken at the mean of θ.
-        """
+        """The mean of the expansions at posterior draws, which suits a skewed posterior better."""
         family, data = problem.family, problem.data
 
         def mean(draws: Iterable[Latents]) -> Latents:
@@ -79,11 +76,8 @@ class PseudoLikelihood:
 
         theta = mean(thetas)
         gradient = mean(family.value_and_gradient(each, data)[1] for each in thetas)
-        curvature = family.curvature(theta, data)
-        if type(curvature) is RowCurvature:
-            each_row: Any = (family.curvature(each, data) for each in thetas)
-            curvature = RowCurvature(mean([each.blocks] for each in each_row)[0])
-        return cls(theta, gradient, curvature)
+        each_curvature = (family.curvature(each, data) for each in thetas)
+        return cls(theta, gradient, family.curvature(theta, data).averaged(each_curvature))
 
     def posterior(self, objective: Objective) -> Gaussian:
         """The exact posterior of the weights, were this the likelihood."""

@@ -1,30 +1,55 @@
 """Draws from the Laplace approximation, confined to the family's domain."""
 
+from dataclasses import replace
+
 import numpy as np
 import xarray as xr
+from scipy.linalg import solve_triangular
 
 from bayes_kfam.arrays import Array
 from bayes_kfam.checks import Check
+from bayes_kfam.inference.gaussian import Gaussian, PseudoLikelihood
 from bayes_kfam.inference.mcmc import Sampling
+from bayes_kfam.inference.newton import Mode, find_mode
 from bayes_kfam.inference.point import PointEstimate
+from bayes_kfam.problem import Objective
 from bayes_kfam.results.tree import variables
 
 _MAX_ROUNDS = 50
 _DISCARDED_MASS = 0.05
 
 
+def laplace_gaussian(objective: Objective, mode: Mode) -> Gaussian:
+    """The Gaussian with the curvature at the mode. Its mean is the mode, with one exception.
+
+    Where the likelihood exponentiates θ, that mean would overstate every rate, by a tenth or more
+    for sparse events. It then moves to the best one for this covariance in the variational sense,
+    which is the mode with θ raised by half its variance.
+    """
+    problem = objective.problem
+    if not problem.family.exponentiates:
+        return mode.laplace
+    spread = solve_triangular(mode.factor, objective.designs[0].T, lower=True).T
+    offset = problem.family.convexity_offset(mode.theta, spread, problem.data)
+    raised = replace(objective, prior_means=[objective.prior_means[0] + np.minimum(offset, 50)])
+    near = PseudoLikelihood.at(problem, mode.theta)
+    return Gaussian(find_mode(raised, near, dense=True).weights, mode.factor)
+
+
 def laplace_draws(estimate: PointEstimate, sampling: Sampling) -> tuple[xr.Dataset, list[Check]]:
-    """Draws come in mirrored pairs, so that their mean is the mode with no Monte Carlo error."""
+    """Draws come in mirrored pairs, so that their mean has no Monte Carlo error."""
     problem, mode = estimate.problem, estimate.mode
     count, rng = sampling.chains * sampling.draws, np.random.default_rng(sampling.seed)
 
+    objective = problem.objective(estimate.values)
+    gaussian = laplace_gaussian(objective, mode)
+
     def mirrored() -> Array:
-        half = mode.laplace.draw((count + 1) // 2, rng)
-        return np.vstack([half, 2 * mode.weights - half])[:count]
+        half = gaussian.draw((count + 1) // 2, rng)
+        return np.vstack([half, 2 * gaussian.mean - half])[:count]
 
     weights, checks = mirrored(), []
     if problem.family.outside_domain(mode.theta) is not None:
-        objective = problem.objective(estimate.values)
 
         def inside(draws: Array) -> Array:
             outside = [np.any(problem.family.outside_domain(objective.theta(w))) for w in draws]

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from bayes_kfam.arrays import Array
-from bayes_kfam.inference.evidence import Surface, evidence_covariance
+from bayes_kfam.inference.evidence import Surface, affordable_tolerance, evidence_covariance
 from bayes_kfam.inference.gaussian import PseudoLikelihood
 from bayes_kfam.inference.point import PointEstimate, solve_point
 from bayes_kfam.inference.transport import Start, TransportSampler
@@ -45,7 +45,7 @@ def prepare(
         with progress(None, "Fitting the proposal", sampling.progressbar, unit=" fits") as bar:
             covariance = evidence_covariance(Surface(problem, bar), point)
     if sampling.default_tolerance and problem.family.normalised:
-        tolerance = _affordable_tolerance(solve_point(problem, values, dense=True))
+        tolerance = affordable_tolerance(problem, solve_point(problem, values, dense=True).mode)
         # It is then met at a rare, short length scale, and far exceeded at the usual ones.
         tolerance = min(tolerance * (10 if problem.is_lengthscale.any() else 1), 1e-4)
     shortest = point - 2.5 * np.sqrt(np.diagonal(covariance)) * problem.is_lengthscale
@@ -56,18 +56,6 @@ def prepare(
         mode.theta, mode.gradient, problem.family.curvature(mode.theta, problem.data)
     )
     return estimate, Start(point, covariance, pseudo)
-
-
-def _affordable_tolerance(estimate: PointEstimate) -> float:
-    """The share of the prior variance whose loss moves the log likelihood by at most about 0.01.
-
-    Leaving out a share ε costs ε tr(Dᵀ W D) / 2, so precise data needs a finer basis.
-    """
-    problem = estimate.problem
-    information = (np.tril(estimate.mode.factor) ** 2).sum(axis=1) - problem.precision
-    blocks = zip(problem.terms, problem.split(information), strict=True)
-    trace = sum(block[:, : term.rank].sum() for term, block in blocks)
-    return max(0.02 / max(float(trace), 1.0), 1e-10)
 
 
 def sample_posterior(

@@ -7,7 +7,7 @@ from bayes_kfam.checks import Check
 from bayes_kfam.families.margin import MarginFamily
 from bayes_kfam.inference.cross_validation import cross_validate
 from bayes_kfam.inference.dual import solve_margins
-from bayes_kfam.inference.evidence import maximise_evidence
+from bayes_kfam.inference.evidence import maximise_evidence, shorten_lengthscales
 from bayes_kfam.inference.holdout import evidence_is_too_costly, maximise_held_out
 from bayes_kfam.inference.newton import Mode, find_mode
 from bayes_kfam.parallel import progress
@@ -17,6 +17,7 @@ from bayes_kfam.problem import Problem
 _SEARCH_RANK = 500
 _SEARCH_WEIGHTS = 1500
 _SEARCH_TOLERANCE = 1e-6
+_SEARCH_ERROR = 1e-3  # the basis error above which the cap has held the search back
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +47,11 @@ def choose_hyperparameters(
             values, check = maximise_held_out(problem, max_rank, bar)
         else:
             values, check = maximise_evidence(problem, *limits, bar)
+            larger = min(max_rank, 4 * limits[1], len(problem.basis_sites))
+            if problem.is_lengthscale.any() and larger > 1.5 * limits[1]:
+                error = problem.with_pivots(values, *limits).basis_error(values)
+                if error > _SEARCH_ERROR:
+                    values = shorten_lengthscales(problem, values, 1e-4, larger, bar)
     return values, [check]
 
 

@@ -96,7 +96,8 @@ class TransportSampler:
         """One draw, and its statistics."""
         tuning, free = self.iteration < self.tune, len(self.centre) > 0
         # Where a factorisation costs many steps of z, more of those are nearly free.
-        repeats = min(max(int(len(self.state.z) * min(self.step_size, 1.6) / 120), 1), 3)
+        most = 2 if self.step_size > 1.2 else 5
+        repeats = min(max(int(len(self.state.z) * self.step_size / 25), 1), most)
         diverging, steps, rates, hyper_rates = False, 0, [], []
         for _ in range(self.sweeps):
             for _ in range(repeats if free else 1):
