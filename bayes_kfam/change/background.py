@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayes_kfam.arrays import Array
-from bayes_kfam.change.dependence import estimate_filter
+from bayes_kfam.change.dependence import estimate_filter, uniform_scores
 from bayes_kfam.change.seasons import find_season
 from bayes_kfam.change.series import data_check
 from bayes_kfam.change.spectra import Regression, Spectra, fit_jumps
-from bayes_kfam.change.steps import fit_steps, outline
+from bayes_kfam.change.steps import fit_steps, mostly_tied, outline
 from bayes_kfam.checks import Check
 
 _MOST_SEASONS = 3
@@ -51,31 +51,64 @@ def remove_background(
     )
     columns, checks = [], []
     for name, column in zip(names, x.T, strict=True):
-        account = _explain_with_seasons(outline(column), setting)
-        rest, notes = column - account.pattern, {}
-        if account.periods:
-            periods = " and ".join(f"{period:.3g}" for period in account.periods)
-            notes["season"] = f"repeats every {periods} rows, {_REMOVED}"
-        if account.trend == "line":
-            direction = "upward" if account.fit.coefficients[0] > 0 else "downward"
-            notes["trend"] = f"has a steady {direction} trend, {_REMOVED}"
-        drifts = account.trend == "drift"
-        if drifts and not dependent:
-            notes["trend"] = 'drifts, and dependence="none" will report that as a row of changes'
-        elif drifts and not account.fit.mostly_drift:
-            rest = rest - account.fit.drift()
-            notes["trend"] = (
-                f"drifts or follows a curved trend, {_REMOVED}; small steps cannot be told from it"
-            )
-        elif drifts or (dependent and estimate_filter(rest[:, None])[1][0] == 1):
-            rest = _movements(rest, setting)
-            notes["trend"] = (
-                "wanders or follows a trend, so the search was for changes in its row-to-row "
-                "movements (their slope or spread), and a lone jump does not count"
-            )
+        if mostly_tied(column):
+            rest, notes = column, _notes_on_tied(column, setting)
+        else:
+            rest, notes = _without_background(column, setting, dependent)
         columns.append(np.round(rest, 9))  # so that equal values stay tied
         checks += [data_check(kind, False, f"{name!r} {note}") for kind, note in notes.items()]
     return np.column_stack(columns), checks
+
+
+def _without_background(
+    column: Array, setting: _Setting, dependent: bool
+) -> tuple[Array, dict[str, str]]:
+    account = _explain_with_seasons(outline(column), setting)
+    rest, notes = column - account.pattern, {}
+    if account.periods:
+        periods = " and ".join(f"{period:.3g}" for period in account.periods)
+        notes["season"] = f"repeats every {periods} rows, {_REMOVED}"
+    if account.trend == "line":
+        direction = "upward" if account.fit.coefficients[0] > 0 else "downward"
+        notes["trend"] = f"has a steady {direction} trend, {_REMOVED}"
+    drifts = account.trend == "drift"
+    if drifts and not dependent:
+        notes["trend"] = 'drifts, and dependence="none" will report that as a row of changes'
+    elif drifts and not account.fit.mostly_drift:
+        rest = rest - account.fit.drift()
+        notes["trend"] = (
+            f"drifts or follows a curved trend, {_REMOVED}, and with it any small steps or bends"
+        )
+    elif drifts or (dependent and estimate_filter(rest[:, None])[1][0] == 1):
+        rest = _movements(rest, setting)
+        notes["trend"] = (
+            "wanders or follows a trend, so the search was for changes in its row-to-row "
+            "movements (their slope or spread), and a lone jump does not count"
+        )
+    if "trend" in notes and _spread_follows_level(column):
+        notes["trend"] += "; its spread grows with its level, so try its logarithm"
+    return rest, notes
+
+
+def _notes_on_tied(column: Array, setting: _Setting) -> dict[str, str]:
+    """Nothing is taken out: that would split each tied value by time, which is itself a change."""
+    column, n = outline(column), len(column)
+    none, cuts = np.empty(0, int), fit_steps(column).bounds()[1:-1]
+    plain = Regression.fit(column, np.empty((n, 0)), cuts, setting.stationary)
+    smooth = Regression.fit(column, np.empty((n, 0)), none, setting.stationary)
+    designs = [("trend", "has a steady trend", setting.times[:, None] / n, np.log(n))]
+    if season := find_season(smooth.whitened(), column, setting.times):
+        designs.append(("season", f"repeats every {season[0]:.3g} rows", season[1], 3 * np.log(n)))
+    return {
+        kind: f"{text}, which may come out as changes; add the rows up in blocks"
+        for kind, text, design, price in designs
+        if Regression.fit(column, design, none, setting.stationary).cost + price < plain.cost
+    }
+
+
+def _spread_follows_level(column: Array) -> bool:
+    level, bend = uniform_scores(column[1:-1]), uniform_scores(np.abs(np.diff(column, 2)).round(9))
+    return bool(12 * np.mean((level - 0.5) * (bend - 0.5)) > max(0.3, 4 / np.sqrt(len(column))))
 
 
 def _movements(column: Array, setting: _Setting) -> Array:

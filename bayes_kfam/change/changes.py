@@ -29,6 +29,11 @@ if TYPE_CHECKING:
 _MOST_DESCRIBED = 10
 
 
+def _p_text(p_value: float) -> str:
+    """Smaller values are extrapolated from the permutations, and their digits mean little."""
+    return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
+
+
 @stored("change_point")
 @dataclass(frozen=True, eq=False)
 class Change:
@@ -195,8 +200,8 @@ class Changes:
         label, row = label_text(self._index[cut]), str(self._positions[cut])
         low, high = (label_text(self._index[end]) for end in change.interval)
         return (
-            f"At {f'row {row}' if label == row else f'{label} (row {row})'}: p = "
-            f"{change.p_value:.2g}, with a {INTERVAL:.0%} interval from {low} to {high}. "
+            f"At {f'row {row}' if label == row else f'{label} (row {row})'}: "
+            f"{_p_text(change.p_value)}, with a {INTERVAL:.0%} interval from {low} to {high}. "
             + largest_difference(self._values[start:cut], self._values[cut:stop], self._names)
         )
 
@@ -212,7 +217,7 @@ class Changes:
                 "at": label_text(row["label"]),
                 "row": row["location"],
                 f"{INTERVAL:.0%} interval": span(row["label_low"], row["label_high"]),
-                "p-value": f"{row['p_value']:.2g}",
+                "p-value": _p_text(row["p_value"]),
                 "size (KL divergence)": "{size:.2g} ({size_low:.2g} to {size_high:.2g})".format(
                     **row
                 ),

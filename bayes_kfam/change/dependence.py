@@ -12,7 +12,7 @@ import numpy as np
 from scipy import special
 
 from bayes_kfam.arrays import Array
-from bayes_kfam.change.steps import centre_segments, fit_steps, outline
+from bayes_kfam.change.steps import centre_segments, fit_steps, mostly_tied, outline
 from bayes_kfam.checks import Check
 from bayes_kfam.inputs import choose
 from bayes_kfam.storage import stored
@@ -77,7 +77,7 @@ def estimate_dependence(
     autocorrelation, carry, segments = estimate_filter(x, bounds, level=level)
     dependent = carry > 0
     # A filter leaves the last value legible in a column that is mostly one or two values.
-    carry[np.array([_mostly_tied(column) for column in x.T])] = 0
+    carry[np.array([mostly_tied(column) for column in x.T])] = 0
     filtered = x.copy()
     filtered[1:] -= carry * x[:-1]
     levels, sizes = [], []
@@ -106,11 +106,6 @@ def estimate_dependence(
 def _pooled(factors: Array) -> float:
     """Between the columns' mean and their maximum, as is their effect on a sum's upper tail."""
     return float(np.mean(factors**4) ** 0.25)
-
-
-def _mostly_tied(column: Array) -> bool:
-    counts = np.sort(np.unique(column, return_counts=True)[1])
-    return bool(counts[-2:].sum() > 2 * len(column) / 3)
 
 
 def estimate_filter(

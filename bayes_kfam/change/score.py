@@ -100,13 +100,20 @@ class Score:
         return weights, offsets
 
     def log_bayes_factors(self, sums: Array, sizes: Array, inflation: float) -> Array:
-        """For each row of `sums`, the features summed over a window with that many rows."""
+        """For each row of `sums`, the features summed over a window with that many rows.
+
+        The expansion's term is n R² / 2, where R² is the share of the labels' variance that is
+        explained. That understates a clear change, and the normal model's −n log(1 − R²) / 2
+        overstates it. Between them lies −n log(1 − R² / 2), whose intervals cover as they should.
+        """
+        rows = len(self.features) / inflation
         result = np.empty(len(sizes))
         step = max(1, 1_000_000 // self.prior.size)
         for start in range(0, len(sizes), step):
             part = slice(start, start + step)
             weights, offsets = self.coefficients(sizes[part], inflation)
-            result[part] = log_mean_exp((sums[part, None] ** 2 @ weights)[:, 0] + offsets)
+            quadratic = (sums[part, None] ** 2 @ weights)[:, 0]
+            result[part] = log_mean_exp(offsets - rows * np.log1p(-quadratic / rows))
         return result
 
 

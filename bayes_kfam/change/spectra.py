@@ -119,9 +119,9 @@ class Regression:
 
     @property
     def mostly_drift(self) -> bool:
-        """Whether the drift outweighs the noise even over a dozen rows."""
-        noise, drift = self.spectra.parts(self.which)
-        return bool(drift[len(drift) // 6] > noise[len(noise) // 6])
+        """Whether the drift outweighs the noise over a dozen rows, or the noise too wanders."""
+        noise, drift = (power[len(power) // 6] for power in self.spectra.parts(self.which))
+        return bool(drift > noise or self.spectra.rho[self.which] >= 0.8)
 
     def clearest_jump(self) -> int:
         n = self.spectra.rows

@@ -61,6 +61,11 @@ def centre_segments(values: Array, bounds: Array) -> Array:
     return np.concatenate([values[a:b] - values[a:b].mean(axis=0) for a, b in pairwise(bounds)])
 
 
+def mostly_tied(column: Array) -> bool:
+    counts = np.sort(np.unique(column, return_counts=True)[1])
+    return bool(counts[-2:].sum() > 2 * len(column) / 3)
+
+
 def step_price(rows: int, count: int, each: float = 4.0) -> float:
     """In deviance: for choosing the positions, and `each` for a step's height."""
     return count * (2 * np.log(rows / max(count, 1)) + each)
@@ -74,6 +79,8 @@ def fit_steps(column: Array, *, wary: bool = False) -> Steps:
     """
     n = len(column)
     memory, price = (0.85, 6.0) if wary else (0.6, 4.0)
+    # Runs of one value fit steps far better than normal noise would, so there they get no cheaper.
+    surcharge = 2.0 * mostly_tied(column)
     fading = memory ** np.arange(-4 / np.log(memory))
     residual = column - column.mean()
     floor = 1e-18 * n  # columns are scaled, and rounding must not count as structure
@@ -91,7 +98,7 @@ def fit_steps(column: Array, *, wary: bool = False) -> Steps:
             residual[a:b] -= residual[a:b].sum() / (b - a)
             for split in _best_split(residual, a, b):
                 heapq.heappush(queue, split)
-        costs.append(deviance() + step_price(n, len(cuts), price))
+        costs.append(deviance() + step_price(n, len(cuts), price + surcharge * np.log(len(cuts))))
         if len(cuts) > 40 + 2 * np.argmin(costs):
             break
     return Steps(n, cuts, int(np.argmin(costs)))

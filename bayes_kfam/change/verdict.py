@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from bayes_kfam.change.outcome import ChangeTest
 
 INTERVAL = 0.9
+_LITTLE_OVERLAP = 2.0  # a KL divergence, beyond which the prior holds the estimate down
 
 
 def percent(share: float) -> str:
@@ -102,9 +103,12 @@ def _how_much(test: "ChangeTest") -> list[str]:
     interval = "a point estimate"
     if test.method != "map":
         interval = f"{INTERVAL:.0%} interval {kl['low']:.2g} to {kl['high']:.2g}"
+    likeness = f"That is like a shift of {_as_shift(size)} standard deviations in the mean."
+    if size > _LITTLE_OVERLAP:
+        likeness = "The windows overlap so little that the true size may be far larger."
     return [
         f"The size of the change, as a Kullback–Leibler divergence, is {size:.2g} ({interval}). "
-        f"That is like a shift of {_as_shift(size)} standard deviations in the mean. "
+        f"{likeness} "
         + largest_difference(
             test._values[~test._later], test._values[test._later], test._signals.names
         )
