@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 
+from bayes_kfam.arrays import spread_indices
 from bayes_kfam.plots.fits import Column, scatter_response
 from bayes_kfam.plots.grids import PLOTTED_DRAWS, Grid
 from bayes_kfam.plots.style import BLUE, GREY, SHADES, axes, curve, legend, plain
@@ -33,8 +34,9 @@ def plot_density(fit: Any, column: Column, ax: Axes | None) -> Axes:
     if grid.is_plane:
         filled = ax.contourf(*grid.mesh, _mean_over(fit, grid), 10, cmap=SHADES)
         ax.figure.colorbar(filled, ax=ax, label="density")
-        ax.scatter(grid.points[0], grid.points[1], s=6, color="black", alpha=0.5, label="data")
-    elif grid.frame.shape[1] == 1:
+        ax.scatter(grid.points[0], grid.points[1], s=6, color="black", alpha=0.5)
+        return ax
+    if grid.frame.shape[1] == 1:
         curve(ax, grid.mesh[0], fit._thinned(PLOTTED_DRAWS).predict(grid.frame), "density")
         _rug(ax, grid, "data")
     else:  # a slice through several dimensions is not comparable with the data, but a marginal is
@@ -54,9 +56,17 @@ def plot_intensity(fit: Any, ax: Axes | None) -> Axes:
     family = fit._problem.family
     ax, grid = axes(ax), Grid.through(fit, None, plane=True, span=family._corners)
     if grid.is_plane:
-        mesh = ax.pcolormesh(*grid.mesh, _mean_over(fit, grid), cmap="cividis", norm=LogNorm())
+        # The median, since the mean of a few draws of exp θ is blotchy where events are few.
+        draws = fit._thinned(PLOTTED_DRAWS // 2).predict(grid.frame).to_numpy()
+        median = np.median(draws.reshape(-1, *grid.shape), axis=0)
+        colours = LogNorm(max(median.min(), 1e-3 * median.max()), median.max())
+        mesh = ax.pcolormesh(*grid.mesh, median, cmap=SHADES, norm=colours, rasterized=True)
         ax.figure.colorbar(mesh, ax=ax, label="events per unit area")
-        ax.scatter(grid.points[0], grid.points[1], s=2, color="white", edgecolor="black", lw=0.2)
+        size = np.clip(3000 / len(grid.rows), 1, 12)
+        ax.scatter(grid.points[0], grid.points[1], s=size, color="black", lw=0)
+        width, height = np.ptp(family._columns.decode(family._corners), axis=0)
+        if set(family._columns.kinds) == {"number"} and 1 / 4 < width / height < 4:
+            ax.set_aspect("equal")
         grid.label(ax)
         return ax
     timed = family._columns.kinds[0] != "number"
@@ -74,8 +84,9 @@ def plot_conditional_density(fit: Any, column: Column, ax: Axes | None) -> Axes:
     response = fit._problem.family.observed(fit._problem.data)[1]
     pad = 0.1 * np.ptp(response)
     levels = np.linspace(response.min() - pad, response.max() + pad, 80)
-    density = fit._thinned(PLOTTED_DRAWS // 8).density(grid.frame[::3], levels, average=True)
-    filled = ax.contourf(grid.mesh[0][::3], levels, density.T, 10, cmap=SHADES)
+    rows = spread_indices(len(grid.frame), 60)
+    density = fit._thinned(PLOTTED_DRAWS // 8).density(grid.frame.iloc[rows], levels, average=True)
+    filled = ax.contourf(grid.mesh[0][rows], levels, density.T, 10, cmap=SHADES)
     ax.figure.colorbar(filled, ax=ax, label="conditional density")
     scatter_response(fit, grid, ax)
     return ax

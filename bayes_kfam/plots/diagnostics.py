@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import matplotlib as mpl
+import matplotlib.pyplot as plt
 import xarray as xr
 from cycler import cycler
 from matplotlib.text import Text
@@ -13,7 +14,7 @@ from bayes_kfam.plots.style import COLOURS
 from bayes_kfam.results.arviz_notices import quiet_arviz
 from bayes_kfam.results.summary import scalars
 
-_MOST_PANELS = 8
+_MOST_PANELS = 6
 _STYLE = {
     "text.parse_math": False,
     "axes.prop_cycle": cycler(color=COLOURS),
@@ -26,6 +27,9 @@ def arviz_figure(plot: str, tree: xr.DataTree, **options: Any) -> Any:
     """The matplotlib figure of an ArviZ plot, in our colours and with labels left as typed."""
     import arviz_plots
 
+    # A notebook's first figure switches display on. Inside rc_context that would be undone on the
+    # way out, and no later figure would show.
+    plt.close(plt.figure())
     with mpl.rc_context(_STYLE), quiet_arviz(pareto_k=True):
         collection = getattr(arviz_plots, plot)(tree, backend="matplotlib", **options)
         figure = collection.viz["figure"].item()
@@ -58,13 +62,14 @@ def diagnostic_figures(
     shown = xr.Dataset(dict(list(named.items())[:_MOST_PANELS]), coords)
     tree, count = xr.DataTree.from_dict({"posterior": shown}), len(shown.data_vars)
     traces = {"figure_kwargs": {"figsize": (9, 0.3 + 1.5 * count)}}
-    return [
+    figures: list[tuple[str, Callable[[], Any]]] = [
         (
             "Each chain's distribution and trace. The chains should overlap and look like noise.",
             partial(arviz_figure, "plot_trace_dist", tree, **traces),
         ),
         (
-            "Rank plots. Chains that have mixed stay near zero.",
+            "Rank plots. A p-value under 0.01 suggests that the chains have not mixed.",
             partial(arviz_figure, "plot_rank", tree, **panel_layout(count)),
         ),
     ]
+    return figures if posterior.sizes["chain"] > 1 else figures[:1]  # ranks are among chains

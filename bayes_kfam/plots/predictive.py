@@ -10,7 +10,7 @@ import xarray as xr
 from bayes_kfam.arrays import spread_indices
 from bayes_kfam.plots.diagnostics import arviz_figure, panel_layout
 from bayes_kfam.workflow.predictions import has_classes
-from bayes_kfam.workflow.predictive import is_count
+from bayes_kfam.workflow.predictive import is_count, pit_method
 
 _MOST_PANELS = 6
 _MOST_COUNT = 60  # beyond this, a rootogram has more bars than can be read
@@ -152,5 +152,5 @@ def _rootogram(idata: xr.DataTree, family: Any, group: str) -> Any:
 
 
 def _pit(idata: xr.DataTree, family: Any, group: str) -> Any:
-    figure = arviz_figure("plot_loo_pit", idata, **panel_layout(1))
+    figure = arviz_figure("plot_loo_pit", idata, method=pit_method(idata), **panel_layout(1))
     return _label(figure, [""], f"LOO-PIT of {family._response}", "ECDF − uniform")

@@ -45,13 +45,13 @@ class Page:
 
     def fragment(self) -> str:
         """The words and tables, for a notebook."""
-        return _render("body.html", page=self, images=[])
+        return _render("body.html", page=self, images=[], h="h4")
 
     def document(self) -> str:
         page = self.expand(self) if self.expand else self
         images = [(caption, _png(draw())) for caption, draw in page.figures]
         versions = {"Python": platform.python_version()} | {p: version(p) for p in _PACKAGES}
-        return _render("document.html", page=page, images=images, versions=versions)
+        return _render("document.html", page=page, images=images, versions=versions, h="h2")
 
 
 def _png(figure: Any) -> str:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def quiet_arviz(*, pareto_k: bool = False) -> Iterator[None]:
-    """Hide its use of xarray's old names, and advice that the returned table repeats.
+    """Hide its use of xarray's old names, and advice that is repeated or does not apply.
 
     With `pareto_k`, for a caller that reports them itself, also hide its warning of large values.
     """
@@ -17,6 +17,8 @@ def quiet_arviz(*, pareto_k: bool = False) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", category=FutureWarning, module="arviz")
+            # Both come from counts that happen to take few values.
+            warnings.filterwarnings("ignore", ".* look binary|Found chain dimension to be longer")
             if pareto_k:
                 warnings.filterwarnings("ignore", "Estimated shape parameter of Pareto")
             yield

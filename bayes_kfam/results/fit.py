@@ -75,9 +75,10 @@ class Fit:
     def hyperparameters(self) -> dict[str, Any]:
         """The free hyperparameters' values at the point estimate. MCMC draws are in `idata`."""
         point = self.idata["point_estimate"]
-        return {
-            free.name: point[free.name].to_numpy()[()] for free, _ in self._problem.hyperparameters
+        values = {
+            free.name: point[free.name].to_numpy() for free, _ in self._problem.hyperparameters
         }
+        return {name: value if value.ndim else float(value) for name, value in values.items()}
 
     @property
     def alpha(self) -> xr.DataArray:

@@ -95,7 +95,9 @@ def model_table(fit: "Fit") -> pd.DataFrame:
             centre = f"{latent.intercept_mean:.3g}" if np.ndim(latent.intercept_mean) == 0 else "…"
             normal = f"Normal({centre}, {latent.intercept_sd:.3g})"
             rows[term.intercept_name] = "flat" if term.flat_intercept else normal
-    rows["standardised"] = "yes" if fit.model.standardize else "no"
+    rows["standardised"] = "no"
+    if fit.model.standardize:
+        rows["standardised"] = "yes, so length scales are in standard deviations of the columns"
     return pd.DataFrame({"setting or prior": rows})
 
 
@@ -148,9 +150,10 @@ def fit_page(fit: "Fit") -> Page:
 
 def with_diagnostics(fit: "Fit", page: Page) -> Page:
     from bayes_kfam.plots.diagnostics import diagnostic_figures
+    from bayes_kfam.workflow.predictive import FEWEST_DRAWS
 
     figures, checks = list(page.figures), list(page.checks)
-    if "posterior_predictive" in fit.idata.children:
+    if "posterior_predictive" in fit.idata.children and len(fit._draws()) >= FEWEST_DRAWS:
         predictive = fit.check_predictions()._page()
         figures += predictive.figures
         checks += [replace(check, name=f"predictive {check.name}") for check in predictive.checks]

@@ -79,6 +79,16 @@ def compare_tests(tests: "dict[str, ChangeTest]", seed: int) -> Comparison:
         f"Tests of {len(best.before):,} rows against {len(best.after):,}. {outcome} The p-value "
         "does not depend on the method, so what is judged is the size of the change."
     )
+    model = pd.DataFrame({"setting": best._model.settings})
     return Comparison(
-        reference, table, estimates, subject, criteria, checks, ratios, "log density ratio", seed
+        reference,
+        table,
+        estimates,
+        subject,
+        model,
+        criteria,
+        checks,
+        ratios,
+        "log density ratio",
+        seed,
     )

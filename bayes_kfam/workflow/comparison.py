@@ -9,7 +9,7 @@ import pandas as pd
 
 from bayes_kfam.arrays import Array
 from bayes_kfam.checks import Check
-from bayes_kfam.report.page import Page
+from bayes_kfam.report.page import Page, cell
 
 NAMES = {"map": "MAP", "laplace": "Laplace", "mcmc": "MCMC"}
 
@@ -119,6 +119,7 @@ class Comparison:
     table: pd.DataFrame
     estimates: pd.DataFrame
     _subject: str
+    _model: pd.DataFrame
     _criteria: dict[str, list[Criterion]]
     _other_checks: list[Check]
     _curves: dict[str, Moments]
@@ -148,7 +149,7 @@ class Comparison:
     @property
     def conclusion(self) -> str:
         """A sentence for each method, with MAP's last."""
-        return " ".join(self._sentence(method) for method in reversed(self._criteria))
+        return "\n\n".join(self._sentence(method) for method in reversed(self._criteria))
 
     def plot(self) -> Any:
         """The estimates' z, the predictions and any held-out calibration, as an array of axes."""
@@ -174,13 +175,11 @@ class Comparison:
         *first, last = [each.finding for each in self._criteria[method] if each.met == enough]
         reasons = f"{', '.join(first)}, and {last}" if first else last
         caveat = ", unless you need credible intervals" if enough and method == "map" else ""
-        return (
-            f"Judged against {NAMES[self.reference]}, {self._verdict(method)}{caveat}: {reasons}."
-        )
+        return f"{self._verdict(method)}{caveat}: against {NAMES[self.reference]}, {reasons}."
 
     def __repr__(self) -> str:
         tables = [
-            frame.to_string(na_rep="", float_format="{:.3g}".format)
+            frame.to_string(na_rep="", float_format=cell)
             for frame in (self.estimates, self.table)
             if len(frame)
         ]
@@ -192,7 +191,11 @@ class Comparison:
 
     def _page(self) -> Page:
         verdicts = " ".join(f"{self._verdict(method)}." for method in self._criteria)
-        tables = [("Where the estimates lie", self.estimates), ("The methods", self.table)]
+        tables = [
+            ("The model and its priors", self._model),
+            ("Where the estimates lie", self.estimates),
+            ("The methods", self.table),
+        ]
         caption = "z is the distance from the posterior mean, in posterior standard deviations."
         judged = " and ".join(NAMES[method] for method in self._criteria)
         return Page(

@@ -83,6 +83,7 @@ def compare_fits(fits: dict[str, Fit], X: Any, y: Any, exposure: Any, seed: int)
         pd.DataFrame.from_dict(table, orient="index").reindex(index=table, columns=fits),
         _estimates(fits),
         subject,
+        model_table(fits[reference]),
         criteria,
         checks,
         {method: getattr(each, curve) for method, each in predicted.items()},
@@ -140,8 +141,12 @@ def _estimates(fits: dict[str, Fit]) -> pd.DataFrame:
     posterior = fits[reference].idata["posterior"].to_dataset()
     names = [name for name in headline_names(fits[reference]) if name in posterior]
     estimates = {}
-    for method in others:  # Laplace is centred on its own MAP
+    for method in others:
         point = fits[method].idata["point_estimate"].to_dataset()
+        if method == "laplace":  # its hyperparameters have no draws
+            point = point.assign(
+                fits[method].idata["posterior"].to_dataset().mean(["chain", "draw"])
+            )
         named = scalars(point, [name for name in names if name in point])
         estimates[method] = {name: float(value) for name, value in named.items()}
     return locate(scalars(posterior, names), estimates)

@@ -5,6 +5,7 @@ import numpy as np
 from bayes_kfam.arrays import Array
 from bayes_kfam.checks import Check
 from bayes_kfam.inference.gaussian import PseudoLikelihood
+from bayes_kfam.inference.laplace import laplace_gaussian
 from bayes_kfam.inference.newton import find_mode
 from bayes_kfam.results.draws import Draws
 from bayes_kfam.results.fit import Fit
@@ -23,7 +24,7 @@ def laplace_log_weights(fit: Fit, rng: np.random.Generator) -> Array:
     objective = problem.objective(values)
     point = problem.flat_weights(fit.idata["point_estimate"].to_dataset(), 1)[0]
     near = PseudoLikelihood.at(problem, objective.theta(point))
-    gaussian = find_mode(objective, near, dense=True).laplace
+    gaussian = laplace_gaussian(objective, find_mode(objective, near, dense=True))
     weights = gaussian.draw(_DRAWS, rng)
     draws = Draws(problem, np.tile(values, (_DRAWS, 1)), weights)
     log_likelihood = np.array([value for value, _ in training_draws(draws)])
@@ -39,7 +40,8 @@ def pareto_k(log_weights: Array) -> float:
         return np.inf
     if np.ptp(valid) < 1e-4:  # the approximation is exact, and a fit to rounding would be noise
         return -np.inf
-    return float(array_stats.pareto_khat(valid[None], r_eff=1, tail="right", log_weights=True))
+    weights = np.exp(valid - valid.max())
+    return float(array_stats.pareto_khat(weights[None], r_eff=1, tail="right"))
 
 
 def pareto_check(k: float) -> Check:

@@ -11,7 +11,7 @@ from scipy.stats import pearsonr
 
 from bayes_kfam.arrays import Array, spread_indices
 from bayes_kfam.checks import Check
-from bayes_kfam.report.page import Page
+from bayes_kfam.report.page import Page, cell
 from bayes_kfam.results.arviz_notices import quiet_arviz
 from bayes_kfam.results.fit import Fit
 from bayes_kfam.results.tree import labelled
@@ -20,6 +20,7 @@ from bayes_kfam.workflow.predictions import affordable_rows, has_classes
 MOST_ROWS, MOST_SITES = 1000, 10_000
 #: Low, since a check looks at several statistics.
 SURPRISE = 0.01
+FEWEST_DRAWS = 100
 _DRAWS = 2000
 _MOST_COLUMNS = 8
 _MEASURES: dict[str, Any] = {"mean": np.mean, "sd": np.std, "minimum": np.min, "maximum": np.max}
@@ -42,7 +43,7 @@ class PredictiveCheck:
     idata : xarray.DataTree
         For ArviZ's `plot_ppc_*` functions.
     table : pandas.DataFrame
-        Statistics of the data, their quantiles in the simulations, and the two-sided probability
+        Statistics of the data, their quantiles in the simulations, and the probability
         of a value as far out.
     checks : tuple of Check
         Each warns at a probability under 1%, or less where there are many statistics.
@@ -58,14 +59,18 @@ class PredictiveCheck:
     def of(cls, idata: xr.DataTree, family: Any, seed: int) -> Self:
         group = "prior_predictive" if "prior" in idata.children else "posterior_predictive"
         (observed,), (simulated,) = (idata[g].data_vars.values() for g in ("observed_data", group))
-        seen = _statistics(family, observed.to_numpy()[None])
+        data_sets = np.concatenate([[observed], simulated.to_numpy().reshape(-1, *observed.shape)])
+        spreads = {}
+        if "constant_data" in idata.children:
+            spreads = _spread_statistics(family, data_sets, idata["constant_data"]["x"].values)
         rows = {}
-        for name, draws in _statistics(
-            family, simulated.values.reshape(-1, *observed.shape)
-        ).items():
-            value = seen[name][0]
-            tail = min(np.sum(draws <= value), np.sum(draws >= value))
-            probability = min(1, 2 * (tail + 0.5) / (len(draws) + 1))
+        for name, values in (_statistics(family, data_sets) | spreads).items():
+            value, draws = values[0], values[1:]
+            below, above = (np.sum([draws <= value, draws >= value], axis=1) + 0.5) / (
+                len(draws) + 1
+            )
+            # Errors of unusually even size are no fault.
+            probability = above if name in spreads else min(1, 2 * below, 2 * above)
             rows[name] = [value, *np.quantile(draws, [0.05, 0.5, 0.95]), probability]
         columns = ["observed", "5%", "median", "95%", "tail probability"]
         table = pd.DataFrame.from_dict(rows, orient="index", columns=columns)
@@ -104,7 +109,7 @@ class PredictiveCheck:
         return f"{opening} differs from the real data: {faults}."
 
     def __repr__(self) -> str:
-        return f"{self._finding()}\n\n{self.table.to_string(float_format='{:.3g}'.format)}"
+        return f"{self._finding()}\n\n{self.table.to_string(float_format=cell)}"
 
     def _repr_html_(self) -> str:
         return self._page().fragment()
@@ -156,18 +161,42 @@ def _column_statistics(family: Any, data_sets: Array) -> dict[str, Array]:
     return named
 
 
+def _spread_statistics(family: Any, data_sets: Array, x: Array) -> dict[str, Array]:
+    """Whether the errors are larger than stated in some places and smaller in others.
+
+    Pooled checks such as LOO-PIT miss this, since the two faults cancel.
+    """
+    simulated, named = data_sets[1:], {}
+    errors = (data_sets - simulated.mean(axis=0)) ** 2 / (simulated.var(axis=0) + 1e-300)
+    for name, column in zip(family._columns.names[:_MOST_COLUMNS], x.T, strict=False):
+        quarter = np.searchsorted(np.quantile(column, [0.25, 0.5, 0.75]), column)
+        parts = [quarter == k for k in range(4) if np.sum(quarter == k) >= 5]
+        if len(parts) > 1:
+            sds = np.sqrt([errors[:, part].mean(axis=1) for part in parts])
+            named[f"variation in error size along {name}"] = np.ptp(sds, axis=0)
+    return named
+
+
 def is_count(family: Any) -> bool:
     return "exposure" in family.row_arguments
+
+
+def pit_method(idata: xr.DataTree) -> str:
+    """ArviZ's default test fits Pareto tails, and raises too many alarms on discrete draws."""
+    (simulated,) = idata["posterior_predictive"].data_vars.values()
+    return "pot_c" if simulated.dtype.kind == "f" else "prit_c"
 
 
 def _loo_pit_check(idata: xr.DataTree, seed: int) -> Check:
     from arviz_stats import loo, loo_pit
     from arviz_stats.base import array_stats
 
+    # Its own stream: ties broken by the numbers that also simulated a user's X are not uniform.
+    rng, method = np.random.default_rng([seed, 4]), pit_method(idata)
     with quiet_arviz(pareto_k=True):
-        (pit,) = loo_pit(idata, random_state=seed, pareto_pit=True).data_vars.values()
+        (pit,) = loo_pit(idata, random_state=rng, pareto_pit=method == "pot_c").data_vars.values()
         scores = loo(idata, pointwise=True)
-    p_value = float(array_stats.uniformity_test(pit.to_numpy())[0])
+    p_value = float(array_stats.uniformity_test(pit.to_numpy(), method=method)[0])
     passed = p_value >= SURPRISE
     detail = (
         f"the ranks of left-out rows in their predictions are {'' if passed else 'not '}uniform "
@@ -183,6 +212,8 @@ def check_predictions(fit: Fit, seed: int) -> PredictiveCheck:
     require_likelihood(family)
     if fit.method == "map":
         raise ValueError("A MAP fit has no draws. Fit with method='mcmc' or 'laplace'.")
+    if len(fit._draws()) < FEWEST_DRAWS:
+        raise ValueError(f"A predictive check needs at least {FEWEST_DRAWS} draws. Raise `draws`.")
     fit, rng = fit._thinned(_DRAWS), np.random.default_rng([seed, 3])
     stored = "posterior_predictive" in fit.idata.children
     size = affordable_rows(family, fit._problem.data, MOST_ROWS, MOST_SITES)
@@ -203,6 +234,11 @@ def check_predictions(fit: Fit, seed: int) -> PredictiveCheck:
     groups = {
         key: part.assign_coords(obs=rows).to_dataset(name=name) for key, part in groups.items()
     }
+    if family.conditional and not has_classes(family):
+        x = labelled(family._columns.decode(data.x), ("obs", "column"), {"obs": rows})
+        groups["constant_data"] = x.assign_coords(column=list(family._columns.names)).to_dataset(
+            name="x"
+        )
     # ArviZ takes the efficiency of the draws from the posterior, and this is what LOO averages.
     total = groups["log_likelihood"][name].sum("obs")
     groups["posterior"] = total.to_dataset(name="total_log_likelihood")

@@ -16,6 +16,7 @@ from bayes_kfam.results.draws import Draws
 from bayes_kfam.results.tree import labelled, variables
 from bayes_kfam.workflow.predictions import affordable_rows
 from bayes_kfam.workflow.predictive import (
+    FEWEST_DRAWS,
     MOST_ROWS,
     MOST_SITES,
     PredictiveCheck,
@@ -33,7 +34,7 @@ def check_prior(
     model: "KernelModel", problem: Problem, draws: int, random_seed: Seed
 ) -> PredictiveCheck:
     require_likelihood(problem.family)
-    count, seed = check_count(draws, "draws", 100), read_seed(random_seed)
+    count, seed = check_count(draws, "draws", FEWEST_DRAWS), read_seed(random_seed)
     if any(term.flat_intercept for term in problem.terms):
         raise ValueError(
             f"The prior of this {problem.family.name} model is flat, or is not normal in θ, so it "

@@ -1,0 +1,1 @@
+from tests.workflow.conftest import close_figures  # noqa: F401
