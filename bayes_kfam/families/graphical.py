@@ -159,7 +159,14 @@ class GaussianGraphical(Family):
             intercept_sd=self.prior_sd or np.inf,
             shared=True,
         )
-        diagonal = replace(shift, name="precision_diagonal", intercept_mean=1 / self._variance)
+        # PyMC jitters each start by up to 1, and a dominant diagonal stays positive definite.
+        degree = np.bincount(self._edges.ravel(), minlength=len(self._mean))
+        diagonal = replace(
+            shift,
+            name="precision_diagonal",
+            intercept_mean=1 / self._variance,
+            start=np.maximum(1 / self._variance, degree + 2),
+        )
         edges = replace(shift, name="precision_edge", coords=self.edge_coords(), intercept_mean=0.0)
         return [shift, diagonal, edges] if len(self._edges) else [shift, diagonal]
 

@@ -74,7 +74,7 @@ def plot_graph(fit: Any, ax: Axes | None) -> Axes:
         ax.plot(*np.transpose([place[a], place[b]]), linewidth=0.6 + 7 * abs(value), **line)
         if len(edges) <= _MOST_LABELLED_EDGES:
             # Off centre, since two edges that cross often do so at their middles.
-            _boxed_text(ax, 0.56 * place[a] + 0.44 * place[b], text, "x-small", "none")
+            _boxed_text(ax, (2 * place[a] + place[b]) / 3, text, "x-small", "none")
     for name in names:
         _boxed_text(ax, place[name], plain(name), "medium", GREY)
     ax.update_datalim(list(place.values()))

@@ -87,3 +87,12 @@ def test_the_default_sampler_agrees_with_nuts_and_with_plain_pymc(case):
         pm.compute_log_likelihood(trace, progressbar=False)
     assert_same_posterior(fit.idata, trace, names)
     assert trace["log_likelihood"].sizes["obs"] == len(X)
+
+
+@pytest.mark.parametrize("prior", ["conjugate", "normal"])
+def test_pymcs_jittered_start_is_positive_definite_on_a_dense_graph(prior):
+    X, rng = np.random.default_rng(0).standard_normal((30, 8)), np.random.default_rng(1)
+    model = bk.KernelModel(bk.families.GaussianGraphical(prior=prior)).build(X)
+    start, logp = model.initial_point(), model.compile_logp(mode="FAST_COMPILE")
+    for _ in range(20):
+        assert np.isfinite(logp({k: v + rng.uniform(-1, 1, v.shape) for k, v in start.items()}))
