@@ -7,7 +7,7 @@ from scipy import special
 
 from bayes_kfam.arrays import Array, Namespace, Tensor
 from bayes_kfam.curvature import Latents
-from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.families.base import Coords, Data, Latent
 from bayes_kfam.families.exponential import ExponentialFamily
 from bayes_kfam.inputs import read_column, refuse_rows
 from bayes_kfam.priors import LogNormal
@@ -69,6 +69,9 @@ class Poisson(ExponentialFamily):
 
     def outside_domain(self, theta: Latents) -> None:
         return None
+
+    def observed(self, data: Data) -> tuple[str, Array, Coords]:
+        return "y", data.y.astype("int64"), {}
 
     def observe(self, theta: list[Tensor], data: Data) -> Tensor:
         import pymc as pm

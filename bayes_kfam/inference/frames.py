@@ -20,9 +20,13 @@ class Frame:
 
     @classmethod
     def at(cls, problem: Problem, pseudo: PseudoLikelihood, point: Array) -> Self:
-        objective = problem.objective(problem.constrain(point))
+        return cls.of(problem.objective(problem.constrain(point)), pseudo, point)
+
+    @classmethod
+    def of(cls, objective: Objective, pseudo: PseudoLikelihood, point: Array) -> Self:
         gaussian = pseudo.posterior(objective)
-        return cls(point, objective, gaussian, problem.log_prior(point) + gaussian.log_volume)
+        log_weight = objective.problem.log_prior(point) + gaussian.log_volume
+        return cls(point, objective, gaussian, log_weight)
 
     def state(self, z: Array) -> "State":
         weights = self.gaussian.colour(z)
@@ -38,6 +42,11 @@ class State:
     theta: Latents
     gradient: Array
     log_density: float
+
+    @property
+    def log_posterior(self) -> float:
+        """The log density of (η, w), which is the PyMC model's."""
+        return self.log_density - self.frame.gaussian.log_volume
 
     def force(self) -> Array:
         """The gradient in z of the log density's departure from a standard normal."""

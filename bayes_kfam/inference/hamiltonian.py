@@ -9,8 +9,8 @@ from bayes_kfam.arrays import Array
 from bayes_kfam.inference.frames import State
 
 _MAX_STEPS = 100
-_UNSTABLE = 20.0  # the range of the energy along a path
-_REFINEMENTS = (1, 4, 16)
+_UNSTABLE = 6.0  # the range of the energy along a path
+_REFINEMENTS = (1, 3, 12, 48)
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,13 +2,14 @@
 
 A Gaussian pseudo-likelihood stands in for the likelihood. Given η its posterior for the weights is
 a Gaussian, w = m(η) + L(η)⁻ᵀ z. The true posterior, written in (η, z), is then nearly a product of
-the evidence in η and N(0, I) in z, so the two are updated in turn:
+the evidence in η and N(0, I) in z, so the chain updates in turn:
 
 - z by Hamiltonian dynamics;
 - η by Metropolis, with a Crank–Nicolson proposal about a Student t: an independent draw where the
-  t fits, shrinking to a local move where it does not. Each costs one factorisation.
+  t fits, shrinking to a local move where it does not. Each costs one factorisation;
+- now and then, η at fixed w, which works where the pseudo-likelihood fails.
 
-Both accept against the true density, so a poor approximation costs speed and never accuracy. The
+All accept against the true density, so a poor approximation costs speed and never accuracy. The
 warm-up refits the pseudo-likelihood and the t to the draws, and all adaptation ends with it.
 """
 
@@ -40,6 +41,10 @@ class Start:
     point: Array
     covariance: Array
     pseudo: PseudoLikelihood
+
+
+def _need(state: State) -> float:
+    return min(max(float(state.z @ state.z) / len(state.z) - 1.1, 0.02), 1.0)
 
 
 class TransportSampler:
@@ -105,6 +110,8 @@ class TransportSampler:
                 rates.append(self._accept(proposal.state, proposal.log_ratio))
                 diverging, steps = diverging or proposal.diverged, steps + proposal.steps
             hyper_rates.append(self._move_hyperparameters() if free else 1.0)
+            for _ in range(3 * free):
+                self._move_at_fixed_weights()
             if tuning:
                 self._adapt_step_sizes(0.0 if proposal.refined else rates[-1], hyper_rates[-1])
         self.iteration += 1
@@ -116,7 +123,7 @@ class TransportSampler:
             "acceptance_rate": sum(rates) / len(rates),
             "hyper_acceptance_rate": sum(hyper_rates) / len(hyper_rates),
             "step_size": self.step_size,
-            "lp": self.state.log_density - self.state.frame.gaussian.log_volume,
+            "lp": self.state.log_posterior,
         }
 
     def _accept(self, proposal: State, log_ratio: float) -> float:
@@ -141,6 +148,28 @@ class TransportSampler:
         proposal = frame.state(self.state.z)
         t_ratio = (_FREEDOM + size) / 2 * math.log((_FREEDOM + new @ new) / (_FREEDOM + old @ old))
         return self._accept(proposal, proposal.log_density - self.state.log_density + t_ratio)
+
+    def _move_at_fixed_weights(self) -> None:
+        """A random walk in η that keeps w, tried the more often the further z is from N(0, I).
+
+        Where σ is so large that classes separate, θ scales with σ, and the pseudo-likelihood, which
+        holds θ in place, would trap the chain.
+        """
+        problem, state, rng = self.problem, self.state, self.rng
+        if rng.random() >= _need(state):
+            return
+        step = self.root @ rng.standard_normal(len(self.root)) * rng.choice([0.3, 0.8])
+        if rng.random() < 0.6:  # amplitudes alone, which can go further
+            step = np.where(problem.is_lengthscale, 0, 2 * step)
+        point = state.frame.point + step
+        with suppress(np.linalg.LinAlgError):
+            objective = problem.objective(problem.constrain(point))
+            log_ratio = objective.evaluate(state.weights)[0] + problem.log_prior(point)
+            # Two stages of acceptance, so that only a likely move pays for a factorisation.
+            if log_ratio - state.log_posterior > -rng.exponential():
+                frame = Frame.of(objective, self.pseudo, point)
+                proposal = frame.state(frame.gaussian.whiten(state.weights))
+                self._accept(proposal, math.log(_need(proposal) / _need(state)))
 
     # The warm-up
 

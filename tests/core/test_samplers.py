@@ -6,7 +6,7 @@ import preliz as pz
 import pymc as pm
 import pytest
 import xarray as xr
-from scipy import stats
+from scipy import special, stats
 from sklearn.gaussian_process import kernels as sk
 
 import bayes_kfam as bk
@@ -68,7 +68,7 @@ def test_sampled_hyperparameters_follow_the_exact_marginal_likelihood():
         )
     mass /= mass.sum()
     for power in (1, 2):
-        assert_has_mean(posterior["lengthscale"] ** power, mass.sum(axis=1) @ lengths**power)
+        assert_has_mean(posterior["lengthscale_mean"] ** power, mass.sum(axis=1) @ lengths**power)
         assert_has_mean(posterior["noise"] ** power, mass.sum(axis=0) @ noises**power)
 
 
@@ -117,13 +117,13 @@ def against_nuts(name):
 
 @pytest.mark.filterwarnings("ignore::bayes_kfam.ConvergenceWarning")
 def test_the_default_sampler_agrees_with_nuts():
-    against_nuts("categorical")
+    against_nuts("poisson")
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    "name", ["hinge", "one_class", "normal", "poisson", "density", "point_process"]
+    "name", ["hinge", "one_class", "normal", "categorical", "density", "point_process"]
 )
 def test_the_default_sampler_agrees_with_nuts_on_other_families(name):
     against_nuts(name)
@@ -149,13 +149,25 @@ def test_short_chains_warn_and_flag_the_fit():
 
 
 def test_default_chains_run_on_until_they_converge():
-    model, X, y = CASES["bernoulli"]()
+    model, X, y = CASES["poisson"]()
     with pytest.warns(bk.ConvergenceWarning):
-        short = model.fit(X, y, chains=1, draws=1000, tune=0, random_seed=0)
-    longer = model.fit(X, y, chains=1, tune=0, random_seed=0)
+        short = model.fit(X, y, chains=1, draws=1000, random_seed=0)
+    longer = model.fit(X, y, chains=1, random_seed=0)
     assert longer.converged
     assert longer.idata["posterior"].sizes == short.idata["posterior"].sizes
     assert longer.idata["posterior"]["sigma"][0, 0] == short.idata["posterior"]["sigma"][0, 0]
+
+
+def test_the_tail_where_classes_separate_has_its_right_mass():
+    """One weight and a heavy-tailed σ, whose likelihood is nearly flat once σ is large."""
+    x, y = np.array([-2.0, -1.0, 1.0, 2.0]), [0, 0, 1, 1]
+    model = bk.KernelModel("bernoulli", kernel=bk.kernels.Linear(), sigma=pz.LogNormal(0, 2), **PAPER)
+    log_sigma = np.log(model.fit(x, y, chains=2, random_seed=0).idata["posterior"]["sigma"])
+    s, w = np.meshgrid(np.linspace(-10, 12, 500), np.linspace(-6, 6, 2000))
+    likelihood = special.expit(2 * (np.exp(s) * w)[..., None] * np.abs(x)).prod(axis=-1)
+    mass = likelihood * np.exp(-(s**2) / 8 - w**2 / 2)
+    for power in (1, 2):
+        assert_has_mean(log_sigma**power, np.average(s**power, weights=mass))
 
 
 @pytest.mark.parametrize("fault", ["shifted", "wider", "sticky", "frozen"])
