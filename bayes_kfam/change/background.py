@@ -26,6 +26,7 @@ class _Setting:
     times: Array
     stationary: Spectra
     drifting: Spectra
+    rng: np.random.Generator
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,14 +41,14 @@ class _Account:
 
 
 def remove_background(
-    x: Array, positions: Array, names: tuple[str, ...], *, dependent: bool
+    x: Array, positions: Array, names: tuple[str, ...], rng: np.random.Generator, *, dependent: bool
 ) -> tuple[Array, list[Check]]:
     """Scaled columns less their background, with a failed check for each part that was found.
 
     Unless rows may be `dependent`, a drift is reported and left in.
     """
     setting = _Setting(
-        positions - positions[0], Spectra.stationary(len(x)), Spectra.drifting(len(x))
+        positions - positions[0], Spectra.stationary(len(x)), Spectra.drifting(len(x)), rng
     )
     columns, checks = [], []
     for name, column in zip(names, x.T, strict=True):
@@ -56,7 +57,7 @@ def remove_background(
         else:
             rest, notes = _without_background(column, setting, dependent)
         columns.append(np.round(rest, 9))  # so that equal values stay tied
-        checks += [data_check(kind, False, f"{name!r} {note}") for kind, note in notes.items()]
+        checks += [data_check(kind, False, f"'{name}' {note}") for kind, note in notes.items()]
     return np.column_stack(columns), checks
 
 
@@ -64,7 +65,7 @@ def _without_background(
     column: Array, setting: _Setting, dependent: bool
 ) -> tuple[Array, dict[str, str]]:
     account = _explain_with_seasons(outline(column), setting)
-    rest, notes = column - account.pattern, {}
+    rest, notes = _less(column, account.pattern, setting), {}
     if account.periods:
         periods = " and ".join(f"{period:.3g}" for period in account.periods)
         notes["season"] = f"repeats every {periods} rows, {_REMOVED}"
@@ -75,12 +76,12 @@ def _without_background(
     if drifts and not dependent:
         notes["trend"] = 'drifts, and dependence="none" will report that as a row of changes'
     elif drifts and not account.fit.mostly_drift:
-        rest = rest - account.fit.drift()
+        rest = _less(column, account.pattern + account.fit.drift(), setting)
         notes["trend"] = (
             f"drifts or follows a curved trend, {_REMOVED}, and with it any small steps or bends"
         )
     elif drifts or (dependent and estimate_filter(rest[:, None])[1][0] == 1):
-        rest = _movements(rest, setting)
+        rest = _movements(column - account.pattern, setting)
         notes["trend"] = (
             "wanders or follows a trend, so the search was for changes in its row-to-row "
             "movements (their slope or spread), and a lone jump does not count"
@@ -88,6 +89,14 @@ def _without_background(
     if "trend" in notes and _spread_follows_level(column):
         notes["trend"] += "; its spread grows with its level, so try its logarithm"
     return rest, notes
+
+
+def _less(column: Array, background: Array, setting: _Setting) -> Array:
+    """Counts and rounded values are blurred, or their grid would slide along with the background."""
+    values = np.unique(column.round(9))
+    if background.any() and 1 < len(values) < len(column) / 2:
+        column = column + np.median(np.diff(values)) * setting.rng.uniform(-0.5, 0.5, len(column))
+    return column - background
 
 
 def _notes_on_tied(column: Array, setting: _Setting) -> dict[str, str]:
@@ -116,7 +125,7 @@ def _movements(column: Array, setting: _Setting) -> Array:
     moves = np.append(moves[0], moves)
     account = _explain_with_seasons(outline(moves), setting)
     smooth = account.trend == "drift" and not account.fit.mostly_drift
-    return moves - account.pattern - (account.fit.drift() if smooth else 0)
+    return _less(moves, account.pattern + (account.fit.drift() if smooth else 0), setting)
 
 
 def _explain(column: Array, waves: Array, setting: _Setting) -> _Account:

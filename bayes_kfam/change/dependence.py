@@ -56,7 +56,7 @@ def allow_for_dependence(
     """Apply the user's `dependence=` setting to scaled rows."""
     found = estimate_dependence(x, bounds, level=_LEVELS[choose(setting, _LEVELS, "dependence")])
     worst = found.autocorrelation.argmax()
-    detail = f"lag-1 autocorrelation {found.autocorrelation[worst]:.2f} in {names[worst]!r}"
+    detail = f"lag-1 autocorrelation {found.autocorrelation[worst]:.2f} in '{names[worst]}'"
     if found.inflation == 1:
         return found, Check("dependence", True, f"none found; {detail}", convergence=False)
     if not found.carry.any():
@@ -148,7 +148,7 @@ def trend_checks(x: Array, names: tuple[str, ...], bounds: Array, carry: Array) 
         else:
             continue
         detail = (
-            f"{name!r} {fault}, so it has no fixed distribution to compare. Use its differences "
+            f"'{name}' {fault}, so it has no fixed distribution to compare. Use its differences "
             'or residuals; if the rows were only sorted, pass dependence="none"'
         )
         checks.append(Check("trend", False, detail, convergence=False))

@@ -128,12 +128,12 @@ def _detect(
         f"Searching {len(values):,} rows",
         "Average the rows in blocks, or search the series in parts.",
     )
+    rng = np.random.default_rng(seed)
     x, notes = remove_background(
-        signals.scale(values), positions, signals.names, dependent=dependence == "auto"
+        signals.scale(values), positions, signals.names, rng, dependent=dependence == "auto"
     )
     serial, found = allow_for_dependence(x, signals.names, dependence)
     filtered = serial.filter(x)
-    rng = np.random.default_rng(seed)
     p_value, p_values = Search(filtered, serial.remaining, alpha, rng).run(progressbar)
     lost = len(x) - len(filtered)
     cuts, posteriors, score = place_cuts(filtered, sorted(p_values), serial.remaining)

@@ -87,10 +87,10 @@ class Signals:
         constant = is_constant(table.values) & ~clocks
         checks = []
         if clocks.any():
-            detail = f"{quoted(names[clocks])} only tells the time and was left out"
+            detail = f"{_listed(names[clocks])} only tells the time and was left out"
             checks.append(data_check("time column", False, f"{detail}; make it the index"))
         if constant.any():
-            detail = f"{quoted(names[constant])} never varies"
+            detail = f"{_listed(names[constant])} never varies"
             checks.append(data_check("constant column", False, detail))
         unused = clocks if keep_constant or (clocks | constant).all() else clocks | constant
         centre, scale = robust_scaling(table.values)
@@ -111,6 +111,10 @@ class Signals:
         """Selected values in model units, capped where squares would overflow."""
         centre, scale = self.columns.centre[self.used], self.columns.scale[self.used]
         return np.clip((values - centre) / scale, -1e100, 1e100)
+
+
+def _listed(names: Array) -> str:
+    return ", ".join(f"'{name}'" for name in names)
 
 
 def _counts_time(column: Array) -> bool:

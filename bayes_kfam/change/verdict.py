@@ -130,7 +130,7 @@ def largest_difference(before: Array, after: Array, names: tuple[str, ...]) -> s
     ratio = np.abs(means).max() / (moved[j] or 1.0)
     digits = int(np.clip(3 + np.log10(max(ratio, 1.0)), 4, 15))
     return (
-        f"The mean of {names[j]!r} went from {means[0]:.{digits}g} to "
+        f"The mean of '{names[j]}' went from {means[0]:.{digits}g} to "
         f"{means[1]:.{digits}g}, and its standard deviation from {first['sd'][j]:.4g} to "
         f"{second['sd'][j]:.4g}."
     )

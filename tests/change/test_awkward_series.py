@@ -177,7 +177,7 @@ def test_columns_are_matched_by_name(frame):
     result = bk.change_test(frame[:AT], swapped[AT:], method="map", random_seed=0)
     assert result.statistic == split(frame).statistic
     assert result.log_ratio(swapped).equals(result.log_ratio(frame))
-    with pytest.raises(ValueError, match="Missing: 'b'. Unexpected: 'c'"):
+    with pytest.raises(ValueError, match=r"Missing: 'b'\. Unexpected: 'c'"):
         bk.change_test(frame, frame.rename(columns={"b": "c"}))
 
 
@@ -210,7 +210,7 @@ def test_jobs_too_large_are_refused(monkeypatch):
 
 @pytest.mark.parametrize("tool", [split, search], ids=["test", "search"])
 def test_names_are_shown_as_typed(frame, tool, tmp_path):
-    name = "<script>$x^$ é"
+    name = "<script>$x^$ é \\ 'q'"
     result = tool(frame.rename(columns={"a": name}).assign(c=frame["b"] ** 2))
     page = bk.report(result, tmp_path / "page.html").read_text()
     assert "<script>" not in page + result._repr_html_() and "&lt;script&gt;$x^$ é" in page

@@ -98,6 +98,14 @@ def test_a_step_is_found_on_a_background_with_rows_missing(name):
         assert search(series, missing="drop", alpha=0.01).locations == pytest.approx([170], abs=2)
 
 
+@pytest.mark.filterwarnings("ignore:The trend check")
+def test_tied_values_do_not_turn_a_trend_or_their_runs_into_changes():
+    rng = np.random.default_rng(4)
+    rounded = [np.round(rng.normal(np.linspace(0, 6, 300))) for _ in range(8)]
+    runs = [QUIET["two-state Markov chain"](rng, 300) for _ in range(8)]
+    assert sum(search(series).changed for series in rounded + runs) <= 3
+
+
 def test_a_wandering_series_changes_its_slope():
     with pytest.warns(UserWarning, match="wanders"):
         changes = search(np.cumsum(steps(300, [180], [1, -1]) + noise(300)))
