@@ -58,8 +58,11 @@ def plot_graph(fit: Any, ax: Axes | None) -> Axes:
     ax, names, edges = axes(ax), fit._family._columns.names, fit.edges(prob=BAND)
     graph = nx.empty_graph(names)
     graph.add_edges_from(edges.index)
-    sparse = nx.is_connected(graph) and nx.density(graph) < 0.7
-    place = nx.kamada_kawai_layout(graph) if sparse else nx.circular_layout(graph)
+    place = nx.circular_layout(graph)
+    if len(names) > 3 and nx.is_connected(graph) and nx.density(graph) < 0.7:
+        # A spectral start untangles the edges, and a little of the circle parts twin nodes.
+        spectral = nx.spectral_layout(graph)
+        place = nx.kamada_kawai_layout(graph, pos={n: spectral[n] + place[n] / 10 for n in names})
     drawn: set[str] = set()
     for (a, b), edge in edges.iterrows():
         value, text = edge["map"], f"{edge['map']:.2f}"
