@@ -1,28 +1,34 @@
 """Bayesian kernel exponential families, after Canu and Smola."""
 
 from importlib import import_module
-from typing import Any
+from types import ModuleType
 
-from bayes_kfam import families, kernels
+from bayes_kfam import datasets, families, kernels
+from bayes_kfam.change import Monitor, change_test, detect_changes
 from bayes_kfam.checks import ConvergenceWarning
 from bayes_kfam.model import KernelModel
 from bayes_kfam.report import report
-from bayes_kfam.results import chain, classification, density, graphical, margin, regression  # noqa
-from bayes_kfam.storage import load as _load
+from bayes_kfam.results import registered as _registered  # noqa: F401
+from bayes_kfam.storage import load
+from bayes_kfam.workflow import compare, compare_models
 
-__all__ = ["ConvergenceWarning", "KernelModel", "families", "kernels", "load", "report"]
+__all__ = [
+    "ConvergenceWarning",
+    "KernelModel",
+    "Monitor",
+    "change_test",
+    "compare",
+    "compare_models",
+    "datasets",
+    "detect_changes",
+    "families",
+    "kernels",
+    "load",
+    "report",
+]
 
 
-def load(path: Any) -> Any:
-    import_module("bayes_kfam.change")
-    return _load(path)
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("datasets", "estimators"):
-        return import_module("bayes_kfam." + name)
-    if name in ("change_test", "detect_changes", "Monitor"):
-        return getattr(import_module("bayes_kfam.change"), name)
-    if name in ("compare", "compare_models"):
-        return getattr(import_module("bayes_kfam.workflow"), name)
-    raise AttributeError(name)
+def __getattr__(name: str) -> ModuleType:
+    if name == "estimators":  # on first use, since scikit-learn takes a second to import
+        return import_module("bayes_kfam.estimators")
+    raise AttributeError(f"module 'bayes_kfam' has no attribute {name!r}")

@@ -92,7 +92,7 @@ def _without_background(
 
 
 def _less(column: Array, background: Array, setting: _Setting) -> Array:
-    """Counts and rounded values are blurred, or their grid would slide along with the background."""
+    """Counts and rounded values are blurred, or their grid would slide with the background."""
     values = np.unique(column.round(9))
     if background.any() and 1 < len(values) < len(column) / 2:
         column = column + np.median(np.diff(values)) * setting.rng.uniform(-0.5, 0.5, len(column))

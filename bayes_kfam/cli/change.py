@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 import bayes_kfam
+from bayes_kfam.change import Changes, ChangeTest
 from bayes_kfam.cli.outputs import check_outputs, write_outputs
 from bayes_kfam.cli.table import CsvTable
 from bayes_kfam.cli.timeline import Timeline, find_time_column
@@ -32,6 +33,7 @@ def run(arguments: Namespace) -> None:
     }
     if not arguments.json:
         warnings.filterwarnings("ignore", "The .* check failed")  # the verdict lists them
+    result: Changes | ChangeTest
     if arguments.at is None:
         result = bayes_kfam.detect_changes(series, **options)
         split, time = {}, timeline.index.name

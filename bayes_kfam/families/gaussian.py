@@ -64,7 +64,7 @@ class GaussianFamily(RealFamily):
         return self.mean_and_sd(theta)[1]
 
     def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
-        return rng.normal(*self.mean_and_sd(theta))
+        return np.asarray(rng.normal(*self.mean_and_sd(theta)))
 
     def predictive_quantiles(self, theta: Latents, data: Data, levels: Array) -> Array:
         from scipy.optimize.elementwise import find_root

@@ -19,7 +19,7 @@ _SMOOTHING = 0.3
 class Margins:
     """Row i loses the largest of offsets[i, c] + slopes[i, c] · θ(xᵢ), over its pieces c.
 
-    With a `price`, the last piece also gains a free margin ρ, and the total loss falls by price · ρ.
+    With a `price`, the last piece also gains a free margin ρ, and the loss falls by price · ρ.
     """
 
     offsets: Array

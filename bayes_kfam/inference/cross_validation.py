@@ -16,7 +16,7 @@ _MOST_RANK = 300
 
 
 def sorted_subsample(problem: Problem) -> Problem:
-    """At most `_MOST_ROWS` rows in order of class, so that dealing them out stratifies the folds."""
+    """At most `_MOST_ROWS` rows in order of class, so that dealing them stratifies the folds."""
     shuffled = np.random.default_rng(0).permutation(len(problem.data))  # fixed: a MAP has no seed
     rows = shuffled[np.argsort(problem.data.y[shuffled], kind="stable")]
     return replace(problem, data=problem.data.take(rows[spread_indices(len(rows), _MOST_ROWS)]))

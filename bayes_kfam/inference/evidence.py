@@ -102,13 +102,14 @@ def maximise_evidence(
             best, best_point, best_gradient = value, point.copy(), gradient
         return -value, -gradient
 
+    last = -np.inf
+
     def stop_when_flat(intermediate_result: object) -> None:
         nonlocal last
         if best - last < 1e-4 and np.abs(best_gradient).max() < 1:
             raise StopIteration
         last = best
 
-    last = -np.inf
     options = {"maxiter": MAX_ITERATIONS, "gtol": 0.02, "ftol": 1e-12, "maxls": 8}
     minimize(loss, start, jac=True, method="L-BFGS-B", callback=stop_when_flat, options=options)
     gain = _gain_left(surface, best_point, best_gradient, tolerance, max_rank)
@@ -138,7 +139,7 @@ def shorten_lengthscales(
 def _gain_left(
     surface: Surface, point: Array, gradient: Array, tolerance: float, max_rank: int
 ) -> float:
-    """What a step uphill gains. A steep slope alone says little, as an optimum can be very sharp."""
+    """What a step uphill gains. A steep slope alone says little, as an optimum can be sharp."""
     slope = float(np.linalg.norm(gradient))
     if slope < 0.5:  # the default priors alone have a curvature of about 1
         return slope**2 / 2

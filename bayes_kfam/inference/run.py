@@ -31,7 +31,7 @@ _TRUSTED_BASIS_ERROR = 1e-3
 def basis_limits(
     problem: Problem, method: str, tolerance: float | None, max_rank: int | None
 ) -> tuple[float, int]:
-    """The basis's tolerance and cap, where the user set none. Refuses a fit too large for memory."""
+    """The basis's tolerance and cap, if the user set none. Refuses a fit too large for memory."""
     sites = len(problem.sites)
     widths = [term.latent.width for term in problem.terms if term.kernel is not None]
     if tolerance is None:
@@ -62,8 +62,8 @@ def infer(
     family = problem.family
     if method == "laplace" and not family.normalised:
         raise ValueError(
-            f"The {family.name} loss is not a likelihood and has no curvature, so it has no Laplace "
-            "approximation. Use method='map', or method='mcmc' for its generalised posterior."
+            f"The {family.name} loss is not a likelihood and has no curvature, so it has no "
+            "Laplace approximation. Use method='map', or 'mcmc' for its generalised posterior."
         )
     if method != "map":
         size = min(max_rank, len(problem.sites)) * sum(term.latent.width for term in problem.terms)

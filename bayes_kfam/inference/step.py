@@ -16,13 +16,13 @@ from bayes_kfam.pymc_model import build_model
 
 
 class TransportStep(BlockedStep):
-    """Updates all the free variables of the model that `build_model` makes from the sampler's problem.
+    """Updates every free variable of the model that `build_model` makes of the sampler's problem.
 
     It evaluates that model's density in NumPy, so nothing is compiled.
     """
 
     name = "transport"
-    stats_dtypes_shapes: ClassVar[dict[str, Any]] = {  # type: ignore[misc]
+    stats_dtypes_shapes: ClassVar[dict[str, Any]] = {
         "diverging": (bool, []),
         "n_steps": (np.int64, []),
         "acceptance_rate": (np.float64, []),
@@ -61,7 +61,7 @@ def sample_chain(
 ) -> tuple[xr.Dataset, xr.Dataset, TransportSampler]:
     """The chain's next draws and their statistics, and the chain as it then stands.
 
-    With `keep_theta`, the draws also hold each latent at all its sites, under its term's `sites_name`.
+    With `keep_theta`, the draws also hold each latent at its sites, as its term's `sites_name`.
     """
     problem, tune = sampler.problem, max(sampler.tune - sampler.iteration, 0)
     sampler.resume()

@@ -116,7 +116,7 @@ class Kernel(StoredByName, ABC):
         return np.concatenate([np.diagonal(self._gram(block, block)) for block in blocks])
 
     def _active(self, x: Array) -> Array:
-        return x if self.columns is None else x[:, self.columns]
+        return x if self.columns is None else x[:, np.asarray(self.columns)]
 
     def _leaves(self) -> Iterator["Kernel"]:
         yield self

@@ -24,16 +24,17 @@ class JointKernel:
 
     def __call__(self, X: Any, y: Any = None, X2: Any = None, y2: Any = None) -> Array:
         """The matrix of k between the pairs (X, y) and (X2, y2), which default to (X, y)."""
-        return sum(gram * overlap for _, gram, overlap in self._parts(X, y, X2, y2))
+        return np.sum([gram * overlap for _, gram, overlap in self._parts(X, y, X2, y2)], axis=0)
 
     def covariance(self, X: Any, y: Any = None, X2: Any = None, y2: Any = None) -> Array:
         """The prior covariance of θ(x, y): σ² k, plus the variance of any intercept."""
         if any(bound.term.flat_intercept for bound in self._terms):
             raise ValueError("The intercept has a flat prior, so θ has no prior covariance.")
-        return sum(
+        parts = [
             (bound.sigma**2 * gram + bound.term.intercept * bound.term.intercept_unit**2) * overlap
             for bound, gram, overlap in self._parts(X, y, X2, y2)
-        )
+        ]
+        return np.sum(parts, axis=0)
 
     def _parts(self, X: Any, y: Any, X2: Any, y2: Any) -> list[Any]:
         (x, left), (z, right) = (

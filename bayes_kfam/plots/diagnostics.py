@@ -15,7 +15,7 @@ from bayes_kfam.results.arviz_notices import quiet_arviz
 from bayes_kfam.results.summary import scalars
 
 _MOST_PANELS = 6
-_STYLE = {
+_STYLE: Any = {
     "text.parse_math": False,
     "axes.prop_cycle": cycler(color=COLOURS),
     "axes.spines.top": False,

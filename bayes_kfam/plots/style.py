@@ -42,9 +42,8 @@ def legend(ax: Axes, **options: Any) -> None:
         a for a in drawn if not str(a.get_label() or "_child").startswith(("_child", "_nolegend_"))
     ]
     labels = [str(artist.get_label()) for artist in artists]
-    ax.legend(
-        artists, labels, **{"fontsize": "small", "framealpha": 0.8, "edgecolor": "none"} | options
-    )
+    defaults: dict[str, Any] = {"fontsize": "small", "framealpha": 0.8, "edgecolor": "none"}
+    ax.legend(artists, labels, **defaults | options)
 
 
 def curve(ax: Axes, x: Any, draws: xr.DataArray, label: str, shade: str = BLUE) -> None:

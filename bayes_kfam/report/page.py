@@ -66,7 +66,9 @@ def _png(figure: Any) -> str:
 def cell(value: Any) -> str:
     if not isinstance(value, float | np.floating):
         return "" if value is None else str(value)
-    return "" if np.isnan(value) else f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+    if np.isnan(value):
+        return ""
+    return f"{value:,.0f}" if 1e3 <= abs(float(value)) < 1e9 else f"{value:.4g}"
 
 
 def _render(template: str, **context: Any) -> str:

@@ -22,7 +22,7 @@ class ClassifierFit(Fit):
         """The most probable label for each row."""
         return self.classes_[self.predict(X, average=True).to_numpy().argmax(axis=-1)]
 
-    def sample(self, X: Any, **options: Any) -> xr.DataArray:  # type: ignore[override]
+    def sample(self, X: Any, **options: Any) -> xr.DataArray:
         """One posterior predictive label at each row, for each draw of θ."""
         codes = super().sample(X, **options)
         return codes.copy(data=self.classes_[codes.to_numpy()])

@@ -62,7 +62,7 @@ class PointProcessFit(DensityFit):
     """
 
     def expected_count(self, window: Any = None) -> xr.DataArray:
-        """The integral of the intensity over a `window`, by default the whole one, for each draw."""
+        """The intensity's integral over a `window`, by default the whole one, for each draw."""
         family = self._family
         cells = family.quadrature
         if window is not None:

@@ -65,7 +65,7 @@ class GraphicalFit(Fit):
             raise ValueError("The sample covariance is singular, so the deviance is infinite.")
         rows = len(data) if data.weights is None else data.weights.sum()
         sample = np.atleast_2d(np.cov(data.x.T, aweights=data.weights, bias=True))
-        best = -rows / 2 * np.linalg.slogdet(2 * np.pi * np.e * sample)[1]
+        best = -rows / 2 * (np.linalg.slogdet(2 * np.pi * sample)[1] + len(sample))
         best -= rows * np.log(self._family._columns.scale).sum()
         terms = self._family.pointwise(self._parameters(point=True), data)
         return float(2 * (best - data.total(terms)))

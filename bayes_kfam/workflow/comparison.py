@@ -63,7 +63,7 @@ def locate(
     """Where each method's estimate of each named scalar lies among the reference's draws."""
     rows = {}
     for name, values in draws.items():
-        mean, sd = values.mean(), values.std()
+        mean, sd = float(values.mean()), float(values.std())
         row = rows[name] = {"posterior mean": mean, "posterior sd": sd}
         for method, named in estimates.items():
             value = named.get(name, np.nan)

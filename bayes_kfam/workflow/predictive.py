@@ -62,7 +62,8 @@ class PredictiveCheck:
         data_sets = np.concatenate([[observed], simulated.to_numpy().reshape(-1, *observed.shape)])
         spreads = {}
         if "constant_data" in idata.children:
-            spreads = _spread_statistics(family, data_sets, idata["constant_data"]["x"].values)
+            x = idata["constant_data"].to_dataset()["x"].to_numpy()
+            spreads = _spread_statistics(family, data_sets, x)
         rows = {}
         for name, values in (_statistics(family, data_sets) | spreads).items():
             value, draws = values[0], values[1:]

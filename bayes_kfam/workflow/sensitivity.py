@@ -31,7 +31,8 @@ def log_priors(fit: Fit) -> xr.Dataset:
     for term in problem.terms:
         if term.intercept and not term.flat_intercept:
             draws, latent = posterior[term.intercept_name], term.latent
-            terms[draws.name] = -0.5 * ((draws - latent.intercept_mean) / latent.intercept_sd) ** 2
+            z = (draws - latent.intercept_mean) / latent.intercept_sd
+            terms[term.intercept_name] = -0.5 * z**2
     return xr.Dataset(terms)
 
 

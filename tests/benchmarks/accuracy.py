@@ -43,7 +43,7 @@ def kde(X, y, new, truth):
 
 
 def smoother(window, X, y, new, truth):
-    """Where events fall, by a Gaussian kernel with Diggle's edge correction and the LOO bandwidth."""
+    """Where events fall: a Gaussian kernel, Diggle's edge correction and the LOO bandwidth."""
     x, (low, high) = X.to_numpy(), np.transpose(window)
 
     def terms(points, width):

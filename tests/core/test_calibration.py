@@ -1,4 +1,4 @@
-"""Simulation-based calibration: given data from the prior, the truth's posterior rank is uniform."""
+"""Simulation-based calibration: for data from the prior, the truth's rank is uniform."""
 
 import warnings
 from dataclasses import replace
@@ -40,7 +40,9 @@ def simulate(problem, rng):
         if np.any(family.outside_domain(theta)):
             continue
         if family.conditional:
-            simulated = family.encode(family._columns.to_frame(data.x), response(family, theta, data, rng))
+            simulated = family.encode(
+                family._columns.to_frame(data.x), response(family, theta, data, rng)
+            )
         else:
             size = len(data)
             if family.name == "point_process":

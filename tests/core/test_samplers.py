@@ -161,7 +161,9 @@ def test_default_chains_run_on_until_they_converge():
 def test_the_tail_where_classes_separate_has_its_right_mass():
     """One weight and a heavy-tailed σ, whose likelihood is nearly flat once σ is large."""
     x, y = np.array([-2.0, -1.0, 1.0, 2.0]), [0, 0, 1, 1]
-    model = bk.KernelModel("bernoulli", kernel=bk.kernels.Linear(), sigma=pz.LogNormal(0, 2), **PAPER)
+    model = bk.KernelModel(
+        "bernoulli", kernel=bk.kernels.Linear(), sigma=pz.LogNormal(0, 2), **PAPER
+    )
     log_sigma = np.log(model.fit(x, y, chains=2, random_seed=0).idata["posterior"]["sigma"])
     s, w = np.meshgrid(np.linspace(-10, 12, 500), np.linspace(-6, 6, 2000))
     likelihood = special.expit(2 * (np.exp(s) * w)[..., None] * np.abs(x)).prod(axis=-1)

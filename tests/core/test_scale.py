@@ -106,7 +106,9 @@ def blas_threads(_):
 def results(n_jobs):
     model, X, y = CASES["poisson"]()
     fit = model.fit(X, y, draws=40, tune=60, chains=3, n_jobs=n_jobs, random_seed=3)
-    test = bk.change_test(X[:12], X[12:], statistic="glr", method="map", n_jobs=n_jobs, random_seed=3)
+    test = bk.change_test(
+        X[:12], X[12:], statistic="glr", method="map", n_jobs=n_jobs, random_seed=3
+    )
     return fit.idata["posterior"].to_dataset(), test.null_distribution
 
 
