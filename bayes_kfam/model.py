@@ -185,9 +185,8 @@ class KernelModel:
         )
         problem = self._problem(X, y, weights=weights, exposure=exposure)
         limits = basis_limits(problem, method, self.tolerance, self.max_rank)
-        fit: Fit = problem.family.result_type()(
-            model=self, **infer(problem, method, *limits, sampling)
-        )
+        fields = infer(problem, method, *limits, sampling, any_rank=self.max_rank is None)
+        fit: Fit = problem.family.result_type()(model=self, **fields)
         warn_of_failures(fit.checks)
         return replace(fit, seconds=time.perf_counter() - started)
 

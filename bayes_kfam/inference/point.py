@@ -22,11 +22,15 @@ _SEARCH_ERROR = 1e-3  # the basis error above which the cap has held the search 
 
 @dataclass(frozen=True, eq=False)
 class PointEstimate:
-    """`problem` has the pivots in which the mode's weights are expressed."""
+    """`problem` has the pivots in which the mode's weights are expressed.
+
+    It is `exact` if those pivots span the MAP of the whole kernel.
+    """
 
     problem: Problem
     values: Array
     mode: Mode
+    exact: bool = False
 
 
 def search_rank(problem: Problem) -> int:

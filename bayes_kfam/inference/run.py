@@ -16,6 +16,7 @@ from bayes_kfam.inference.point import (
     search_rank,
     solve_point,
 )
+from bayes_kfam.inference.support_vectors import solve_in_support_vectors
 from bayes_kfam.inference.transport import Start
 from bayes_kfam.memory import require_memory
 from bayes_kfam.problem import Problem
@@ -56,9 +57,15 @@ def basis_limits(
 
 
 def infer(
-    problem: Problem, method: str, tolerance: float, max_rank: int, sampling: Sampling
+    problem: Problem,
+    method: str,
+    tolerance: float,
+    max_rank: int,
+    sampling: Sampling,
+    *,
+    any_rank: bool = False,
 ) -> dict[str, Any]:
-    """The fields of a `Fit`."""
+    """The fields of a `Fit`. With `any_rank`, an exact MAP may exceed `max_rank`."""
     family = problem.family
     if method == "laplace" and not family.normalised:
         raise ValueError(
@@ -80,8 +87,10 @@ def infer(
         sampled = problem.flat_values(idata["posterior"].to_dataset(), count)
         shortest = np.where(problem.is_lengthscale, np.quantile(sampled, 0.05, axis=0), values)
     else:
-        problem = problem.with_pivots(values, tolerance, max_rank)
-        estimate = solve_point(problem, values, dense=method == "laplace")
+        exact = solve_in_support_vectors(problem, values, tolerance) if any_rank else None
+        estimate = exact or solve_point(
+            problem.with_pivots(values, tolerance, max_rank), values, dense=method == "laplace"
+        )
         checks.append(estimate.mode.check)
         posterior = None
         if method == "laplace":
@@ -91,8 +100,8 @@ def infer(
 
     problem, mode = estimate.problem, estimate.mode
     has_evidence = mode.factor is not None and family.has_evidence
-    error = problem.basis_error(shortest)
-    checks += _basis_checks(problem, error, tolerance, max_rank)
+    error = 0.0 if estimate.exact else problem.basis_error(shortest)
+    checks += [] if estimate.exact else _basis_checks(problem, error, tolerance, max_rank)
     checks += problem.family.checks(
         lambda x: problem.theta_at(x, values, mode.weights), problem.data
     )

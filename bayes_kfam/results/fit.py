@@ -44,7 +44,8 @@ class Fit:
     log_evidence : float or None
         The Laplace approximation to log p(y | X), at the MAP's hyperparameters.
     basis_error : float
-        The share of the prior variance that the basis leaves out at the training rows.
+        The share of the prior variance that the basis leaves out at the training rows. It is zero
+        for a MAP whose basis is its own support vectors.
     random_seed : int
         Reproduces the fit, even if none was given.
     seconds : float

@@ -91,6 +91,27 @@ def test_one_class_is_the_one_class_svm(data, nu):
         assert list(fit.support_vectors) == sorted(peer.support_)
 
 
+@pytest.mark.parametrize("family", [bk.families.Hinge(rho=2.5), bk.families.OneClass(nu=0.07)])
+def test_many_rows_in_many_columns_give_the_same_map_by_either_solver(family, tmp_path):
+    """Left to itself this fit goes to libsvm. With a `max_rank` it stays with the dual solver."""
+    rng = np.random.default_rng(0)
+    X, new = rng.normal(size=(700, 6)), rng.normal(size=(20, 6))
+    X[:20] = X[20:40]
+    y = X[:, 0] + rng.normal(size=700) > 0.5 if family.conditional else None
+    settings = {"kernel": bk.kernels.Matern52(2.0), "sigma": SIGMA}
+    exact, dual = (
+        bk.KernelModel(family, max_rank=rank, **settings).fit(X, y, method="map")
+        for rank in (None, 700)
+    )
+    assert exact.converged and exact.basis_error == 0
+    assert exact.rank == len(exact.support_vectors) < dual.rank
+    exact.save(tmp_path / "fit.nc")
+    close(bk.load(tmp_path / "fit.nc").theta(new), dual.theta(new))
+    close(exact.idata["point_estimate"]["theta"], dual.theta(X))
+    close(exact.alpha[40:], dual.alpha[40:])
+    np.testing.assert_allclose(exact.predict(X), dual.predict(X), atol=1e-3)
+
+
 def test_linear_poisson_is_ridge_poisson_regression(data):
     X, score, new = data
     rng = np.random.default_rng(5)

@@ -10,7 +10,7 @@ from scipy import special, stats
 from sklearn.gaussian_process import kernels as sk
 
 import bayes_kfam as bk
-from bayes_kfam.inference import hamiltonian
+from bayes_kfam.inference import hamiltonian, transport
 from bayes_kfam.inference.diagnostics import convergence_checks
 from tests.contract.cases import CASES
 from tests.own import WaitingTime
@@ -148,7 +148,8 @@ def test_short_chains_warn_and_flag_the_fit():
     assert "NOT converged" in repr(fit)
 
 
-def test_default_chains_run_on_until_they_converge():
+def test_default_chains_run_on_until_they_converge(monkeypatch):
+    monkeypatch.setattr(transport, "_MAX_SWEEPS", 1)  # so that 1,000 draws are too few
     model, X, y = CASES["poisson"]()
     with pytest.warns(bk.ConvergenceWarning):
         short = model.fit(X, y, chains=1, draws=1000, random_seed=0)

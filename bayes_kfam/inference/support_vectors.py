@@ -1,0 +1,129 @@
+"""The exact MAP of a margin loss that no small basis can follow, by way of libsvm.
+
+The MAP lies in the span of its support vectors, so with those as the pivots nothing is left out.
+libsvm solves the two duals that have an equality constraint: that of a hinge with a flat
+intercept, and that of a free margin.
+"""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+
+from bayes_kfam.arrays import Array, spread_indices
+from bayes_kfam.basis import choose_pivots
+from bayes_kfam.checks import Check
+from bayes_kfam.families.margin import MarginFamily, Margins
+from bayes_kfam.inference.newton import Mode
+from bayes_kfam.inference.point import PointEstimate
+from bayes_kfam.kernels import Kernel
+from bayes_kfam.memory import available_bytes
+from bayes_kfam.problem import Problem
+
+_FEWEST_ROWS, _MOST_ROWS = 600, 8000  # the whole kernel matrix may be formed
+_SMALL_RANK = 220  # on the fewest rows; up to here the dual solver in the basis is quicker
+_TRUSTED_GAP = 1e-4  # libsvm keeps the kernel in single precision
+_BLOCK = 400
+
+
+def solve_in_support_vectors(
+    problem: Problem, values: Array, tolerance: float
+) -> PointEstimate | None:
+    """None where libsvm does not apply, would be slower, or does not converge."""
+    if not _suits_libsvm(problem, values, tolerance):
+        return None
+    family, (bound,), x = problem.family, problem.bind(values), problem.sites
+    assert isinstance(family, MarginFamily)
+    margins, kernel, variance = family.margins(problem.data), bound.basis.kernel, bound.sigma**2
+    working = _likely_support(margins, kernel, x)
+    while True:
+        gram = _whole_gram(kernel, x[working])
+        shares = np.zeros(len(x))
+        shares[working], free = _solve_dual(margins, working, gram, variance)
+        gradient = margins.pull(np.column_stack([1 - shares, shares]))
+        alpha, support = variance * gradient[:, 0], shares > 0
+        fitted = np.empty(len(x))
+        fitted[working] = gram @ alpha[working]
+        del gram
+        fitted[~working] = _weighted_sums(kernel, x[~working], x[support], alpha[support])
+        theta = fitted[:, None] + free * bound.term.intercept
+        pieces = family.with_margin(free).margins(problem.data).pieces(theta)
+        missed = ~working & (pieces[:, 1] > 0)
+        if not missed.any():
+            break
+        # Twice as many as were missed, so that one more round is usually the last.
+        nearest = np.argsort(np.where(working, np.inf, -pieces[:, 1]))
+        working[nearest[: 2 * missed.sum() + 50]] = True
+
+    loss, penalty = pieces.max(axis=1).sum(), gradient[:, 0] @ fitted / 2
+    gap = (loss - shares @ pieces[:, 1]) / (loss + penalty)
+    if not gap < _TRUSTED_GAP:
+        return None
+    term = replace(bound.term, pivots=x[support])
+    problem = replace(problem, family=family.with_margin(free), terms=(term,))
+    weights = alpha[support] @ problem.bind(values)[0].basis.factor / bound.sigma
+    weights = np.append(weights, [free] * term.intercept)
+    check = Check("optimiser", True, f"relative duality gap {gap:.1g}, by libsvm")
+    mode = Mode(weights, [theta], [gradient], -loss - penalty, check)
+    return PointEstimate(problem, values, mode, exact=True)
+
+
+def _suits_libsvm(problem: Problem, values: Array, tolerance: float) -> bool:
+    family, term, rows = problem.family, problem.terms[0], len(problem.data)
+    if not (
+        isinstance(family, MarginFamily)
+        and (family.has_free_margin or term.flat_intercept)
+        and _FEWEST_ROWS < rows <= _MOST_ROWS
+        and 32 * rows**2 < available_bytes()
+    ):
+        return False
+    kernel, some = problem.bind(values)[0].basis.kernel, spread_indices(rows, _FEWEST_ROWS)
+    pivots = choose_pivots(kernel, problem.sites[some], tolerance=tolerance, max_rank=_SMALL_RANK)
+    return len(pivots) == _SMALL_RANK
+
+
+def _likely_support(margins: Margins, kernel: Kernel, x: Array) -> Array:
+    """A mask. A free margin has about `price` support vectors, which lie where rows are sparse."""
+    if margins.price is None:
+        return np.ones(len(x), dtype=bool)
+    density = _weighted_sums(kernel, x, x[spread_indices(len(x), 100)], np.ones(100))
+    return np.argsort(np.argsort(density)) < 2 * margins.price + 50
+
+
+def _weighted_sums(kernel: Kernel, x: Array, z: Array, weights: Array) -> Array:
+    blocks = [x[start : start + _BLOCK] for start in range(0, len(x), _BLOCK)]
+    return np.concatenate([[], *(kernel._gram(block, z) @ weights for block in blocks)])
+
+
+def _whole_gram(kernel: Kernel, x: Array) -> Array:
+    """In blocks that stay in cache, each of which also fills its mirror image."""
+    gram = np.empty((len(x), len(x)))
+    blocks = [slice(start, start + _BLOCK) for start in range(0, len(x), _BLOCK)]
+    for number, rows in enumerate(blocks):
+        for columns in blocks[: number + 1]:
+            block = kernel._gram(x[rows], x[columns])
+            gram[rows, columns], gram[columns, rows] = block, block.T
+    return gram
+
+
+def _solve_dual(
+    margins: Margins, working: Array, gram: Array, variance: float
+) -> tuple[Array, float]:
+    """Each working row's share on its sloping piece, and the intercept or the free margin."""
+    from sklearn import config_context
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.svm import SVC, OneClassSVM
+
+    rows, slopes, rho = len(gram), -margins.slopes[working, 1, 0], margins.offsets[0, 1]
+    options = {"kernel": "precomputed", "tol": 1e-7, "max_iter": 100 * len(working)}
+    shares = np.zeros(rows)
+    with config_context(assume_finite=True), warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # the caller judges by the gap
+        if margins.price is not None:
+            machine = OneClassSVM(nu=margins.price / rows, **options).fit(gram)
+            shares[machine.support_] = machine.dual_coef_[0]
+            return shares, float(variance * machine.offset_[0])
+        size = abs(slopes[0])
+        machine = SVC(C=variance * size**2 / rho, **options).fit(gram, slopes > 0)
+    shares[machine.support_] = np.abs(machine.dual_coef_[0]) / machine.C
+    return shares, float(machine.intercept_[0] * rho / size)
