@@ -21,7 +21,8 @@ from bayes_kfam.memory import available_bytes
 from bayes_kfam.problem import Problem
 
 _FEWEST_ROWS, _MOST_ROWS = 600, 8000  # the whole kernel matrix may be formed
-_SMALL_RANK = 220  # on the fewest rows; up to here the dual solver in the basis is quicker
+# Ranks on the fewest rows, up to which the dual solver in the basis is quicker.
+_SMALL_RANK, _SMALL_RANK_FREE_MARGIN = 220, 60
 _TRUSTED_GAP = 1e-4  # libsvm keeps the kernel in single precision
 _BLOCK = 400
 
@@ -53,7 +54,7 @@ def solve_in_support_vectors(
             break
         # Twice as many as were missed, so that one more round is usually the last.
         nearest = np.argsort(np.where(working, np.inf, -pieces[:, 1]))
-        working[nearest[: 2 * missed.sum() + 50]] = True
+        working[nearest[: min(2 * missed.sum() + 50, working.sum() // 2)]] = True
 
     loss, penalty = pieces.max(axis=1).sum(), gradient[:, 0] @ fitted / 2
     gap = (loss - shares @ pieces[:, 1]) / (loss + penalty)
@@ -78,8 +79,9 @@ def _suits_libsvm(problem: Problem, values: Array, tolerance: float) -> bool:
     ):
         return False
     kernel, some = problem.bind(values)[0].basis.kernel, spread_indices(rows, _FEWEST_ROWS)
-    pivots = choose_pivots(kernel, problem.sites[some], tolerance=tolerance, max_rank=_SMALL_RANK)
-    return len(pivots) == _SMALL_RANK
+    small = _SMALL_RANK_FREE_MARGIN if family.has_free_margin else _SMALL_RANK
+    pivots = choose_pivots(kernel, problem.sites[some], tolerance=tolerance, max_rank=small)
+    return len(pivots) == small
 
 
 def _likely_support(margins: Margins, kernel: Kernel, x: Array) -> Array:
@@ -87,7 +89,9 @@ def _likely_support(margins: Margins, kernel: Kernel, x: Array) -> Array:
     if margins.price is None:
         return np.ones(len(x), dtype=bool)
     density = _weighted_sums(kernel, x, x[spread_indices(len(x), 100)], np.ones(100))
-    return np.argsort(np.argsort(density)) < 2 * margins.price + 50
+    likely = np.argsort(np.argsort(density)) < 1.5 * margins.price + 50
+    likely[spread_indices(len(x), 200)] = True  # in few columns, θ would sag between the edges
+    return likely
 
 
 def _weighted_sums(kernel: Kernel, x: Array, z: Array, weights: Array) -> Array:

@@ -86,8 +86,9 @@ def test_the_size_is_the_divergence_between_the_segments():
 def test_a_background_is_named_and_is_no_row_of_changes(name):
     rng = np.random.default_rng(1)
     with pytest.warns(UserWarning, match="trend|repeats") as caught:
-        found = [search(BACKGROUNDS[name](rng, 400) + rng.normal(size=400)) for _ in range(4)]
-    assert len(caught) >= 3 and sum(len(changes.locations) for changes in found) <= 2
+        found = [search(BACKGROUNDS[name](rng, 400) + rng.normal(size=400)) for _ in range(12)]
+    # At a false-alarm rate of 5%, three or more of twelve would come once in fifty times.
+    assert len(caught) >= 9 and sum(changes.changed for changes in found) <= 2
 
 
 @pytest.mark.parametrize("name", ["steady trend", "curved trend", "two seasons and a trend"])
