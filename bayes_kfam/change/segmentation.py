@@ -43,7 +43,7 @@ class Search:
                 cuts |= dict.fromkeys(found, p)
                 waiting += zip([start, *found], [*found, stop], strict=True)
         kept, dropped = self._prune(cuts)
-        return (p_values[0] if kept or not cuts else dropped), kept
+        return (dropped if cuts and not kept else p_values[0]), kept
 
     def _test(self, start: int, stop: int, *, inner: bool) -> tuple[float, Scan | None]:
         rows, share = self.x[start:stop], (stop - start) / len(self.x)
@@ -57,7 +57,7 @@ class Search:
 
         Gives the cuts that are left, and the p-value of the last one to go.
         """
-        dropped = 1.0
+        cuts, dropped = dict(cuts), 1.0
         while cuts:
             bounds = [0, *sorted(cuts), len(self.x)]
             p_values = {

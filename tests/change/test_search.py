@@ -132,6 +132,15 @@ def test_false_changes(name, runs, most):
     assert all(0 < each.p_value <= 1 and each.changed == (each.p_value <= 0.05) for each in found)
 
 
+@pytest.mark.filterwarnings("ignore:The (trend|season) check")
+def test_the_p_value_agrees_with_the_verdict_when_every_cut_is_pruned():
+    """At so large an `alpha`, many first scans pass and their cuts are then not confirmed."""
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        changes = search(rng.normal(size=100), alpha=0.4, random_seed=rng)
+        assert changes.changed == (changes.p_value <= 0.4)
+
+
 def test_many_series_give_the_same_for_any_number_of_workers():
     frame = pd.DataFrame(noise(120, 3), columns=["flat", "step", "trend"])
     frame["step"] += steps(120, [70], [0, 6])
