@@ -55,7 +55,8 @@ def _intercept(term: Term, **options: Any) -> Tensor:
     # A support point and not an `initval`, which `pm.compute_log_likelihood` refuses.
     options["support_point"] = lambda variable, *_: pt.zeros_like(variable) + start
     if term.flat_intercept:
-        return pm.CustomDist(name, start, logp=lambda value, _: pt.zeros_like(value), **options)
+        # Not quite flat: a hinge's slopes can cancel, and nutpie crashes on a gradient of zero.
+        return pm.CustomDist(name, start, logp=lambda value, _: -1e-14 * value**2, **options)
     return pm.CustomDist(
         name, *prior, dist=lambda mean, sd, size: pm.Normal.dist(mean, sd, size=size), **options
     )

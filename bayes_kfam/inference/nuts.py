@@ -63,6 +63,10 @@ def sample_nuts(
     start = problem.named_values(values) | problem.named_weights(gaussian.mean)
     model = build_model(problem, _whitenings(problem, gaussian))
     compiled = nutpie.compile_pymc_model(model, initial_points=start, var_names=list(problem.dims))
+    if problem.hyperparameters:
+        # The whitening suits one η. At a larger σ the weights are tighter, and long steps diverge.
+        # A loss with kinks never diverges, and would need tiny steps to be accepted as often.
+        options["target_accept"] = 0.99 if problem.family.normalised else 0.9
     trace = nutpie.sample(
         compiled, seed=seed, save_warmup=False, progress_bar=progressbar, **options
     )

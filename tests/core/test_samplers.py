@@ -108,16 +108,21 @@ def against_nuts(name):
     assert default.converged
     reference = model.fit(X, y, sampler="nuts", tune=600, draws=2000, chains=2, random_seed=0)
     scales = list(default.hyperparameters)
-    trees = [
-        xr.DataTree.from_dict({"posterior": draws[["theta"]].merge(np.log(draws[scales]))})
-        for draws in (fit.idata["posterior"].to_dataset() for fit in (default, reference))
-    ]
-    assert_same_posterior(*trees, ["theta", *scales])
+
+    def light_tailed(fit):
+        """θ is as heavy-tailed as σ, so its own sd would be too noisy to compare."""
+        draws = fit.idata["posterior"].to_dataset()
+        draws = np.arcsinh(draws[["theta"]]).merge(np.log(draws[scales]))
+        return xr.DataTree.from_dict({"posterior": draws})
+
+    assert_same_posterior(light_tailed(default), light_tailed(reference), ["theta", *scales])
+    return reference
 
 
 @pytest.mark.filterwarnings("ignore::bayes_kfam.ConvergenceWarning")
 def test_the_default_sampler_agrees_with_nuts():
-    against_nuts("poisson")
+    reference = against_nuts("poisson")
+    assert reference.idata["sample_stats"]["diverging"].mean() < 0.003
 
 
 @pytest.mark.slow
@@ -137,6 +142,14 @@ def test_plain_pm_sample_accepts_the_built_model():
     assert plain["posterior"]["theta"].dims == ("chain", "draw", "obs")
     fit = model.fit(X, y, random_seed=0)
     assert_same_posterior(fit.idata, plain, ["intercept", "theta"])
+
+
+def test_a_flat_intercept_never_has_the_zero_gradient_that_crashes_nutpie():
+    model = bk.KernelModel("hinge", kernel=bk.kernels.RBF(1.0), sigma=1.0)
+    built = model.build([0, 1, 2, 3], [0, 0, 1, 1])
+    point = built.initial_point() | {"intercept": np.array(0.1)}  # all four slopes cancel
+    slope = built.compile_dlogp([built["intercept"]], mode="FAST_COMPILE")(point)
+    assert 0 < abs(slope.item()) < 1e-12
 
 
 def test_short_chains_warn_and_flag_the_fit():
