@@ -74,12 +74,14 @@ class Basis:
         rank = len(self.pivots)
         out = np.empty((len(x), rank)) if out is None else out
         known, pivot, others = _find_pivots(x, self.pivots)
-        out[known] = scale * self.factor[pivot]
+        if len(known):
+            out[known] = scale * self.factor[pivot]
         # For many rows, a product with L⁻¹ is twice as fast as substitution, and as accurate.
         inverse = lapack.dtrtri(self.factor, lower=1)[0] if len(others) > 3 * rank else None
         step = max(_BLOCK_VALUES // rank, 1024)
         for start in range(0, len(others), step):
-            rows = others[start : start + step]
+            block = slice(start, start + step)
+            rows = others[block] if len(known) else block  # a slice copies nothing
             gram = self.kernel._gram(x[rows], self.pivots)
             if inverse is None:
                 out[rows] = _solve_from_right(self.factor, gram, scale)

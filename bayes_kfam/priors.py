@@ -35,9 +35,13 @@ class LogNormal:
     def _mass(self) -> Any:
         return special.ndtr((self.mu - np.log(self.lower)) / self.sigma) if self.lower else 1.0
 
+    @cached_property
+    def _log_normaliser(self) -> Any:
+        return np.log(self.sigma * np.sqrt(2 * np.pi) * self._mass)
+
     def logpdf(self, x: Array) -> Array:
-        normaliser = x * self.sigma * np.sqrt(2 * np.pi) * self._mass
-        return -0.5 * ((np.log(x) - self.mu) / self.sigma) ** 2 - np.log(normaliser)
+        log_x = np.log(x)
+        return -0.5 * ((log_x - self.mu) / self.sigma) ** 2 - log_x - self._log_normaliser
 
     def ppf(self, q: Any) -> Array:
         return np.exp(self.mu - self.sigma * special.ndtri((1 - q) * self._mass))
@@ -184,7 +188,7 @@ class Hyperparameter:
         if self._bounded:
             width = self.bounds[1] - self.bounds[0]
             jacobian = np.log(width) + special.log_expit(free) + special.log_expit(-free)
-        return float(np.sum(self.prior.logpdf(self.constrain(free)) + jacobian))
+        return float((self.prior.logpdf(self.constrain(free)) + jacobian).sum())
 
     def to_pymc(self) -> Any:
         from pymc.distributions import transforms

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from bayes_kfam.arrays import Array, Namespace, Tensor
+from bayes_kfam.curvature import Latents
 from bayes_kfam.families.base import Data, Latent
 from bayes_kfam.families.exponential import ExponentialFamily
 from bayes_kfam.families.labels import LabelFamily
@@ -48,6 +49,11 @@ class Bernoulli(LabelFamily, ExponentialFamily):
     def moments(self, theta: Array) -> tuple[Array, Array]:
         mean = np.tanh(theta)
         return mean, (1 - mean**2)[..., None]
+
+    def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
+        # A softmax along an axis of two would cost as much as the sampling did.
+        mean = np.tanh(theta[0][..., 0])
+        return (rng.random(mean.shape) > (1 - mean) / 2).astype(int)
 
     def observe(self, theta: list[Tensor], data: Data) -> Tensor:
         import pymc as pm

@@ -83,7 +83,7 @@ def sample_ours(problem, folder):
     return efficiency(fit.idata, list(fit.hyperparameters), seconds) | {"compile s": 0.0}
 
 
-def sample_peer(problem, folder, hilbert=None, draws=1000):
+def sample_peer(problem, folder, hilbert=None, draws=1000, target_accept=0.8):
     """Plain PyMC. Only the scaled data and the priors come from the package, to be the same."""
     import nutpie
     import pymc as pm
@@ -117,7 +117,8 @@ def sample_peer(problem, folder, hilbert=None, draws=1000):
     names = ["theta", *scales]
     compiled, compiling = timed(lambda: nutpie.compile_pymc_model(plain, var_names=names))
     options = {"draws": draws, "tune": 400, "chains": 4, "cores": 1, "progress_bar": False}
-    trace, seconds = timed(lambda: nutpie.sample(compiled, seed=0, **options))
+    options |= {"target_accept": target_accept, "seed": 0}
+    trace, seconds = timed(lambda: nutpie.sample(compiled, **options))
     return efficiency(trace, list(scales), seconds) | {"compile s": compiling}
 
 
@@ -183,11 +184,16 @@ def samplers(problem, **peers):
     return {"bayes_kfam": partial(sample_ours, problem), **peers}
 
 
+def hilbert_peers(**hilbert):
+    """At nutpie's default step size HSGP diverges, so it also runs as a careful user would."""
+    return {"HSGP": {"hilbert": hilbert}, "HSGP 0.99": {"hilbert": hilbert, "target_accept": 0.99}}
+
+
 WORK = {
-    "pima": samplers(pima, Latent={}),
+    "pima": samplers(pima, Latent={"draws": 2500}),  # with fewer, its R-hat stays above 1.01
     "fixed_kernel": samplers(fixed_kernel, Latent={}, HSGP={"hilbert": {"m": [16, 16], "c": 1.5}}),
-    "mcycle": samplers(mcycle, HSGP={"hilbert": {"m": [40], "c": 2.0}}),
-    "coal": samplers(coal, HSGP={"hilbert": {"m": [50], "c": 2.5}}),
+    "mcycle": samplers(mcycle, **hilbert_peers(m=[40], c=2.0)),
+    "coal": samplers(coal, **hilbert_peers(m=[50], c=2.5)),
     "pima_process": {"bayes_kfam": whole_process},
     "map": {"bayes_kfam": map_ours, "scikit-learn": map_peer},
     **{
