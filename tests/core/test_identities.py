@@ -127,9 +127,10 @@ def test_linear_poisson_is_ridge_poisson_regression(data):
 def test_linear_categorical_is_multinomial_logistic_regression(data):
     X, score, new = data
     y, weights = np.digitize(score, [-1, 0, 0.7]), np.linspace(0.5, 2, len(X))
-    peer = LogisticRegression(C=SIGMA**2, fit_intercept=False, tol=1e-12, max_iter=10**4)
+    peer = LogisticRegression(fit_intercept=False, tol=1e-12, max_iter=10**4)
+    peer.fit(SIGMA * X, y, sample_weight=weights)  # as a penalty of 1 / σ²
     fit = paper("categorical", X, y, kernel=bk.kernels.Linear(), weights=weights)
-    close(fit.predict(new), peer.fit(X, y, sample_weight=weights).predict_proba(new))
+    close(fit.predict(new), peer.predict_proba(SIGMA * new))
 
 
 def test_constant_noise_is_gaussian_process_regression(data):
