@@ -1,5 +1,6 @@
 """ArviZ's diagnostic plots, as figures for a report."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from bayes_kfam.results.arviz_notices import quiet_arviz
 from bayes_kfam.results.summary import scalars
 
 _MOST_PANELS = 6
+_FEWEST_RANKED_DRAWS = 25
 _STYLE: Any = {
     "text.parse_math": False,
     "axes.prop_cycle": cycler(color=COLOURS),
@@ -45,6 +47,20 @@ def panel_layout(count: int) -> dict[str, Any]:
     return {"col_wrap": 3, "figure_kwargs": {"figsize": size}}
 
 
+def _rank_figure(tree: xr.DataTree) -> Any:
+    """Rank plots of thinned chains, since their test takes the draws to be independent."""
+    import arviz_stats
+
+    draws = tree["posterior"].to_dataset()
+    length = draws.sizes["draw"]
+    # Each chain's own ESS: the pooled one would thin away the very chains that disagree.
+    with quiet_arviz():
+        ess = arviz_stats.ess(draws, sample_dims="draw").median("chain").to_dataarray()
+    kept = max(float(ess.fillna(length).min()), _FEWEST_RANKED_DRAWS)
+    thinned = tree.isel(draw=slice(None, None, math.ceil(length / kept)))
+    return arviz_figure("plot_rank", thinned, **panel_layout(len(draws.data_vars)))
+
+
 def diagnostic_figures(
     idata: xr.DataTree, var_names: list[str]
 ) -> list[tuple[str, Callable[[], Any]]]:
@@ -68,8 +84,8 @@ def diagnostic_figures(
             partial(arviz_figure, "plot_trace_dist", tree, **traces),
         ),
         (
-            "Rank plots. A p-value under 0.01 suggests that the chains have not mixed.",
-            partial(arviz_figure, "plot_rank", tree, **panel_layout(count)),
+            "Rank plots of thinned chains. A p-value under 0.01 suggests that they have not mixed.",
+            partial(_rank_figure, tree),
         ),
     ]
     return figures if posterior.sizes["chain"] > 1 else figures[:1]  # ranks are among chains
