@@ -1,6 +1,6 @@
 """Held-out accuracy with default settings, beside the usual tools.
 
-    python -m tests.benchmarks.accuracy DATA_FOLDER [--method mcmc] [--jobs 2] [PART ...]
+    python -m tests.benchmarks.accuracy DATA_FOLDER [--method mcmc] [--short] [--jobs 2] [PART ...]
 
 Where there is no test file, the five folds are the row number modulo 5. Figures are mean negative
 log predictive densities, so lower is better.
@@ -105,10 +105,10 @@ def splits(frame, target, test):
         ]
 
 
-def ours(family, method, split):
+def ours(family, options, split):
     X, y, new, truth = split
     with warnings.catch_warnings(action="ignore"):  # failed checks are printed instead
-        fit = bk.KernelModel(family).fit(X, y, method=method, random_seed=0, progressbar=False)
+        fit = bk.KernelModel(family).fit(X, y, random_seed=0, progressbar=False, **options)
         terms = fit.log_density(new, truth).to_numpy()
     count = float(fit.expected_count().mean()) / len(X) if hasattr(fit, "expected_count") else None
     return terms, fit.seconds, {check.name for check in fit.checks if not check.passed}, count
@@ -119,8 +119,11 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--method", default="mcmc")
+    parser.add_argument("--short", action="store_true", help="one chain of 500 draws")
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_intermixed_args()
+    options = {"method": arguments.method}
+    options |= {"chains": 1, "draws": 500} if arguments.short else {}
     warnings.simplefilter("ignore", ConvergenceWarning)
     for name, (frame, target, test, families, peers) in problems(arguments.folder).items():
         if arguments.parts and name not in arguments.parts:
@@ -130,7 +133,7 @@ def main():
             loss = -np.concatenate([peer(*split) for split in folds]).mean()
             print(f"{name:9} {label:16} {loss:7.3f}", flush=True)
         for label, family in families.items():
-            task = partial(ours, family, arguments.method)
+            task = partial(ours, family, options)
             results = run_tasks(task, folds, n_jobs=arguments.jobs, progressbar=False)
             terms, seconds, failed, counts = zip(*results, strict=True)
             notes = [f"{np.mean(seconds):.1f} s a fit"]
