@@ -52,7 +52,7 @@ class Bernoulli(LabelFamily, ExponentialFamily):
 
     def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
         # A softmax along an axis of two would cost as much as the sampling did.
-        mean = np.tanh(theta[0][..., 0])
+        mean = self.expected_statistic(theta[0])[..., 0]
         return (rng.random(mean.shape) > (1 - mean) / 2).astype(int)
 
     def observe(self, theta: list[Tensor], data: Data) -> Tensor:

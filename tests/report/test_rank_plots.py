@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import xarray as xr
 from matplotlib.text import Text
-from scipy.signal import lfilter
 
 from bayes_kfam.plots.diagnostics import diagnostic_figures
+from tests.benchmarks.change_scenarios import arma
 
 
 def shown_p_values(chains):
@@ -22,10 +22,10 @@ def shown_p_values(chains):
     return np.array(re.findall(r"p=([\d.]+)", text), dtype=float)
 
 
-def stationary_chains(seed=0):
+def stationary_chains():
     """Six variables in four AR(1) chains, with unit variance and a correlation of 0.8."""
-    noise = np.random.default_rng(seed).normal(size=(6, 4, 1100))
-    return lfilter([0.6], [1, -0.8], noise)[..., 100:]
+    rng = np.random.default_rng(0)
+    return np.array([[arma(rng, 1000, [0.8]) for _ in range(4)] for _ in range(6)])
 
 
 def test_autocorrelation_alone_is_not_flagged():
