@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from bayes_kfam.storage import stored
+from bayes_kfam.storage.registry import stored
 
 
 class ConvergenceWarning(UserWarning):

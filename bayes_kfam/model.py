@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bayes_kfam import families
-from bayes_kfam.arrays import Seed, spread_indices
+from bayes_kfam._util.arguments import check_count, check_fraction, choose, quoted, read_seed
+from bayes_kfam._util.arrays import Seed, spread_indices
 from bayes_kfam.checks import warn_of_failures
+from bayes_kfam.core.problem import Problem
+from bayes_kfam.core.terms import Term
 from bayes_kfam.families.base import Family, Latent
 from bayes_kfam.inference.mcmc import Sampling
 from bayes_kfam.inference.point import solve_point
 from bayes_kfam.inference.run import METHODS, basis_limits, infer
-from bayes_kfam.inputs import check_count, check_fraction, choose, quoted, read_seed
 from bayes_kfam.kernels import Kernel
 from bayes_kfam.kernels.base import Inputs
 from bayes_kfam.kernels.joint import JointKernel
-from bayes_kfam.priors import Hyper, check_hyper, describe, is_prior, rescaled
-from bayes_kfam.problem import Problem
+from bayes_kfam.kernels.priors import Hyper, check_hyper, describe, is_prior, rescaled
 from bayes_kfam.results.fit import Fit
-from bayes_kfam.storage import attributes, stored
-from bayes_kfam.terms import Term
+from bayes_kfam.storage.registry import attributes, stored
 
 if TYPE_CHECKING:
     import pymc as pm
@@ -116,7 +116,7 @@ class KernelModel:
         problem = problem.with_pivots(np.where(problem.is_lengthscale, low, middle), *limits)
         if problem.family.has_free_margin:
             problem = solve_point(problem, middle).problem
-        from bayes_kfam.pymc_model import build_model
+        from bayes_kfam.core.pymc_model import build_model
 
         return build_model(problem)
 

@@ -1,11 +1,11 @@
 """Tests of two windows, searches of a series, and a live monitor."""
 
-from bayes_kfam.change.alarm import Alarm
-from bayes_kfam.change.changes import Changes
-from bayes_kfam.change.monitor import Monitor
-from bayes_kfam.change.outcome import ChangeTest
-from bayes_kfam.change.search import detect_changes, detect_each
-from bayes_kfam.change.two_sample import change_test
+from bayes_kfam.change.monitor.alarm import Alarm
+from bayes_kfam.change.monitor.watch import Monitor
+from bayes_kfam.change.search.changes import Changes
+from bayes_kfam.change.search.detect import detect_changes, detect_each
+from bayes_kfam.change.two_windows.outcome import ChangeTest
+from bayes_kfam.change.two_windows.two_sample import change_test
 
 __all__ = [
     "Alarm",

@@ -11,11 +11,11 @@ from itertools import pairwise
 import numpy as np
 from scipy import special
 
-from bayes_kfam.arrays import Array
+from bayes_kfam._util.arguments import choose
+from bayes_kfam._util.arrays import Array
 from bayes_kfam.change.steps import centre_segments, fit_steps, mostly_tied, outline
 from bayes_kfam.checks import Check
-from bayes_kfam.inputs import choose
-from bayes_kfam.storage import stored
+from bayes_kfam.storage.registry import stored
 
 # Dependence is allowed for only once it is significant, so that independent data lose little
 # power. Contradicting a user who says that there is none takes stronger evidence.

@@ -13,7 +13,8 @@ import numpy as np
 import xarray as xr
 from scipy.special import expit
 
-from bayes_kfam.arrays import Array
+from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.parallel import progress
 from bayes_kfam.change.score import (
     LENGTHSCALE,
     LENGTHSCALES,
@@ -24,16 +25,15 @@ from bayes_kfam.change.score import (
     typical_distance,
 )
 from bayes_kfam.checks import Check
+from bayes_kfam.core.objective import Objective
 from bayes_kfam.inference.diagnostics import convergence_checks
 from bayes_kfam.inference.gaussian import PseudoLikelihood
 from bayes_kfam.inference.newton import Mode, find_mode
 from bayes_kfam.kernels import RBF
+from bayes_kfam.kernels.priors import Hyper, rescaled
 from bayes_kfam.model import KernelModel
-from bayes_kfam.parallel import progress
-from bayes_kfam.priors import Hyper, rescaled
-from bayes_kfam.problem import Objective
 from bayes_kfam.results.fit import Fit
-from bayes_kfam.storage import stored
+from bayes_kfam.storage.registry import stored
 
 TOLERANCE = 1e-3
 # Sampling the hyperparameters costs rows × rank² for each draw, and is done up to these limits.
@@ -93,7 +93,7 @@ class Grid:
         for lengthscale in progress(LENGTHSCALES * distance, "Bayes factor", progressbar):
             values = np.array([lengthscale, 1.0])
             problem = problem.with_pivots(values, TOLERANCE, max_rank)
-            unit = problem.objective(values)
+            unit = Objective.at(problem, values)
             for sigma in SIGMAS:
                 objective = _with_sigma(unit, sigma)
                 mode = find_mode(objective, near, dense=True)

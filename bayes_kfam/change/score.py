@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import block_diag
 
-from bayes_kfam.arrays import Array, logsumexp, spread_indices
-from bayes_kfam.basis import Basis, choose_pivots
+from bayes_kfam._util.arrays import Array, logsumexp, spread_indices
 from bayes_kfam.kernels import RBF
 from bayes_kfam.kernels.base import median_distance
-from bayes_kfam.priors import LogUniform
+from bayes_kfam.kernels.basis import Basis, choose_pivots
+from bayes_kfam.kernels.priors import LogUniform
 
 # The priors, and their midpoint rules: length scales in median distances, and the sd of θ.
 LENGTHSCALE = LogUniform(2**-2.5, 2**1.5)

@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 from scipy import ndimage
 
-from bayes_kfam.arrays import Array
+from bayes_kfam._util.arrays import Array
 
 MIN_SEGMENT = 5
 MOST_STEPS = 400

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from bayes_kfam.change.two_sample import STATISTICS
+from bayes_kfam.change.two_windows.two_sample import STATISTICS
 from bayes_kfam.cli import change, fit, predict
 from bayes_kfam.inference.run import METHODS
 

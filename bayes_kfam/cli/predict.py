@@ -7,17 +7,17 @@ from typing import Any
 import pandas as pd
 
 import bayes_kfam
+from bayes_kfam._util.arguments import quoted
 from bayes_kfam.checks import warn, warn_of_failures
 from bayes_kfam.cli.fit import FAMILIES, FILL_IN, numbers
 from bayes_kfam.cli.outputs import check_outputs
 from bayes_kfam.cli.table import CsvTable
-from bayes_kfam.inputs import quoted
 from bayes_kfam.results.classification import ClassifierFit
 from bayes_kfam.results.density import DensityFit
 from bayes_kfam.results.fit import Fit
 from bayes_kfam.results.margin import OneClassFit
 from bayes_kfam.results.regression import RegressionFit
-from bayes_kfam.storage import atomic_path
+from bayes_kfam.storage.atomic import atomic_path
 
 
 def run(arguments: Namespace) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from bayes_kfam._util.arguments import quoted
 from bayes_kfam.checks import warn
-from bayes_kfam.inputs import quoted
 
 type Lines = dict[int, list[str]]
 

@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from bayes_kfam.arrays import spread_indices
+from bayes_kfam._util.arguments import quoted
+from bayes_kfam._util.arrays import spread_indices
 from bayes_kfam.checks import warn
 from bayes_kfam.cli.cells import as_dates, as_numbers, date_formats, is_missing
 from bayes_kfam.cli.sheet import read_cells
-from bayes_kfam.inputs import quoted
 
 
 class CsvTable:

@@ -7,12 +7,12 @@ import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from bayes_kfam.arrays import Seed
+from bayes_kfam._util.arrays import Seed
+from bayes_kfam.data.tables import read_column, refuse_rows
 from bayes_kfam.families.base import Family
-from bayes_kfam.inputs import read_column, refuse_rows
 from bayes_kfam.kernels import Kernel
+from bayes_kfam.kernels.priors import Hyper
 from bayes_kfam.model import KernelModel
-from bayes_kfam.priors import Hyper
 
 
 class Adapter(BaseEstimator):

@@ -6,11 +6,11 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 
-from bayes_kfam.arrays import Array, Seed
+from bayes_kfam._util.arrays import Array, Seed
+from bayes_kfam.data.tables import read_labels
 from bayes_kfam.estimators.base import ModelAdapter, weighted_rows
-from bayes_kfam.inputs import read_labels
 from bayes_kfam.kernels import Kernel
-from bayes_kfam.priors import Hyper
+from bayes_kfam.kernels.priors import Hyper
 
 
 class Classifier(ClassifierMixin, ModelAdapter):

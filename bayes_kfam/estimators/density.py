@@ -6,9 +6,9 @@ import numpy as np
 from sklearn.base import DensityMixin
 from sklearn.utils.validation import check_is_fitted
 
-from bayes_kfam.arrays import Array, Seed
+from bayes_kfam._util.arguments import check_count, read_seed
+from bayes_kfam._util.arrays import Array, Seed
 from bayes_kfam.estimators.base import ModelAdapter
-from bayes_kfam.inputs import check_count, read_seed
 
 
 class DensityEstimator(DensityMixin, ModelAdapter):

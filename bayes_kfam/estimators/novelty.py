@@ -8,10 +8,12 @@ import numpy as np
 from scipy.spatial.distance import cdist
 from sklearn.base import OutlierMixin
 
-from bayes_kfam.arrays import Array, Seed
+from bayes_kfam._util.arguments import check_fraction, read_seed
+from bayes_kfam._util.arrays import Array, Seed
+from bayes_kfam.data.columns import Columns
+from bayes_kfam.data.tables import read_table
 from bayes_kfam.estimators.base import Adapter
 from bayes_kfam.families import OneClass
-from bayes_kfam.inputs import Columns, check_fraction, read_seed, read_table
 from bayes_kfam.kernels import Kernel
 from bayes_kfam.model import KernelModel
 

@@ -5,13 +5,13 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import RegressorMixin
 
-from bayes_kfam.arrays import Array, Seed
+from bayes_kfam._util.arrays import Array, Seed
 from bayes_kfam.estimators.base import ModelAdapter, weighted_rows
 from bayes_kfam.families.base import Family
 from bayes_kfam.families.labels import LabelFamily
 from bayes_kfam.kernels import Kernel
+from bayes_kfam.kernels.priors import Hyper
 from bayes_kfam.model import KernelModel
-from bayes_kfam.priors import Hyper
 
 
 class KernelRegressor(RegressorMixin, ModelAdapter):

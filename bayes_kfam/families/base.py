@@ -12,16 +12,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from bayes_kfam.arrays import Array, Namespace, Tensor
-from bayes_kfam.basis import Basis
+from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.checks import Check
-from bayes_kfam.curvature import Curvature, Latents
-from bayes_kfam.inputs import Columns, Table, check_same_order, read_positive, read_table
+from bayes_kfam.data.columns import Columns
+from bayes_kfam.data.tables import Table, check_same_order, read_positive, read_table
+from bayes_kfam.families.curvature import Curvature, Latents
 from bayes_kfam.kernels import RBF, Kernel
 from bayes_kfam.kernels.base import Inputs
+from bayes_kfam.kernels.basis import Basis
 from bayes_kfam.kernels.joint import JointKernel
-from bayes_kfam.priors import Hyper, LogNormal, describe, is_prior
-from bayes_kfam.storage import StoredByName, attributes, stored, with_attributes
+from bayes_kfam.kernels.priors import Hyper, LogNormal, describe, is_prior
+from bayes_kfam.storage.registry import StoredByName, attributes, stored, with_attributes
 
 if TYPE_CHECKING:
     from bayes_kfam.results.fit import Fit

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from bayes_kfam.arrays import Array, Namespace, Tensor
-from bayes_kfam.curvature import Latents
+from bayes_kfam._util.arguments import quoted
+from bayes_kfam._util.arrays import Array, Namespace, Tensor
+from bayes_kfam.data.tables import Table
 from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.exponential import ExponentialFamily
 from bayes_kfam.families.labels import LabelFamily
-from bayes_kfam.inputs import Table, quoted
-from bayes_kfam.priors import LogNormal
+from bayes_kfam.kernels.priors import LogNormal
 
 
 class Bernoulli(LabelFamily, ExponentialFamily):

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from bayes_kfam.arrays import Array, Namespace, Tensor, logsumexp, softmax
+from bayes_kfam._util.arrays import Array, Namespace, Tensor, logsumexp, softmax
 from bayes_kfam.families.base import Data, Latent
 from bayes_kfam.families.exponential import ExponentialFamily
 from bayes_kfam.families.labels import LabelFamily
-from bayes_kfam.priors import LogNormal
+from bayes_kfam.kernels.priors import LogNormal
 
 
 def softmax_covariance(p: Array) -> Array:

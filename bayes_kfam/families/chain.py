@@ -7,19 +7,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from bayes_kfam.arrays import Array, Namespace, Tensor
-from bayes_kfam.basis import Basis
-from bayes_kfam.curvature import Latents
+from bayes_kfam._util.arguments import check_number
+from bayes_kfam._util.arrays import Array, Namespace, Tensor
+from bayes_kfam.data.sequences import Layout, as_sequences, read_paths, read_sequences
+from bayes_kfam.data.tables import read_positive
 from bayes_kfam.families import chain_recursions as recursions
 from bayes_kfam.families.base import Coords, Data, Latent
 from bayes_kfam.families.categorical import Categorical
 from bayes_kfam.families.chain_moments import ChainMoments
+from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.labels import LabelFamily, find_classes, label_codes
-from bayes_kfam.inputs import read_positive
+from bayes_kfam.kernels.basis import Basis
 from bayes_kfam.kernels.joint import JointKernel
-from bayes_kfam.priors import check_number
-from bayes_kfam.sequences import Layout, as_sequences, read_paths, read_sequences
-from bayes_kfam.storage import stored, with_attributes
+from bayes_kfam.storage.registry import stored, with_attributes
 
 _PATTERN_WAVES = 16
 

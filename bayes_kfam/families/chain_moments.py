@@ -7,10 +7,10 @@ from typing import Self
 
 import numpy as np
 
-from bayes_kfam.arrays import Array, logsumexp
-from bayes_kfam.curvature import Curvature, Latents, weighted_gram
+from bayes_kfam._util.arrays import Array, logsumexp
+from bayes_kfam.data.sequences import Layout
 from bayes_kfam.families.chain_recursions import forward
-from bayes_kfam.sequences import Layout
+from bayes_kfam.families.curvature import Curvature, Latents, weighted_gram
 
 _BLOCK_VALUES = 500_000  # conditional means held at a time
 

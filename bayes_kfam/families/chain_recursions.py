@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bayes_kfam.arrays import Array, Namespace, Tensor, draw_index, logsumexp, softmax
-from bayes_kfam.sequences import Layout
+from bayes_kfam._util.arrays import Array, Namespace, Tensor, draw_index, logsumexp, softmax
+from bayes_kfam.data.sequences import Layout
 
 _SAFE_RANGE = 300.0  # of the links, within which a product of their exponentials cannot underflow
 

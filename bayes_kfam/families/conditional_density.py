@@ -4,18 +4,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from bayes_kfam.arrays import Array, Namespace, Tensor, draw_index, softmax
-from bayes_kfam.basis import Basis
-from bayes_kfam.curvature import Latents
+from bayes_kfam._util.arrays import Array, Namespace, Tensor, draw_index, is_constant, softmax
+from bayes_kfam.data.tables import Table, read_column
 from bayes_kfam.families.base import Coords, Data, Latent
+from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.gaussian import RealFamily
 from bayes_kfam.families.integrated import IntegratedFamily
 from bayes_kfam.families.quadrature import Quadrature, normal_log_density, resolvable
-from bayes_kfam.inputs import Table, is_constant, read_column
 from bayes_kfam.kernels import RBF, Kernel
 from bayes_kfam.kernels.base import Inputs
-from bayes_kfam.priors import LogNormal
-from bayes_kfam.storage import with_attributes
+from bayes_kfam.kernels.basis import Basis
+from bayes_kfam.kernels.priors import LogNormal
+from bayes_kfam.storage.registry import with_attributes
 
 
 class ConditionalDensity(RealFamily, IntegratedFamily):

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 from scipy.spatial import KDTree
 
-from bayes_kfam.arrays import Array, softmax, spread_indices
-from bayes_kfam.curvature import Latents
+from bayes_kfam._util.arrays import Array, softmax, spread_indices
+from bayes_kfam.data.tables import Table
 from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.integrated import IntegratedFamily
 from bayes_kfam.families.quadrature import Quadrature, normal_log_density, resolvable
-from bayes_kfam.inputs import Table
 from bayes_kfam.kernels.base import Inputs
-from bayes_kfam.priors import LogNormal
+from bayes_kfam.kernels.priors import LogNormal
 
 
 class Density(IntegratedFamily):

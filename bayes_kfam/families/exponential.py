@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from bayes_kfam.arrays import Array, Namespace, Tensor
-from bayes_kfam.curvature import Curvature, Latents, RowCurvature, side_by_side, split_like
+from bayes_kfam._util.arrays import Array, Namespace, Tensor
+from bayes_kfam.data.tables import read_column, refuse_rows
 from bayes_kfam.families.base import Data, Family, Latent
-from bayes_kfam.inputs import read_column, refuse_rows
-from bayes_kfam.storage import attributes, stored
+from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature, side_by_side, split_like
+from bayes_kfam.storage.registry import attributes, stored
 
 
 @stored("natural_data")

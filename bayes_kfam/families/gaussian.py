@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from bayes_kfam.arrays import Array, Namespace, Tensor
+from bayes_kfam._util.arrays import Array, Namespace, Tensor, is_constant, spread
 from bayes_kfam.checks import warn
-from bayes_kfam.curvature import Latents
+from bayes_kfam.data.tables import Table, read_column
 from bayes_kfam.families.base import Coords, Data, Family
-from bayes_kfam.inputs import Table, is_constant, read_column, spread
+from bayes_kfam.families.curvature import Latents
 
 
 class RealFamily(Family):

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 from scipy.linalg import lapack
 
-from bayes_kfam.arrays import Array, Namespace, Tensor
-from bayes_kfam.curvature import Curvature, Latents, side_by_side, split_like
+from bayes_kfam._util.arguments import check_number, choose, quoted
+from bayes_kfam._util.arrays import Array, Namespace, Tensor, is_constant
+from bayes_kfam._util.memory import require_memory
+from bayes_kfam.data.columns import Columns
+from bayes_kfam.data.graphs import maximal_cliques, read_graph
+from bayes_kfam.data.tables import Table
 from bayes_kfam.families.base import Coords, Data, Family, Latent
-from bayes_kfam.graphs import maximal_cliques, read_graph
-from bayes_kfam.inputs import Columns, Table, choose, is_constant, quoted
+from bayes_kfam.families.curvature import Curvature, Latents, side_by_side, split_like
 from bayes_kfam.kernels.joint import JointKernel
-from bayes_kfam.memory import require_memory
-from bayes_kfam.priors import check_number
-from bayes_kfam.storage import attributes, stored
+from bayes_kfam.storage.registry import attributes, stored
 
 # A correlation matrix with a smaller eigenvalue counts as singular: the Hessian has its square.
 _SINGULAR = 1e-7

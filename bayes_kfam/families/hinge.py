@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from bayes_kfam.arrays import Array, logsumexp, softmax
-from bayes_kfam.curvature import Latents
+from bayes_kfam._util.arguments import check_number
+from bayes_kfam._util.arrays import Array, logsumexp, softmax
 from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.labels import LabelFamily, class_scores
 from bayes_kfam.families.margin import MarginFamily, Margins
-from bayes_kfam.priors import LogNormal, check_number
+from bayes_kfam.kernels.priors import LogNormal
 
 
 class Hinge(LabelFamily, MarginFamily):

@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from bayes_kfam.arrays import Array, Namespace, Tensor, logsumexp, softmax
+from bayes_kfam._util.arguments import check_count
+from bayes_kfam._util.arrays import Array, Namespace, Tensor, logsumexp, softmax
 from bayes_kfam.checks import Check
-from bayes_kfam.curvature import Curvature, Latents, SoftmaxCurvature
 from bayes_kfam.families.base import Data, Family
+from bayes_kfam.families.curvature import Curvature, Latents, SoftmaxCurvature
 from bayes_kfam.families.quadrature import Quadrature, normaliser_check
-from bayes_kfam.inputs import check_count
-from bayes_kfam.storage import with_attributes
+from bayes_kfam.storage.registry import with_attributes
 
 
 class IntegratedFamily(Family):

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from bayes_kfam.arrays import Array, draw_index, softmax
+from bayes_kfam._util.arguments import quoted
+from bayes_kfam._util.arrays import Array, draw_index, softmax
 from bayes_kfam.checks import warn
-from bayes_kfam.curvature import Latents
+from bayes_kfam.data.tables import Table, read_labels
 from bayes_kfam.families.base import Coords, Data, Family
-from bayes_kfam.inputs import Table, quoted, read_labels
+from bayes_kfam.families.curvature import Latents
 
 
 def find_classes(labels: Array) -> Array:

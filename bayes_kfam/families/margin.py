@@ -6,10 +6,10 @@ from typing import Self
 
 import numpy as np
 
-from bayes_kfam.arrays import Array, Namespace, Tensor, softmax
-from bayes_kfam.curvature import Curvature, Latents, RowCurvature
+from bayes_kfam._util.arrays import Array, Namespace, Tensor, softmax
 from bayes_kfam.families.base import Data, Family
 from bayes_kfam.families.categorical import softmax_covariance
+from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature
 
 # Rounds the kinks for the sampler's proposals, which affects speed and never the target.
 _SMOOTHING = 0.3

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from bayes_kfam.arrays import Array, Namespace, Tensor
-from bayes_kfam.curvature import Latents
+from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.exponential import ExponentialFamily
 from bayes_kfam.families.gaussian import GaussianFamily
-from bayes_kfam.priors import LogUniform
+from bayes_kfam.kernels.priors import LogUniform
 
 
 class NaturalNormal(GaussianFamily, ExponentialFamily):

@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from bayes_kfam.arrays import Namespace, Tensor
-from bayes_kfam.curvature import Curvature, Latents, RowCurvature
+from bayes_kfam._util.arrays import Namespace, Tensor, is_constant
 from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature
 from bayes_kfam.families.gaussian import GaussianFamily
-from bayes_kfam.inputs import is_constant
-from bayes_kfam.priors import Hyper, LogNormal, check_hyper
+from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper
 
 
 class Normal(GaussianFamily):

@@ -5,14 +5,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from bayes_kfam.arrays import Array
-from bayes_kfam.curvature import Latents
+from bayes_kfam._util.arguments import check_fraction, check_number
+from bayes_kfam._util.arrays import Array
 from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.margin import MarginFamily, Margins
-from bayes_kfam.inputs import check_fraction
 from bayes_kfam.kernels.base import Inputs
-from bayes_kfam.priors import check_number
-from bayes_kfam.storage import with_attributes
+from bayes_kfam.storage.registry import with_attributes
 
 
 class OneClass(MarginFamily):

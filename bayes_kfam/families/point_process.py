@@ -8,16 +8,18 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.special import gammaln
 
-from bayes_kfam.arrays import Array, Tensor, softmax
-from bayes_kfam.basis import Basis
-from bayes_kfam.curvature import Curvature, Latents, RowCurvature
+from bayes_kfam._util.arguments import quoted
+from bayes_kfam._util.arrays import Array, Tensor, is_constant, softmax
+from bayes_kfam.data.columns import Columns
+from bayes_kfam.data.tables import Table, read_table, refuse_rows
 from bayes_kfam.families.base import Data, Family, Latent
+from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature
 from bayes_kfam.families.integrated import IntegratedFamily
 from bayes_kfam.families.quadrature import Quadrature, resolvable
-from bayes_kfam.inputs import Columns, Table, is_constant, quoted, read_table, refuse_rows
 from bayes_kfam.kernels import RBF, Kernel, Linear
 from bayes_kfam.kernels.base import Inputs
-from bayes_kfam.priors import LogNormal
+from bayes_kfam.kernels.basis import Basis
+from bayes_kfam.kernels.priors import LogNormal
 
 
 def _select(table: Table, positions: list[int]) -> Table:

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from bayes_kfam.arrays import Array, Namespace, Tensor
-from bayes_kfam.curvature import Latents
+from bayes_kfam._util.arrays import Array, Namespace, Tensor
+from bayes_kfam.data.tables import read_column, refuse_rows
 from bayes_kfam.families.base import Coords, Data, Latent
+from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.exponential import ExponentialFamily
-from bayes_kfam.inputs import read_column, refuse_rows
-from bayes_kfam.priors import LogNormal
+from bayes_kfam.kernels.priors import LogNormal
 
 _LARGEST_LOG_RATE = 43.0  # a draw must fit in 64 bits
 

@@ -7,10 +7,10 @@ import numpy as np
 from scipy import special
 from scipy.spatial.distance import cdist
 
-from bayes_kfam.arrays import Array, Tensor
+from bayes_kfam._util.arrays import Array, Tensor
 from bayes_kfam.checks import Check
 from bayes_kfam.kernels.base import Inputs
-from bayes_kfam.priors import Hyper, LogNormal
+from bayes_kfam.kernels.priors import Hyper, LogNormal
 
 _TRUSTED_ERROR = 0.02
 _TAIL = 6.0  # standard deviations of the base measure beyond the data

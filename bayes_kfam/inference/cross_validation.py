@@ -6,9 +6,10 @@ import numpy as np
 from scipy.special import ndtr
 from tqdm import tqdm
 
-from bayes_kfam.arrays import Array, spread_indices
+from bayes_kfam._util.arrays import Array, spread_indices
+from bayes_kfam.core.objective import Objective
+from bayes_kfam.core.problem import Problem
 from bayes_kfam.inference.dual import solve_margins
-from bayes_kfam.problem import Objective, Problem
 
 _FOLDS = 5
 _MOST_ROWS = 1000
@@ -24,7 +25,7 @@ def sorted_subsample(problem: Problem) -> Problem:
 
 def held_out_theta(problem: Problem, values: Array) -> Array:
     """θ at each row, from the fit to the other folds."""
-    objective = problem.with_pivots(values, 1e-5, _MOST_RANK).objective(values)
+    objective = Objective.at(problem.with_pivots(values, 1e-5, _MOST_RANK), values)
     design, data = objective.designs[0], problem.data
     theta = np.empty((len(data), problem.terms[0].latent.width))
     fold = np.arange(len(data)) % _FOLDS

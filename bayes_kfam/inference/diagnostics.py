@@ -3,7 +3,7 @@
 import numpy as np
 import xarray as xr
 
-from bayes_kfam.arrays import Array
+from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import Check
 
 MAX_RHAT = 1.01

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import brentq
 
-from bayes_kfam.arrays import Array
+from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import Check
+from bayes_kfam.core.objective import Objective
 from bayes_kfam.families.margin import MarginFamily, Margins
 from bayes_kfam.inference.gaussian import cholesky, solve
 from bayes_kfam.inference.newton import Mode
-from bayes_kfam.problem import Objective
 
 MAX_ROUNDS = 100
 

@@ -11,11 +11,12 @@ from scipy.optimize import minimize
 from scipy.special import ndtr
 from tqdm import tqdm
 
-from bayes_kfam.arrays import Array
+from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import Check
+from bayes_kfam.core.objective import Objective
+from bayes_kfam.core.problem import Problem
 from bayes_kfam.inference.gaussian import PseudoLikelihood
 from bayes_kfam.inference.newton import Mode, find_mode
-from bayes_kfam.problem import Problem
 
 MAX_ITERATIONS = 100
 _PILOT_ROWS = 3000  # larger data starts from the optimum for a subsample of this size
@@ -48,7 +49,7 @@ class Surface:
         self.bar.update()
         try:
             with np.errstate(all="ignore"):
-                objective = self.problem.objective(self.problem.constrain(point))
+                objective = Objective.at(self.problem, self.problem.constrain(point))
             mode = find_mode(objective, self.near, dense=True)
         except np.linalg.LinAlgError as error:
             self.failure = error

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Self
 
-from bayes_kfam.arrays import Array
-from bayes_kfam.curvature import Latents
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.core.objective import Objective
+from bayes_kfam.core.problem import Problem
+from bayes_kfam.families.curvature import Latents
 from bayes_kfam.inference.gaussian import Gaussian, PseudoLikelihood
-from bayes_kfam.problem import Objective, Problem
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +21,7 @@ class Frame:
 
     @classmethod
     def at(cls, problem: Problem, pseudo: PseudoLikelihood, point: Array) -> Self:
-        return cls.of(problem.objective(problem.constrain(point)), pseudo, point)
+        return cls.of(Objective.at(problem, problem.constrain(point)), pseudo, point)
 
     @classmethod
     def of(cls, objective: Objective, pseudo: PseudoLikelihood, point: Array) -> Self:

@@ -8,9 +8,10 @@ from typing import Self
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from bayes_kfam.arrays import Array
-from bayes_kfam.curvature import Curvature, Latents
-from bayes_kfam.problem import Objective, Problem
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.core.objective import Objective
+from bayes_kfam.core.problem import Problem
+from bayes_kfam.families.curvature import Curvature, Latents
 
 
 def cholesky(matrix: Array) -> Array:

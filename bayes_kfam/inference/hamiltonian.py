@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bayes_kfam.arrays import Array
+from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.frames import State
 
 _MAX_STEPS = 100

@@ -9,11 +9,12 @@ import numpy as np
 from scipy.optimize import minimize
 from tqdm import tqdm
 
-from bayes_kfam.arrays import Array
+from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import Check
-from bayes_kfam.curvature import Latents
+from bayes_kfam.core.objective import Objective
+from bayes_kfam.core.problem import Problem
+from bayes_kfam.families.curvature import Latents
 from bayes_kfam.inference.newton import rough_mode
-from bayes_kfam.problem import Objective, Problem
 
 _MOST_SITES = 6000
 _MOST_RANK = 500
@@ -46,7 +47,7 @@ def maximise_held_out(problem: Problem, max_rank: int, bar: tqdm) -> tuple[Array
         nonlocal best, best_theta
         bar.update()
         values = problem.constrain(point)
-        objective = training.objective(values)
+        objective = Objective.at(training, values)
         weights = rough_mode(objective, best_theta and _weights_near(objective, best_theta))
         theta = training.theta_at(family.sites(held), values, weights)
         score = held.total(family.pointwise(theta, held)) + problem.log_prior(point)

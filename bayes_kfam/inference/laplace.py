@@ -6,13 +6,13 @@ import numpy as np
 import xarray as xr
 from scipy.linalg import solve_triangular
 
-from bayes_kfam.arrays import Array
+from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import Check
+from bayes_kfam.core.objective import Objective
 from bayes_kfam.inference.gaussian import Gaussian, PseudoLikelihood
 from bayes_kfam.inference.mcmc import Sampling
 from bayes_kfam.inference.newton import Mode, find_mode
 from bayes_kfam.inference.point import PointEstimate
-from bayes_kfam.problem import Objective
 from bayes_kfam.results.tree import variables
 
 _MAX_ROUNDS = 50
@@ -41,7 +41,7 @@ def laplace_draws(estimate: PointEstimate, sampling: Sampling) -> tuple[xr.Datas
     problem, mode = estimate.problem, estimate.mode
     count, rng = sampling.chains * sampling.draws, np.random.default_rng(sampling.seed)
 
-    objective = problem.objective(estimate.values)
+    objective = Objective.at(problem, estimate.values)
     gaussian = laplace_gaussian(objective, mode)
 
     def mirrored() -> Array:

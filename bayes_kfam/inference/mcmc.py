@@ -7,13 +7,14 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
-from bayes_kfam.arrays import Array
+from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.parallel import progress, run_tasks
+from bayes_kfam.core.objective import Objective
+from bayes_kfam.core.problem import Problem
 from bayes_kfam.inference.evidence import Surface, affordable_tolerance, evidence_covariance
 from bayes_kfam.inference.gaussian import PseudoLikelihood
 from bayes_kfam.inference.point import PointEstimate, solve_point
 from bayes_kfam.inference.transport import Start, TransportSampler
-from bayes_kfam.parallel import progress, run_tasks
-from bayes_kfam.problem import Problem
 
 _KEPT_VALUES = 20_000_000
 
@@ -75,7 +76,7 @@ def sample_posterior(
         yield sample_nuts(
             problem,
             estimate.values,
-            start.pseudo.posterior(problem.objective(estimate.values)),
+            start.pseudo.posterior(Objective.at(problem, estimate.values)),
             sampling.seed,
             sampling.progressbar,
             draws=sampling.draws,

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, cg
 
-from bayes_kfam.arrays import Array
+from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import Check
-from bayes_kfam.curvature import Latents
+from bayes_kfam.core.objective import Objective
+from bayes_kfam.families.curvature import Latents
 from bayes_kfam.inference.gaussian import Gaussian, PseudoLikelihood, cholesky, solve
-from bayes_kfam.problem import Objective
 
 #: With more weights than this, steps come from conjugate gradients and no Hessian is formed.
 DENSE_LIMIT = 4000

@@ -8,10 +8,10 @@ import pytensor.tensor as pt
 import xarray as xr
 from pymc.logprob.transforms import Transform
 
-from bayes_kfam.arrays import Array, Tensor
+from bayes_kfam._util.arrays import Array, Tensor
+from bayes_kfam.core.problem import Problem
+from bayes_kfam.core.pymc_model import build_model
 from bayes_kfam.inference.gaussian import Gaussian
-from bayes_kfam.problem import Problem
-from bayes_kfam.pymc_model import build_model
 
 
 class Whitening(Transform):

@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from bayes_kfam.arrays import Array
+from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.parallel import progress
 from bayes_kfam.checks import Check
+from bayes_kfam.core.objective import Objective
+from bayes_kfam.core.problem import Problem
 from bayes_kfam.families.margin import MarginFamily
 from bayes_kfam.inference.cross_validation import cross_validate
 from bayes_kfam.inference.dual import solve_margins
 from bayes_kfam.inference.evidence import maximise_evidence, shorten_lengthscales
 from bayes_kfam.inference.holdout import evidence_is_too_costly, maximise_held_out
 from bayes_kfam.inference.newton import Mode, find_mode
-from bayes_kfam.parallel import progress
-from bayes_kfam.problem import Problem
 
 # The search factorises many times, and the optimum barely depends on the basis's last features.
 _SEARCH_RANK = 500
@@ -60,7 +61,7 @@ def choose_hyperparameters(
 
 
 def solve_point(problem: Problem, values: Array, *, dense: bool = False) -> PointEstimate:
-    objective = problem.objective(values)
+    objective = Objective.at(problem, values)
     if isinstance(problem.family, MarginFamily):
         mode, family = solve_margins(objective)
         return PointEstimate(replace(problem, family=family), values, mode)

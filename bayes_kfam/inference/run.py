@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from bayes_kfam._util.memory import require_memory
 from bayes_kfam.checks import Check
+from bayes_kfam.core.problem import Problem
 from bayes_kfam.inference.diagnostics import convergence_checks
 from bayes_kfam.inference.laplace import laplace_draws
 from bayes_kfam.inference.mcmc import Sampling, prepare, sample_posterior
@@ -18,8 +20,6 @@ from bayes_kfam.inference.point import (
 )
 from bayes_kfam.inference.support_vectors import solve_in_support_vectors
 from bayes_kfam.inference.transport import Start
-from bayes_kfam.memory import require_memory
-from bayes_kfam.problem import Problem
 from bayes_kfam.results.tree import build_tree
 
 METHODS = ("map", "laplace", "mcmc")

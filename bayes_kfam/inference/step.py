@@ -9,10 +9,10 @@ import pytensor
 import xarray as xr
 from pymc.step_methods.compound import BlockedStep
 
-from bayes_kfam.curvature import Latents
+from bayes_kfam._util.parallel import progress
+from bayes_kfam.core.pymc_model import build_model
+from bayes_kfam.families.curvature import Latents
 from bayes_kfam.inference.transport import TransportSampler
-from bayes_kfam.parallel import progress
-from bayes_kfam.pymc_model import build_model
 
 
 class TransportStep(BlockedStep):

@@ -10,15 +10,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from bayes_kfam.arrays import Array, spread_indices
-from bayes_kfam.basis import choose_pivots
+from bayes_kfam._util.arrays import Array, spread_indices
+from bayes_kfam._util.memory import available_bytes
 from bayes_kfam.checks import Check
+from bayes_kfam.core.problem import Problem
 from bayes_kfam.families.margin import MarginFamily, Margins
 from bayes_kfam.inference.newton import Mode
 from bayes_kfam.inference.point import PointEstimate
 from bayes_kfam.kernels import Kernel
-from bayes_kfam.memory import available_bytes
-from bayes_kfam.problem import Problem
+from bayes_kfam.kernels.basis import choose_pivots
 
 _FEWEST_ROWS, _MOST_ROWS = 600, 8000  # the whole kernel matrix may be formed
 # Ranks on the fewest rows, up to which the dual solver in the basis is quicker.

@@ -20,12 +20,13 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import blas
 
-from bayes_kfam.arrays import Array, spread_indices
-from bayes_kfam.curvature import Latents
+from bayes_kfam._util.arrays import Array, spread_indices
+from bayes_kfam.core.objective import Objective
+from bayes_kfam.core.problem import Problem
+from bayes_kfam.families.curvature import Latents
 from bayes_kfam.inference.frames import Frame, State
 from bayes_kfam.inference.gaussian import PseudoLikelihood
 from bayes_kfam.inference.hamiltonian import propose
-from bayes_kfam.problem import Problem
 
 _FREEDOM = 6.0  # of the t
 _SHORT_SHARE = 0.2
@@ -163,7 +164,7 @@ class TransportSampler:
             step = np.where(problem.is_lengthscale, 0, 2 * step)
         point = state.frame.point + step
         with suppress(np.linalg.LinAlgError):
-            objective = problem.objective(problem.constrain(point))
+            objective = Objective.at(problem, problem.constrain(point))
             log_ratio = objective.evaluate(state.weights)[0] + problem.log_prior(point)
             # Two stages of acceptance, so that only a likely move pays for a factorisation.
             if log_ratio - state.log_posterior > -rng.exponential():

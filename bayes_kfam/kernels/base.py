@@ -11,10 +11,12 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy.spatial.distance import pdist
 
-from bayes_kfam.arrays import Array, Namespace, Tensor, spread_indices
-from bayes_kfam.inputs import Columns, quoted, read_table
-from bayes_kfam.priors import Hyper, LogNormal, check_hyper, describe, is_prior
-from bayes_kfam.storage import StoredByName, attributes, with_attributes
+from bayes_kfam._util.arguments import quoted
+from bayes_kfam._util.arrays import Array, Namespace, Tensor, spread_indices
+from bayes_kfam.data.columns import Columns
+from bayes_kfam.data.tables import read_table
+from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper, describe, is_prior
+from bayes_kfam.storage.registry import StoredByName, attributes, with_attributes
 
 type ColumnChoice = str | int | Sequence[str | int] | None
 

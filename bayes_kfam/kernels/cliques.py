@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from bayes_kfam.arrays import Array, Namespace, Tensor
-from bayes_kfam.graphs import maximal_cliques, read_graph
+from bayes_kfam._util.arrays import Array, Namespace, Tensor
+from bayes_kfam.data.graphs import maximal_cliques, read_graph
 from bayes_kfam.kernels.base import Inputs, Kernel, Sum
 from bayes_kfam.kernels.stationary import RBF
-from bayes_kfam.storage import with_attributes
+from bayes_kfam.storage.registry import with_attributes
 
 
 class Cliques(Kernel):

@@ -2,10 +2,10 @@
 
 import math
 
-from bayes_kfam.arrays import Array, Namespace, Tensor
-from bayes_kfam.inputs import check_count
+from bayes_kfam._util.arguments import check_count
+from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.kernels.base import ColumnChoice, Inputs, Kernel
-from bayes_kfam.priors import Hyper, LogNormal, check_hyper
+from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper
 
 
 class Linear(Kernel):

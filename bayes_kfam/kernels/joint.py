@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bayes_kfam.arrays import Array
+from bayes_kfam._util.arrays import Array
 
 if TYPE_CHECKING:
+    from bayes_kfam.core.terms import BoundTerm
     from bayes_kfam.families.base import Family
-    from bayes_kfam.terms import BoundTerm
 
 
 @dataclass(frozen=True, eq=False, repr=False)

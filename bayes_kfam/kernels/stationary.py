@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from bayes_kfam.arrays import Array, Namespace, Tensor
+from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.kernels.base import ColumnChoice, Inputs, Kernel
-from bayes_kfam.priors import Hyper, LogNormal, check_hyper, is_prior
+from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper, is_prior
 
 
 class Stationary(Kernel):

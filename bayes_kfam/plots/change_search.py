@@ -10,13 +10,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from bayes_kfam.arrays import Array
-from bayes_kfam.change.series import label_text
+from bayes_kfam._util.arrays import Array
 from bayes_kfam.change.steps import without_spikes
+from bayes_kfam.data.series import label_text
 from bayes_kfam.plots.style import BLUE, GREY, RED, axes, legend, plain
 
 if TYPE_CHECKING:
-    from bayes_kfam.change.changes import Changes
+    from bayes_kfam.change.search.changes import Changes
 
 _MOST_COLUMNS = 6
 

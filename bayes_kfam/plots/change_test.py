@@ -8,12 +8,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bayes_kfam.arrays import Array, spread_indices
-from bayes_kfam.inputs import choose
+from bayes_kfam._util.arguments import choose
+from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.plots.style import BLUE, GREY, ORANGE, RED, axes, curve, legend, plain
 
 if TYPE_CHECKING:
-    from bayes_kfam.change.outcome import ChangeTest
+    from bayes_kfam.change.two_windows.outcome import ChangeTest
 
 _MOST_POINTS = 1500
 _RATIO = "log density ratio, after / before"

@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
-from bayes_kfam.arrays import spread_indices
+from bayes_kfam._util.arrays import spread_indices
 from bayes_kfam.plots.style import BLUE, GREEN, GREY, RED, axes, legend, plain
 from bayes_kfam.workflow.comparison import NAMES
 

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 
-from bayes_kfam.arrays import spread_indices
+from bayes_kfam._util.arrays import spread_indices
 from bayes_kfam.plots.fits import Column, scatter_response
 from bayes_kfam.plots.grids import PLOTTED_DRAWS, Grid
 from bayes_kfam.plots.style import BLUE, GREY, SHADES, axes, curve, legend, plain

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
-from bayes_kfam.arrays import Array, spread_indices
+from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.kernels.base import column_positions
 from bayes_kfam.plots.style import plain
 

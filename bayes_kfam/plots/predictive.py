@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from bayes_kfam.arrays import spread_indices
+from bayes_kfam._util.arrays import spread_indices
 from bayes_kfam.plots.diagnostics import arviz_figure, panel_layout
 from bayes_kfam.workflow.predictions import has_classes
 from bayes_kfam.workflow.predictive import is_count, pit_method

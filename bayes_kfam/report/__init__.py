@@ -1,12 +1,22 @@
 """One self-contained HTML page for any result."""
 
+import base64
+import io
+import platform
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from bayes_kfam.storage import FilePath, atomic_path
+from bayes_kfam.results.page import Reportable, body, render
+from bayes_kfam.storage.atomic import FilePath, atomic_path
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure, SubFigure
+
+_PACKAGES = ("bayes-kfam", "pymc", "arviz", "numpy", "scipy")
 
 
-def report(result: Any, path: FilePath) -> Path:
+def report(result: Reportable, path: FilePath) -> Path:
     """Write a page with the finding, the model, plots, diagnostics, the seed and the versions.
 
     The page needs no network and runs no script. An earlier file at `path` is replaced only once
@@ -22,8 +32,22 @@ def report(result: Any, path: FilePath) -> Path:
     -------
     pathlib.Path
     """
-    if not hasattr(result, "_page"):
+    if not isinstance(result, Reportable):
         raise ValueError(f"A report needs a result of bayes_kfam, not a {type(result).__name__}.")
+    page = result._repr_page_()
+    page = page.expand(page) if page.expand else page
+    content = body(page, "h2", [(caption, _png(draw())) for caption, draw in page.figures])
+    versions = {"Python": platform.python_version()} | {p: version(p) for p in _PACKAGES}
+    document = render(__name__, "document.html", page=page, body=content, versions=versions)
     with atomic_path(path) as scratch:
-        scratch.write_text(result._page().document(), encoding="utf-8")
+        scratch.write_text(document, encoding="utf-8")
     return Path(path)
+
+
+def _png(drawn: "Figure | SubFigure") -> str:
+    import matplotlib.pyplot as plt
+
+    figure, buffer = drawn.figure, io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=130, bbox_inches="tight")
+    plt.close(figure)
+    return base64.b64encode(buffer.getvalue()).decode()

@@ -7,18 +7,18 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayes_kfam.arrays import Array, Seed
+from bayes_kfam._util.arguments import read_seed
+from bayes_kfam._util.arrays import Array, Seed
 from bayes_kfam.families.chain_recursions import viterbi
-from bayes_kfam.inputs import read_seed
 from bayes_kfam.results.draws import RowFunction
 from bayes_kfam.results.fit import Fit
-from bayes_kfam.storage import stored
+from bayes_kfam.results.page import Page
+from bayes_kfam.storage.registry import stored
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
     from bayes_kfam.families.chain import SequenceData
-    from bayes_kfam.report.page import Page
 
 
 @stored("chain_fit")
@@ -101,8 +101,8 @@ class ChainFit(Fit):
 
         return plot_transitions(self, ax)
 
-    def _page(self) -> "Page":
-        page = super()._page()
+    def _repr_page_(self) -> Page:
+        page = super()._repr_page_()
         if not self._family.transition_sd:
             return page
         figure = "How strongly each label draws the next", lambda: self.plot_transitions().figure

@@ -4,9 +4,9 @@ from typing import Any
 
 import xarray as xr
 
-from bayes_kfam.arrays import Array
+from bayes_kfam._util.arrays import Array
 from bayes_kfam.results.fit import Fit
-from bayes_kfam.storage import stored
+from bayes_kfam.storage.registry import stored
 
 
 @stored("classifier_fit")

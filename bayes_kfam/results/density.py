@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from bayes_kfam.arrays import Array, Seed
+from bayes_kfam._util.arguments import check_count, read_seed
+from bayes_kfam._util.arrays import Array, Seed
+from bayes_kfam.data.tables import read_table
 from bayes_kfam.families.base import Data
 from bayes_kfam.families.point_process import read_window
-from bayes_kfam.inputs import check_count, read_seed, read_table
 from bayes_kfam.results.fit import Fit
 from bayes_kfam.results.regression import RegressionFit
-from bayes_kfam.storage import stored
+from bayes_kfam.storage.registry import stored
 
 _DRAWS_AT_ONCE = 250  # each holds θ at every node
 

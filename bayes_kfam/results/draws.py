@@ -7,14 +7,14 @@ from typing import Any, Self
 import numpy as np
 import xarray as xr
 
-from bayes_kfam.arrays import Array
+from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.memory import require_memory
+from bayes_kfam._util.parallel import blas_threads, progress
 from bayes_kfam.checks import warn
-from bayes_kfam.curvature import Latents
+from bayes_kfam.core.problem import Problem
+from bayes_kfam.core.terms import BoundTerm
 from bayes_kfam.families.base import Data, Family
-from bayes_kfam.memory import require_memory
-from bayes_kfam.parallel import blas_threads, progress
-from bayes_kfam.problem import Problem
-from bayes_kfam.terms import BoundTerm
+from bayes_kfam.families.curvature import Latents
 
 _CHUNK_VALUES = 8_000_000
 _DISCARDED_MASS = 0.05  # warn when more of a row's draws than this fall outside the domain

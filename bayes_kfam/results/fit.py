@@ -8,29 +8,31 @@ import pandas as pd
 import xarray as xr
 from scipy.special import logsumexp
 
-from bayes_kfam.arrays import Array, Seed
+from bayes_kfam._util.arguments import read_seed
+from bayes_kfam._util.arrays import Array, Seed
 from bayes_kfam.checks import Check
+from bayes_kfam.core.problem import Problem
 from bayes_kfam.families.base import Coords, Data, Family
-from bayes_kfam.inputs import read_seed
 from bayes_kfam.kernels.joint import JointKernel
-from bayes_kfam.problem import Problem
 from bayes_kfam.results.arviz_notices import quiet_arviz
 from bayes_kfam.results.draws import Draws, RowFunction
+from bayes_kfam.results.page import Page, Reportable
 from bayes_kfam.results.tree import STORED_VALUES, labelled
-from bayes_kfam.storage import FilePath, save, stored
+from bayes_kfam.storage.archive import save
+from bayes_kfam.storage.atomic import FilePath
+from bayes_kfam.storage.registry import stored
 
 if TYPE_CHECKING:
     import pymc as pm
     from matplotlib.axes import Axes
 
     from bayes_kfam.model import KernelModel
-    from bayes_kfam.report.page import Page
     from bayes_kfam.workflow.predictive import PredictiveCheck
 
 
 @stored("fit")
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit:
+class Fit(Reportable):
     """A fitted model. Predictions have dimensions (chain, draw, obs, ...); a MAP has only the rest.
 
     Attributes
@@ -213,7 +215,7 @@ class Fit:
 
     def build(self) -> "pm.Model":
         """The PyMC model in this fit's own basis, to which the draws in `idata` belong."""
-        from bayes_kfam.pymc_model import build_model
+        from bayes_kfam.core.pymc_model import build_model
 
         return build_model(self._problem)
 
@@ -226,10 +228,7 @@ class Fit:
 
         return "\n".join([finding(self), *(f"  {check}" for check in self.checks)])
 
-    def _repr_html_(self) -> str:
-        return self._page().fragment()
-
-    def _page(self) -> "Page":
+    def _repr_page_(self) -> Page:
         from bayes_kfam.results.summary import fit_page
 
         return fit_page(self)

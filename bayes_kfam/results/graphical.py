@@ -7,17 +7,16 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayes_kfam.arrays import Array, Seed
-from bayes_kfam.curvature import Latents
-from bayes_kfam.inputs import check_count, check_fraction, read_seed
+from bayes_kfam._util.arguments import check_count, check_fraction, read_seed
+from bayes_kfam._util.arrays import Array, Seed
+from bayes_kfam.families.curvature import Latents
 from bayes_kfam.results.fit import Fit
+from bayes_kfam.results.page import Page
 from bayes_kfam.results.summary import finding
-from bayes_kfam.storage import stored
+from bayes_kfam.storage.registry import stored
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-    from bayes_kfam.report.page import Page
 
 
 @stored("graphical_fit")
@@ -101,8 +100,8 @@ class GraphicalFit(Fit):
 
         return plot_graph(self, ax)
 
-    def _page(self) -> "Page":
-        page, edges = super()._page(), self.edges()
+    def _repr_page_(self) -> Page:
+        page, edges = super()._repr_page_(), self.edges()
         heading = "Partial correlations" + ("" if self.method == "map" else ", with 90% intervals")
         table = heading, edges.set_axis(self._family.edge_coords()["edge"])
         (title, model), *estimates = page.tables

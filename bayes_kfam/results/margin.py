@@ -7,12 +7,14 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 
-from bayes_kfam.arrays import Array
+from bayes_kfam._util.arrays import Array
 from bayes_kfam.families.labels import class_scores
 from bayes_kfam.inference.cross_validation import held_out_theta, sorted_subsample
 from bayes_kfam.results.classification import ClassifierFit
 from bayes_kfam.results.fit import Fit
-from bayes_kfam.storage import FilePath, save, stored, with_attributes
+from bayes_kfam.storage.archive import save
+from bayes_kfam.storage.atomic import FilePath
+from bayes_kfam.storage.registry import stored, with_attributes
 
 
 class MarginFit(Fit):

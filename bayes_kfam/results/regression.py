@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from bayes_kfam.inputs import check_fraction
+from bayes_kfam._util.arguments import check_fraction
 from bayes_kfam.results.fit import Fit
-from bayes_kfam.storage import stored
+from bayes_kfam.storage.registry import stored
 
 
 @stored("regression_fit")

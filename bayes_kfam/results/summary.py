@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayes_kfam.arrays import Array, spread_indices
-from bayes_kfam.priors import describe
-from bayes_kfam.report.page import Page, cell
+from bayes_kfam._util.arrays import Array, spread_indices
+from bayes_kfam.kernels.priors import describe
 from bayes_kfam.results.draws import Draws
+from bayes_kfam.results.page import Page, cell
 
 if TYPE_CHECKING:
     from bayes_kfam.results.fit import Fit
@@ -154,7 +154,7 @@ def with_diagnostics(fit: "Fit", page: Page) -> Page:
 
     figures, checks = list(page.figures), list(page.checks)
     if "posterior_predictive" in fit.idata.children and len(fit._draws()) >= FEWEST_DRAWS:
-        predictive = fit.check_predictions()._page()
+        predictive = fit.check_predictions()._repr_page_()
         figures += predictive.figures
         checks += [replace(check, name=f"predictive {check.name}") for check in predictive.checks]
         if not all(check.passed for check in predictive.checks):

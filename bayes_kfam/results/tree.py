@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from bayes_kfam.arrays import Array
-from bayes_kfam.curvature import Latents
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.core.problem import Problem
 from bayes_kfam.families.base import Coords, Data
+from bayes_kfam.families.curvature import Latents
 from bayes_kfam.inference.point import PointEstimate
-from bayes_kfam.problem import Problem
 from bayes_kfam.results.draws import Draws
 
 #: Per-row draws are stored up to this many numbers, and computed on demand beyond it.

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from bayes_kfam.arrays import Array
+from bayes_kfam._util.arrays import Array
 from bayes_kfam.families.base import Data
 from bayes_kfam.results.fit import Fit
 from bayes_kfam.workflow.predictions import Predictions, has_classes, log_density, simulate

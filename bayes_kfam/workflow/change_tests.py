@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from bayes_kfam.arrays import spread_indices
+from bayes_kfam._util.arrays import spread_indices
 from bayes_kfam.workflow.comparison import (
     Comparison,
     Moments,

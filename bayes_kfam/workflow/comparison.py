@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_kfam.arrays import Array
+from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import Check
-from bayes_kfam.report.page import Page, cell
+from bayes_kfam.results.page import Page, Reportable, cell
 
 NAMES = {"map": "MAP", "laplace": "Laplace", "mcmc": "MCMC"}
 
@@ -102,7 +102,7 @@ def spread_criterion(ratio: float) -> Criterion:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
+class Comparison(Reportable):
     """How far MAP and Laplace results are from the posterior.
 
     Attributes
@@ -186,10 +186,7 @@ class Comparison:
         warnings = [str(check) for check in self._other_checks if not check.passed]
         return "\n\n".join([self._subject, *tables, *warnings, self.conclusion])
 
-    def _repr_html_(self) -> str:
-        return self._page().fragment()
-
-    def _page(self) -> Page:
+    def _repr_page_(self) -> Page:
         verdicts = " ".join(f"{self._verdict(method)}." for method in self._criteria)
         tables = [
             ("The model and its priors", self._model),

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_kfam.arrays import Array, spread_indices
+from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.checks import Check
 from bayes_kfam.families.base import Data
 from bayes_kfam.results.fit import Fit
@@ -34,7 +34,7 @@ from bayes_kfam.workflow.ranking import nearly_equal, same_observations
 
 _TRAINING_ROWS, _TRAINING_SITES = 500, 6000
 
-type Table = defaultdict[str, dict[str, float]]
+type Figures = defaultdict[str, dict[str, float]]
 
 
 def compare_fits(fits: dict[str, Fit], X: Any, y: Any, exposure: Any, seed: int) -> Comparison:
@@ -52,7 +52,7 @@ def compare_fits(fits: dict[str, Fit], X: Any, y: Any, exposure: Any, seed: int)
         for method, fit in fits.items()
     }
     losses = _expected_losses(fits, predicted, data, rng)
-    table: Table = defaultdict(dict)
+    table: Figures = defaultdict(dict)
     criteria = {
         method: _judge(method, predicted[method], predicted[reference], family, losses, table)
         for method in reversed(others)  # Laplace has every row of the table
@@ -181,7 +181,7 @@ def _judge(
     reference: Predictions,
     family: Any,
     losses: dict[str, float],
-    table: Table,
+    table: Figures,
 ) -> list[Criterion]:
     z = own.theta.z(reference.theta)
     table["θ: typical |z|"][method] = rms(z)
@@ -211,7 +211,7 @@ def _judge(
 
 
 def _held_out(
-    method: str, own: Predictions, best: Predictions, length: float, table: Table
+    method: str, own: Predictions, best: Predictions, length: float, table: Figures
 ) -> list[Criterion]:
     """`length` is the rows in an observation, which is more than one for a sequence."""
     # A row that both call impossible, such as a new value in a constant column, favours neither.

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from bayes_kfam.arrays import Array
+from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import Check
+from bayes_kfam.core.objective import Objective
 from bayes_kfam.inference.gaussian import PseudoLikelihood
 from bayes_kfam.inference.laplace import laplace_gaussian
 from bayes_kfam.inference.newton import find_mode
@@ -21,7 +22,7 @@ def laplace_log_weights(fit: Fit, rng: np.random.Generator) -> Array:
     The draws are fresh, since the fit's own come in mirrored pairs.
     """
     problem, values = fit._problem, fit._point_values
-    objective = problem.objective(values)
+    objective = Objective.at(problem, values)
     point = problem.flat_weights(fit.idata["point_estimate"].to_dataset(), 1)[0]
     near = PseudoLikelihood.at(problem, objective.theta(point))
     gaussian = laplace_gaussian(objective, find_mode(objective, near, dense=True))

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from bayes_kfam.arrays import Seed
+from bayes_kfam._util.arguments import quoted, read_seed
+from bayes_kfam._util.arrays import Seed
 from bayes_kfam.change import ChangeTest
 from bayes_kfam.inference.run import METHODS
-from bayes_kfam.inputs import quoted, read_seed
 from bayes_kfam.results.fit import Fit
 from bayes_kfam.workflow.change_tests import compare_tests
 from bayes_kfam.workflow.comparison import Comparison

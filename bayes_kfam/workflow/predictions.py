@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from scipy.special import logsumexp, rel_entr
 
-from bayes_kfam.arrays import Array, spread_indices
-from bayes_kfam.curvature import Latents
+from bayes_kfam._util.arrays import Array, spread_indices
+from bayes_kfam._util.parallel import blas_threads, progress
+from bayes_kfam.core.objective import Objective
 from bayes_kfam.families.base import Data, Family
-from bayes_kfam.parallel import blas_threads, progress
+from bayes_kfam.families.curvature import Latents
 from bayes_kfam.results.draws import Draws
 from bayes_kfam.results.fit import Fit
 from bayes_kfam.workflow.comparison import Moments
@@ -125,7 +126,7 @@ def training_draws(draws: Draws) -> Iterator[tuple[float, Latents]]:
     problem = draws.problem
     with blas_threads(1):
         for run in progress(list(draws._runs()), "Evaluating draws"):
-            objective = problem.objective(draws.values[run.start])
+            objective = Objective.at(problem, draws.values[run.start])
             for weights in draws.weights[run]:
                 theta = objective.theta(weights)
                 with np.errstate(all="ignore"):

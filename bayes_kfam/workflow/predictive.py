@@ -9,11 +9,11 @@ import pandas as pd
 import xarray as xr
 from scipy.stats import pearsonr
 
-from bayes_kfam.arrays import Array, spread_indices
+from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.checks import Check
-from bayes_kfam.report.page import Page, cell
 from bayes_kfam.results.arviz_notices import quiet_arviz
 from bayes_kfam.results.fit import Fit
+from bayes_kfam.results.page import Page, Reportable, cell
 from bayes_kfam.results.tree import labelled
 from bayes_kfam.workflow.predictions import affordable_rows, has_classes
 
@@ -35,7 +35,7 @@ def require_likelihood(family: Any) -> None:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PredictiveCheck:
+class PredictiveCheck(Reportable):
     """The data beside data sets simulated from the prior or the posterior, at up to 1,000 rows.
 
     Attributes
@@ -112,10 +112,7 @@ class PredictiveCheck:
     def __repr__(self) -> str:
         return f"{self._finding()}\n\n{self.table.to_string(float_format=cell)}"
 
-    def _repr_html_(self) -> str:
-        return self._page().fragment()
-
-    def _page(self) -> Page:
+    def _repr_page_(self) -> Page:
         from bayes_kfam.plots.predictive import predictive_figure
 
         return Page(

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xarray as xr
 
-from bayes_kfam.arrays import Array, Seed, spread_indices
+from bayes_kfam._util.arguments import check_count, read_seed
+from bayes_kfam._util.arrays import Array, Seed, spread_indices
+from bayes_kfam._util.memory import require_memory
+from bayes_kfam._util.parallel import blas_threads, progress
+from bayes_kfam.core.problem import Problem
 from bayes_kfam.inference.run import basis_limits
-from bayes_kfam.inputs import check_count, read_seed
-from bayes_kfam.memory import require_memory
-from bayes_kfam.parallel import blas_threads, progress
-from bayes_kfam.problem import Problem
 from bayes_kfam.results.draws import Draws
 from bayes_kfam.results.tree import labelled, variables
 from bayes_kfam.workflow.predictions import affordable_rows

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayes_kfam.arrays import spread_indices
+from bayes_kfam._util.arrays import spread_indices
 from bayes_kfam.results.arviz_notices import quiet_arviz
 from bayes_kfam.results.fit import Fit
 from bayes_kfam.results.summary import headline_names, scalars

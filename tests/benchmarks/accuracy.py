@@ -22,7 +22,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import bayes_kfam as bk
-from bayes_kfam.parallel import run_tasks
+from bayes_kfam._util.parallel import run_tasks
 from tests.benchmarks import novelty
 
 

@@ -16,8 +16,8 @@ import pandas as pd
 import ruptures
 
 import bayes_kfam as bk
+from bayes_kfam._util.parallel import progress
 from bayes_kfam.datasets import load_nile
-from bayes_kfam.parallel import progress
 from tests.benchmarks import change_speed, change_tcpd
 from tests.benchmarks.change_scenarios import BACKGROUNDS, DIFFERENCES, QUIET, arma, steps
 

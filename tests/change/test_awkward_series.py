@@ -202,7 +202,7 @@ def test_jobs_too_large_are_refused(monkeypatch):
     rows = np.random.default_rng(0).normal(size=(40_000, 5))
     with pytest.raises(ValueError, match="at most 4,000 rows"):
         split(rows, statistic="glr")
-    monkeypatch.setattr("bayes_kfam.memory.available_bytes", lambda: 1e8)
+    monkeypatch.setattr("bayes_kfam._util.memory.available_bytes", lambda: 1e8)
     for tool in split, search, monitor:
         with pytest.raises(ValueError, match=r"needs about 0\.\d GB"):
             tool(rows)

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import bayes_kfam as bk
-from bayes_kfam.change.cusum import Alternatives
+from bayes_kfam.change.monitor.cusum import Alternatives
 from tests.benchmarks.change_scenarios import QUIET, arma
 
 

@@ -8,8 +8,8 @@ import pytest
 
 import bayes_kfam as bk
 from bayes_kfam.change import detect_each
-from bayes_kfam.change.segmentation import shortest_interval
-from bayes_kfam.change.spectra import Regression, Spectra
+from bayes_kfam.change.search.segmentation import shortest_interval
+from bayes_kfam.change.search.spectra import Regression, Spectra
 from bayes_kfam.datasets import load_nile
 from tests.benchmarks.change_scenarios import BACKGROUNDS, QUIET, arma, steps
 

@@ -12,9 +12,9 @@ from scipy.special import expit, log_expit, logsumexp
 from sklearn.svm import OneClassSVM
 
 import bayes_kfam as bk
-from bayes_kfam.change.permutation import Calibration
 from bayes_kfam.change.score import LENGTHSCALES, SIGMAS
-from bayes_kfam.change.series import standardise
+from bayes_kfam.change.signals import standardise
+from bayes_kfam.change.two_windows.permutation import Calibration
 from bayes_kfam.datasets import load_nile
 from tests.benchmarks.change_scenarios import QUIET, arma
 

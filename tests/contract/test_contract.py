@@ -12,6 +12,7 @@ import pytest
 import xarray as xr
 
 import bayes_kfam as bk
+from bayes_kfam.core.objective import Objective
 from bayes_kfam.families.base import Family
 from tests.contract.cases import CASES
 
@@ -42,7 +43,7 @@ def nearby(problem, values, weights, rng, size=0.3):
         point = problem.unconstrain(values) + scale * rng.normal(size=len(values))
         moved = weights + scale * rng.normal(size=len(weights))
         with np.errstate(all="ignore"):
-            if np.isfinite(problem.objective(problem.constrain(point)).evaluate(moved)[0]):
+            if np.isfinite(Objective.at(problem, problem.constrain(point)).evaluate(moved)[0]):
                 return point, moved
     raise AssertionError("No valid point near the MAP.")
 
@@ -63,7 +64,7 @@ def test_the_moments_are_the_derivatives_of_g(name):
     problem, values, weights = optimum(fitted(name))
     family, data, rng = problem.family, problem.data, np.random.default_rng(0)
     point, weights = nearby(problem, values, weights, rng)
-    theta = problem.objective(problem.constrain(point)).theta(weights)
+    theta = Objective.at(problem, problem.constrain(point)).theta(weights)
     direction = [rng.normal(size=part.shape) for part in theta]
 
     symbols = [pt.tensor(shape=part.shape) for part in theta]
@@ -83,7 +84,7 @@ def test_the_moments_are_the_derivatives_of_g(name):
 
 def test_the_information_matrix_is_the_curvature_in_the_weights(name):
     problem, values, weights = optimum(fitted(name))
-    objective = problem.objective(values)
+    objective = Objective.at(problem, values)
     curvature = problem.family.curvature(objective.theta(weights), problem.data)
     matrix = objective.information(curvature)
     vector = np.random.default_rng(0).normal(size=len(weights))
@@ -100,7 +101,7 @@ def test_the_objective_is_the_log_density_of_the_pymc_model(name):
     ours, theirs = [], []
     for _ in range(5):
         point, moved = nearby(problem, values, weights, rng)
-        objective = problem.objective(problem.constrain(point))
+        objective = Objective.at(problem, problem.constrain(point))
         ours.append(objective.evaluate(moved)[0] + problem.log_prior(point))
         theirs.append(logp(as_pymc_point(model, problem, point, moved)))
     assert np.ptp(ours) > 1e-3

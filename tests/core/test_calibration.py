@@ -11,7 +11,7 @@ import bayes_kfam as bk
 from bayes_kfam.inference.mcmc import Sampling, prepare
 from bayes_kfam.inference.point import choose_hyperparameters
 from bayes_kfam.inference.transport import TransportSampler
-from bayes_kfam.priors import LogNormal
+from bayes_kfam.kernels.priors import LogNormal
 from tests.contract.cases import CASES
 
 RUNS, KEPT, THINNING = 150, 19, 8

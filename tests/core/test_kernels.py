@@ -9,7 +9,7 @@ from sklearn.gaussian_process import kernels as sk
 
 import bayes_kfam as bk
 from bayes_kfam import kernels as k
-from bayes_kfam.basis import Basis, choose_pivots
+from bayes_kfam.kernels.basis import Basis, choose_pivots
 from tests.own import Cauchy
 
 X, Z = np.split(np.random.default_rng(0).normal(size=(50, 3)), [30])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import bayes_kfam as bk
-from bayes_kfam.storage import FORMAT_VERSION
+from bayes_kfam.storage.archive import FORMAT_VERSION
 from tests.fixtures.record import FOLDER, RESULTS, figures
 
 FILES = sorted(FOLDER.glob("v*/*.nc"))

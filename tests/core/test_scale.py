@@ -11,9 +11,9 @@ import xarray as xr
 from threadpoolctl import threadpool_info
 
 import bayes_kfam as bk
-from bayes_kfam import memory
+from bayes_kfam._util import memory
+from bayes_kfam._util.parallel import run_tasks
 from bayes_kfam.inference import evidence, newton
-from bayes_kfam.parallel import run_tasks
 from bayes_kfam.results import draws, tree
 from tests.contract.cases import CASES
 

@@ -7,10 +7,10 @@ import pytest
 from scipy.special import logsumexp, softmax
 
 import bayes_kfam as bk
+from bayes_kfam.data.sequences import Layout
 from bayes_kfam.families import chain_moments
 from bayes_kfam.families import chain_recursions as recursions
 from bayes_kfam.inference import holdout, newton, point
-from bayes_kfam.sequences import Layout
 from tests.structure.cases import STICKY, hidden_markov
 
 FIXED = {"kernel": bk.kernels.RBF(1.5), "sigma": 3.0}

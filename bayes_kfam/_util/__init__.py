@@ -1,0 +1,1 @@
+"""Helpers that know nothing of models: arrays, arguments, memory and parallel work."""

@@ -1,0 +1,51 @@
+"""Checks of the arguments that are not data."""
+
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from bayes_kfam._util.arrays import Seed
+
+
+def quoted(names: Iterable[Any]) -> str:
+    return ", ".join(repr(name) for name in names)
+
+
+def choose(value: Any, valid: Iterable[str], what: str) -> str:
+    names = list(valid)
+    if not isinstance(value, str) or value not in names:
+        raise ValueError(f"Unknown {what} {value!r}. Choose from {quoted(names)}.")
+    return value
+
+
+def check_count(value: Any, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def check_fraction(value: Any, name: str) -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise ValueError(f"{name} must be a number between 0 and 1, not {value!r}.")
+    return float(value)
+
+
+def read_seed(random_seed: Seed) -> int:
+    """An integer that reproduces the run, even if none was given."""
+    if isinstance(random_seed, Integral):
+        return check_count(random_seed, "random_seed", 0)
+    if isinstance(random_seed, np.random.RandomState):
+        return int(random_seed.randint(2**31))
+    if not isinstance(random_seed, np.random.Generator | np.random.SeedSequence | None):
+        raise ValueError(
+            f"random_seed must be an integer, a Generator or None, not {random_seed!r}."
+        )
+    return int(np.random.default_rng(random_seed).integers(2**31))
+
+
+def check_number(value: Any, name: str) -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < np.inf:
+        raise ValueError(f"{name} must be a positive number, not {value!r}.")
+    return float(value)

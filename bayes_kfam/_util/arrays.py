@@ -1,0 +1,45 @@
+"""Type names, and the few operations that NumPy and PyTensor spell differently."""
+
+from typing import Any
+
+import numpy as np
+
+type Array = np.ndarray
+type Tensor = Any  # a NumPy array or a PyTensor variable
+type Namespace = Any  # numpy or pytensor.tensor
+type Seed = int | np.random.Generator | np.random.SeedSequence | None
+
+
+def logsumexp(a: Tensor, xp: Namespace = np) -> Tensor:
+    """log Σ exp over the last axis. SciPy's costs too much per call for a sampler's inner loop."""
+    if xp is not np:
+        return xp.logsumexp(a, axis=-1)
+    top = a.max(axis=-1)
+    return top + np.log(np.exp(a - top[..., None]).sum(axis=-1))
+
+
+def softmax(a: Array) -> Array:
+    unnormalised = np.exp(a - a.max(axis=-1, keepdims=True))
+    return unnormalised / unnormalised.sum(axis=-1, keepdims=True)
+
+
+def draw_index(probabilities: Array, rng: np.random.Generator) -> Array:
+    """One index from each distribution on the last axis."""
+    below = probabilities.cumsum(axis=-1)[..., :-1]
+    return (below < rng.random((*probabilities.shape[:-1], 1))).sum(axis=-1)
+
+
+def spread_indices(length: int, most: int) -> Array:
+    """At most `most` evenly spaced indices: a subsample that needs no seed."""
+    return np.linspace(0, length - 1, min(length, most)).round().astype(int)
+
+
+def is_constant(values: Array) -> Array:
+    """For each column, whether it varies by no more than rounding."""
+    return np.ptp(values, axis=0) <= 4 * np.finfo(float).eps * np.abs(values).max(axis=0)
+
+
+def spread(values: Array) -> Array:
+    """Standard deviations of the columns, safe from overflow and underflow of the squares."""
+    unit = np.maximum(np.abs(values).max(axis=0), np.finfo(float).tiny)
+    return unit * ((values - values[0]) / unit).std(axis=0)

@@ -1,0 +1,134 @@
+"""The alternatives that a monitor watches for, and the threshold on their CUSUMs.
+
+Each alternative tilts the reference: p(x) = p₀(x) exp(θ(x) − g(θ)), where θ is a multiple of one
+direction in the kernel's feature space, and g(θ) = log mean exp θ over the reference. So a row's
+log likelihood ratio is θ(x) − g(θ).
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.parallel import progress
+from bayes_kfam.change.score import in_value_order, log_mean_exp, principal_axes, typical_distance
+from bayes_kfam.change.signals import robust_scaling, tame
+from bayes_kfam.kernels import RBF
+from bayes_kfam.storage.registry import stored
+
+# In standard deviations of a direction.
+_SIZES = np.array([-2, -1, -0.5, 0.5, 1, 2])
+_LIMIT = 3.0
+# Each column also has a kernel of its own, so that a change in one is not diluted by the rest.
+_GRID, _GRID_LENGTHSCALE, _GRID_AXES = np.arange(-4.0, 5.0)[:, None], 1.5, 3
+_MOST_LANDMARKS, _JOINT_AXES, _PRIOR_DRAWS = 100, 20, 20
+_STREAMS, _LONGEST_STREAM = 600, 1000
+# The threshold aims this far above the run length, since one reference is all that it can go by.
+# Resampling shows less of the doubt about dependent rows.
+_MARGIN, _DEPENDENT_MARGIN = 1.3, 3.0
+
+
+def _on_lattice(values: Array) -> Array:
+    """Products of such numbers add up exactly, so a row's result cannot depend on its batch."""
+    return np.round(values * 2.0**18) / 2.0**18
+
+
+@stored("alternatives")
+@dataclass(frozen=True, eq=False)
+class Alternatives:
+    """Saved with every constant that it uses, so that a saved monitor never changes."""
+
+    centre: Array
+    scale: Array
+    grid: Array
+    grid_lengthscale: float
+    landmarks: Array
+    lengthscale: float
+    directions: Array
+    means: Array
+    limit: float
+    sizes: Array
+    log_partitions: Array
+
+    @classmethod
+    def learn(cls, rows: Array, rng: np.random.Generator) -> tuple["Alternatives", Array]:
+        """The alternatives, and the rows that are left to calibrate them."""
+        centre, scale = robust_scaling(rows)
+        x = tame((rows - centre) / scale)
+        # A landmark is nearer to itself than any new row will be, so it is not used again.
+        count = min(len(x) // 5, _MOST_LANDMARKS) if x.shape[1] > 1 else 0
+        landmarks, x, rows = x[:count], x[count:], rows[count:]
+        lengthscale = typical_distance(in_value_order(x))
+        values = _kernel_values(x, _GRID, _GRID_LENGTHSCALE, landmarks, lengthscale)
+        *alone, joint = np.split(values, len(_GRID) * np.arange(1, x.shape[1] + 1), axis=1)
+        grid_gram = RBF(_GRID_LENGTHSCALE).matrix(_GRID, _GRID, np)
+        blocks = [_axes(part, grid_gram)[:, :_GRID_AXES] for part in alone]
+        if count:
+            axes = _axes(joint, RBF(lengthscale).matrix(landmarks, landmarks, np))
+            draws = axes @ rng.standard_normal((axes.shape[1], _PRIOR_DRAWS))
+            blocks.append(np.hstack([axes[:, :_JOINT_AXES], draws]))
+        directions = block_diag(*blocks)
+        spread = (values @ directions).std(axis=0)
+        directions = _on_lattice(directions[:, spread > 1e-3] / spread[spread > 1e-3])
+        means = (values @ directions).mean(axis=0)
+        features = np.clip(values @ directions - means, -_LIMIT, _LIMIT)
+        log_partitions = np.column_stack([log_mean_exp(size * features.T) for size in _SIZES])
+        kernels = _GRID, _GRID_LENGTHSCALE, landmarks, lengthscale
+        return cls(centre, scale, *kernels, directions, means, _LIMIT, _SIZES, log_partitions), rows
+
+    def __len__(self) -> int:
+        return self.log_partitions.size
+
+    def log_ratios(self, rows: Array) -> Array:
+        """By (row, alternative)."""
+        x = tame((rows - self.centre) / self.scale)
+        values = _kernel_values(
+            x, self.grid, self.grid_lengthscale, self.landmarks, self.lengthscale
+        )
+        features = np.clip(values @ self.directions - self.means, -self.limit, self.limit)
+        return (features[..., None] * self.sizes - self.log_partitions).reshape(len(x), len(self))
+
+
+def _kernel_values(
+    x: Array, grid: Array, grid_lengthscale: float, landmarks: Array, lengthscale: float
+) -> Array:
+    alone = RBF(grid_lengthscale).matrix(x.reshape(-1, 1), grid, np).reshape(len(x), -1)
+    return _on_lattice(np.hstack([alone, RBF(lengthscale).matrix(x, landmarks, np)]))
+
+
+def _axes(values: Array, gram: Array) -> Array:
+    """Weights on the kernel values that give the principal features, the widest first."""
+    variances, vectors = np.linalg.eigh(gram)
+    kept = variances > 1e-3 * variances[-1]
+    whitening = vectors[:, kept] / np.sqrt(variances[kept])
+    return whitening @ principal_axes((values - values.mean(axis=0)) @ whitening)[1]
+
+
+def calibrate_threshold(
+    log_ratios: Array, block: int, run_length: float, rng: np.random.Generator, progressbar: bool
+) -> float:
+    """Run the CUSUMs on streams resampled from the reference, `block` rows at a time.
+
+    Each stream draws from its own resample of the reference, which stands for the error in the
+    reference itself. The time to an alarm is close to exponential.
+    """
+    n, length = len(log_ratios), int(min(run_length, _LONGEST_STREAM))
+    log_ratios = log_ratios.astype(np.float32)
+    pools = rng.integers(n, size=(_STREAMS, n // block))
+    picks = rng.integers(n // block, size=(_STREAMS, length // block + 1))
+    starts = np.take_along_axis(pools, picks, axis=1)
+    sums = np.zeros((_STREAMS, log_ratios.shape[1]), np.float32)
+    peaks = np.zeros_like(sums)
+    for t in progress(range(length), "Calibrating", progressbar):
+        sums += log_ratios[(starts[:, t // block] + t % block) % n]
+        np.maximum(sums, 0, out=sums)
+        np.maximum(peaks, sums, out=peaks)
+    highest = peaks.max(axis=1, initial=0).astype(float)
+    alarmed = -np.expm1(-length / ((_MARGIN if block == 1 else _DEPENDENT_MARGIN) * run_length))
+    threshold = np.quantile(highest, 1 - max(alarmed, 0.1), method="higher")
+    if alarmed < 0.1:
+        # A CUSUM of log likelihood ratios has a tail like exp(−h), and dependence lengthens it.
+        scale = max(1.0, np.maximum(highest - threshold, 0).mean() / 0.1)
+        threshold += scale * np.log(0.1 / alarmed)
+    return float(threshold + 1e-3)  # above ties, and above the rounding of single precision

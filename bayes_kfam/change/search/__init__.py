@@ -1,0 +1,1 @@
+"""The search of a series for changes at unknown positions."""

@@ -1,0 +1,240 @@
+"""The result of searching a series."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.change.search.segmentation import shortest_interval
+from bayes_kfam.change.wording import (
+    INTERVAL,
+    caveats,
+    checks_as_dicts,
+    dependence_note,
+    describe_columns,
+    largest_difference,
+    percent,
+)
+from bayes_kfam.checks import Check
+from bayes_kfam.data.series import json_label, label_text
+from bayes_kfam.results.page import Page, Reportable
+from bayes_kfam.storage.archive import save
+from bayes_kfam.storage.atomic import FilePath
+from bayes_kfam.storage.registry import stored
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_DESCRIBED = 10
+
+
+def _p_text(p_value: float) -> str:
+    """Smaller values are extrapolated from the permutations, and their digits mean little."""
+    return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
+
+
+@stored("change_point")
+@dataclass(frozen=True, eq=False)
+class Change:
+    """Rows count only those that were kept. `posterior` is over the rows from `first_row` on."""
+
+    row: int
+    p_value: float
+    first_row: int
+    posterior: Array
+    log_bayes_factor: float
+    kl: Array
+
+    @property
+    def interval(self) -> Array:
+        return self.first_row + np.array(shortest_interval(self.posterior, INTERVAL))
+
+
+@stored("changes")
+@dataclass(frozen=True, eq=False, repr=False)
+class Changes(Reportable):
+    """The changes in a series. `to_frame` lists them, and `segments` describes what lies between.
+
+    Attributes
+    ----------
+    p_value : float
+        For any change at all, the search included. It is at most `alpha` exactly when one is found.
+    alpha : float
+    inflation : float
+        Because of serial dependence, this many rows were counted as one independent row.
+    checks : tuple of Check
+        Of the data. A trend or a season that was taken out is a failed check.
+    random_seed : int
+        Reproduces the search, even if none was given.
+    seconds : float
+    """
+
+    p_value: float
+    alpha: float
+    inflation: float
+    checks: tuple[Check, ...]
+    random_seed: int
+    seconds: float
+    _changes: tuple[Change, ...]
+    _names: tuple[str, ...]
+    _values: Array
+    _positions: Array
+    _index: pd.Index
+    _score: Array
+
+    @property
+    def changed(self) -> bool:
+        return bool(self._changes)
+
+    @property
+    def converged(self) -> bool:
+        """Whether the fits that give the sizes passed their checks."""
+        return all(check.passed for check in self.checks if check.convergence)
+
+    @property
+    def locations(self) -> list[int]:
+        """The first row of each new segment, counted from 0."""
+        return self._positions[self._rows].tolist()
+
+    @property
+    def labels(self) -> list[Any]:
+        """The index labels of those rows."""
+        return self._index[self._rows].tolist()
+
+    @property
+    def _rows(self) -> list[int]:
+        return [change.row for change in self._changes]
+
+    @property
+    def score(self) -> pd.Series:
+        """The log Bayes factor for a change at each row, within the neighbouring changes."""
+        return pd.Series(self._score, self._index, name="score")
+
+    def position_posterior(self, number: int = 0) -> pd.Series:
+        """The probability that a change lies at each row, given its neighbours. Counts from 0."""
+        if not -len(self._changes) <= number < len(self._changes):
+            raise ValueError(f"There is no change {number}: {len(self._changes)} were found.")
+        change = self._changes[number]
+        index = self._index[change.first_row :][: len(change.posterior)]
+        return pd.Series(change.posterior, index, name="probability")
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row for each change, with 90% intervals from `low` to `high`.
+
+        `size` is the Kullback–Leibler divergence of the new segment from the one before it.
+        """
+        low, high = np.array([c.interval for c in self._changes], dtype=int).reshape(-1, 2).T
+        tails = [(1 - INTERVAL) / 2, (1 + INTERVAL) / 2]
+        sizes = np.array([np.quantile(c.kl, tails) for c in self._changes]).reshape(-1, 2)
+        index = self._index.to_flat_index()
+        return pd.DataFrame(
+            {
+                "location": self._positions[self._rows],
+                "label": index[self._rows],
+                "location_low": self._positions[low],
+                "location_high": self._positions[high],
+                "label_low": index[low],
+                "label_high": index[high],
+                "p_value": [change.p_value for change in self._changes],
+                "log_bayes_factor": [change.log_bayes_factor for change in self._changes],
+                "size": [change.kl.mean() for change in self._changes],
+                "size_low": sizes[:, 0],
+                "size_high": sizes[:, 1],
+            }
+        )
+
+    def segments(self) -> pd.DataFrame:
+        """Each segment's first and last label, rows, and each column's median, mean and sd."""
+        rows = []
+        for start, stop in pairwise([0, *self._rows, len(self._values)]):
+            row = {"first": self._index[start], "last": self._index[stop - 1], "rows": stop - start}
+            described = describe_columns(self._values[start:stop])
+            for j, name in enumerate(self._names):
+                row |= {f"{name} {figure}": values[j] for figure, values in described.items()}
+            rows.append(row)
+        return pd.DataFrame(rows)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The findings, as values that `json.dumps` accepts."""
+        names = "changed locations p_value alpha inflation converged random_seed seconds"
+        tables = {"changes": self.to_frame(), "segments": self.segments()}
+        return (
+            {name: getattr(self, name) for name in names.split()}
+            | {"rows": len(self._values), "columns": list(self._names)}
+            | {
+                name: [{k: json_label(v) for k, v in row.items()} for row in t.to_dict("records")]
+                for name, t in tables.items()
+            }
+            | {"checks": checks_as_dicts(self.checks), "verdict": repr(self)}
+        )
+
+    def plot(self) -> "Figure":
+        """The series (its first 6 columns) with the changes and their intervals, and the score."""
+        from bayes_kfam.plots.change_search import plot_changes
+
+        return plot_changes(self)
+
+    def save(self, path: FilePath) -> None:
+        """Write one netCDF file, the series included, for `bayes_kfam.load`."""
+        save(self, path)
+
+    def __repr__(self) -> str:
+        count, rows = len(self._changes), f"{len(self._values):,} rows"
+        risk = f"a {percent(self.alpha)} chance of any false change"
+        opening = f"{count} change{'s' if count > 1 else ''} found in {rows}, allowing {risk}."
+        if not count:
+            opening = (
+                f"No change was found in {rows} (p = {self.p_value:.2g}, allowing {risk}). A small "
+                "or brief change can go unseen."
+            )
+        described = [self._describe(number) for number in range(min(count, _MOST_DESCRIBED))]
+        if count > _MOST_DESCRIBED:
+            described.append(f"The table of changes has the other {count - _MOST_DESCRIBED}.")
+        notes = [*dependence_note(self.inflation), *caveats(self.checks)]
+        return "\n\n".join([opening, *described, *notes])
+
+    def _describe(self, number: int) -> str:
+        change = self._changes[number]
+        start, cut, stop = [0, *self._rows, len(self._values)][number : number + 3]
+        label, row = label_text(self._index[cut]), str(self._positions[cut])
+        low, high = (label_text(self._index[end]) for end in change.interval)
+        return (
+            f"At {f'row {row}' if label == row else f'{label} (row {row})'}: "
+            f"{_p_text(change.p_value)}, with a {INTERVAL:.0%} interval from {low} to {high}. "
+            + largest_difference(self._values[start:cut], self._values[cut:stop], self._names)
+        )
+
+    def _repr_page_(self) -> Page:
+        def span(low: Any, high: Any) -> str:
+            return f"{label_text(low)} to {label_text(high)}"
+
+        changes = pd.DataFrame(
+            {
+                "at": label_text(row["label"]),
+                "row": row["location"],
+                f"{INTERVAL:.0%} interval": span(row["label_low"], row["label_high"]),
+                "p-value": _p_text(row["p_value"]),
+                "size (KL divergence)": "{size:.2g} ({size_low:.2g} to {size_high:.2g})".format(
+                    **row
+                ),
+            }
+            for row in self.to_frame().to_dict("records")
+        )
+        changes.index += 1
+        segments = self.segments()
+        segments.index = pd.Index(map(span, segments.pop("first"), segments.pop("last")))
+        caption = (
+            f"The series, with each segment's median, and each change with its {INTERVAL:.0%} "
+            "interval. Below it is the evidence for a change at each row."
+        )
+        return Page(
+            title="Change search",
+            finding=repr(self),
+            tables=[("Changes", changes)] * self.changed + [("Segments", segments)],
+            figures=[(caption, self.plot)],
+            checks=self.checks,
+            random_seed=self.random_seed,
+        )

@@ -1,0 +1,162 @@
+"""Whether a stretch of a series holds any change, and where the strongest one is.
+
+The statistic is the Bayes factor of `score`, averaged over windows: those that run to the end (one
+change) and those inside (two). Permuting the rows calibrates it, the search included.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import special
+
+from bayes_kfam._util.arrays import Array, logsumexp
+from bayes_kfam.change.dependence import uniform_scores
+from bayes_kfam.change.score import Score, log_mean_exp
+from bayes_kfam.change.steps import MIN_SEGMENT
+
+SMALLEST_P = 1e-12
+_TAIL = 10  # permutations that must reach the statistic for a p-value by counting
+
+
+def search_rank(x: Array) -> int:
+    return int(np.clip(2 * x.shape[1], 60, 200))
+
+
+def running_sums(features: Array) -> Array:
+    """Sums of the first 0, 1, …, n rows, along the first axis."""
+    sums = np.zeros((len(features) + 1, *features.shape[1:]), features.dtype)
+    np.cumsum(features, axis=0, out=sums[1:])
+    return sums
+
+
+def window_scores(score: Score, starts: Array | int, stops: Array | int, inflation: float) -> Array:
+    sums = running_sums(score.features)
+    return score.log_bayes_factors(
+        sums[stops] - sums[starts], np.subtract(stops, starts), inflation
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """With `inner` false, only single changes are considered."""
+
+    score: Score
+    inflation: float
+    inner: bool
+
+    @classmethod
+    def of(cls, x: Array, inflation: float, *, inner: bool = True) -> "Scan":
+        # Ranks leave no thinly populated region, where a few neighbours would pass for a change.
+        ranks = np.apply_along_axis(uniform_scores, 0, x)
+        return cls(Score.of(ranks, tolerance=0.02, max_rank=search_rank(x)), inflation, inner)
+
+    @cached_property
+    def _stride(self) -> int:
+        """Windows start and stop at multiples of this, which makes permutations cheaper."""
+        return 1 if len(self.score.features) < 64 else MIN_SEGMENT
+
+    @cached_property
+    def _splits(self) -> Array:
+        """Closer together near the ends, where one row matters more."""
+        n, stride = len(self.score.features), self._stride
+        reach = special.logit(1 - MIN_SEGMENT / n)
+        shares = special.expit(np.linspace(-reach, reach, 1 + 2 * int(np.ceil(8 * reach))))
+        splits = np.unique(np.round(n * shares / stride).astype(int)) * stride
+        return splits[splits <= n - MIN_SEGMENT]
+
+    @cached_property
+    def _lengths(self) -> list[int]:
+        n = len(self.score.features)
+        lengths = [2 * MIN_SEGMENT << power for power in range(n.bit_length())]
+        return [m for m in lengths if self.inner and m <= min(2 * n / 3, n - 2 * MIN_SEGMENT)]
+
+    def _starts(self, length: int) -> Array:
+        last = len(self.score.features) - length - MIN_SEGMENT
+        return np.arange(MIN_SEGMENT, last + 1, max(MIN_SEGMENT, length // 4))
+
+    @cached_property
+    def _coefficients(self) -> list[tuple[Array, ...]]:
+        sizes: list[Array | int] = [self._splits, *self._lengths]
+        return [
+            tuple(part.astype(np.float32) for part in self.score.coefficients(size, self.inflation))
+            for size in sizes
+        ]
+
+    def _grids(self, features: Array) -> list[Array]:
+        """For splits and then for each length, log BF by (window, ordering, hyperparameters)."""
+        stride = self._stride
+        whole = features[: len(features) // stride * stride]
+        sums = running_sums(whole.reshape(-1, stride, *features.shape[1:]).sum(axis=1))
+        (weights, offsets), *inner = self._coefficients
+        grids = [sums[self._splits // stride] ** 2 @ weights + offsets[:, None]]
+        for length, (weights, offsets) in zip(self._lengths, inner, strict=True):
+            starts = self._starts(length)
+            squares = (sums[(starts + length) // stride] - sums[starts // stride]) ** 2
+            grid = squares.reshape(-1, len(weights)) @ weights + offsets
+            grids.append(grid.reshape(*squares.shape[:2], -1))
+        return grids
+
+    def _statistic(self, features: Array) -> Array:
+        """Half the prior is on single changes, and the other half is even over the lengths."""
+        means = []
+        for grid in self._grids(features):
+            top = grid.max(axis=0).max(axis=-1)
+            means.append(top + np.log(np.exp(grid - top[:, None]).mean(axis=0).mean(axis=-1)))
+        single, *inner = means
+        if not inner:
+            return single
+        return log_mean_exp(np.column_stack([single, log_mean_exp(np.column_stack(inner))]))
+
+    def p_value(self, level: float, rng: np.random.Generator) -> float:
+        """Permute until it is clear on which side of `level` the p-value lies."""
+        features = self.score.features.astype(np.float32)
+        observed = float(self._statistic(features[:, None])[0])
+        # Permuted rows are independent, so their sums lack the variance that dependence adds.
+        features *= np.sqrt(self.inflation)
+        n = len(features)
+        batch, most = np.clip(500_000 // features.size, 1, 32), np.clip(10**7 // n, 200, 1000)
+        null = np.empty(0)
+        while True:
+            orders = rng.permuted(np.tile(np.arange(n), (batch, 1)), axis=1)
+            null = np.append(null, self._statistic(features[orders.T]))
+            if len(null) < 3 * _TAIL:
+                continue
+            reached = np.count_nonzero(null >= observed - 1e-4)
+            p = (reached + 1) / (len(null) + 1) if reached >= _TAIL else _tail(null, observed)
+            expected = level * len(null)
+            margin = 3 * np.sqrt(expected)
+            above = reached >= _TAIL and reached > expected + margin
+            below = reached < expected - margin or p < 1e-3 * level
+            if above or below or len(null) >= most:
+                return float(max(p, SMALLEST_P))
+
+    def cuts(self) -> list[int]:
+        """The inner ends of the window that differs most from the rest, to the row."""
+        n = len(self.score.features)
+        single, *inner = (logsumexp(g[:, 0]) for g in self._grids(self.score.features[:, None]))
+        # An inner window has one more end to fit, and must pay for it.
+        peaks = [scores.max() - np.log(len(scores)) for scores in inner]
+        if not inner or single.max() >= max(peaks):
+            best = single.argmax()
+            near = np.arange(self._splits[max(best - 1, 0)], self._splits[: best + 2][-1] + 1)
+            return [int(near[window_scores(self.score, near, n, self.inflation).argmax()])]
+        kind = int(np.argmax(peaks))
+        length = self._lengths[kind]
+        start = self._starts(length)[inner[kind].argmax()]
+        stop, moves = start + length, np.arange(-length // 2, length // 2 + 1)
+        starts = np.clip(start + moves, MIN_SEGMENT, stop - MIN_SEGMENT)
+        start = starts[window_scores(self.score, starts, stop, self.inflation).argmax()]
+        stops = np.clip(stop + moves, start + MIN_SEGMENT, n - MIN_SEGMENT)
+        stop = stops[window_scores(self.score, start, stops, self.inflation).argmax()]
+        return [int(start), int(stop)]
+
+
+def _tail(null: Array, observed: float) -> float:
+    """Continue the null distribution beyond its largest few values by an exponential tail.
+
+    A Bayes factor passes t with probability at most 1 / t, so a scale of 1 errs on the safe side.
+    """
+    base, *top = np.sort(null)[-_TAIL - 1 :]
+    scale = max(1.0, float(np.mean(top) - base))
+    return float((_TAIL + 1) / (len(null) + 1) * np.exp(-max(observed - base, 0) / scale))

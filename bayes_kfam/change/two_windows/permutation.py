@@ -1,0 +1,99 @@
+"""Permutation tests of two windows, whose verdict, p-value and threshold always agree."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bayes_kfam._util.arguments import check_count
+from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.parallel import blas_threads, run_tasks
+from bayes_kfam.change.score import Score, log_mean_exp
+from bayes_kfam.storage.registry import stored
+
+_MOST_PERMUTATIONS = 1_000_000
+
+#: From (orderings, rows) flags that are true in the later window, to a value for each ordering.
+type Statistic = Callable[[Array], Array]
+
+
+@stored("calibration")
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    statistic: float
+    null: Array
+
+    @classmethod
+    def of(cls, statistic: float, null: Array) -> "Calibration":
+        """Values that differ from the statistic only by rounding count as ties."""
+        tied = np.isclose(null, statistic, rtol=1e-8, atol=1e-8)
+        return cls(float(statistic), np.where(tied, statistic, null))
+
+    @property
+    def p_value(self) -> float:
+        return (1 + int(np.count_nonzero(self.null >= self.statistic))) / (1 + len(self.null))
+
+    def threshold(self, alpha: float) -> float:
+        """The statistic exceeds this exactly when the p-value is at most `alpha`."""
+        possible = np.arange(1, len(self.null) + 1) / (1 + len(self.null))
+        return float(np.sort(self.null)[-np.count_nonzero(possible <= alpha)])
+
+
+def count_permutations(permutations: Any, alpha: float) -> int:
+    if permutations is None:
+        permutations = min(max(999, int(np.ceil(10 / alpha)) - 1), _MOST_PERMUTATIONS)
+    count = check_count(permutations, "permutations")
+    if count > _MOST_PERMUTATIONS:
+        raise ValueError(f"permutations is {count:,}, and the maximum is {_MOST_PERMUTATIONS:,}.")
+    if 1 / (count + 1) > alpha:
+        raise ValueError(
+            f"alpha={alpha:g} needs at least {np.ceil(1 / alpha) - 1:,.0f} permutations, not "
+            f"{count:,}. Raise `alpha` or `permutations`."
+        )
+    return count
+
+
+@dataclass(frozen=True)
+class Shuffling:
+    count: int
+    seed: int
+    n_jobs: int | None
+    progressbar: bool
+
+    def null(self, statistic: Statistic, later: Array, batch: int) -> Array:
+        """Each batch has its own seed, so the workers' number does not matter."""
+        sizes = np.diff([*range(0, self.count, batch), self.count])
+        tasks = list(zip(sizes, np.random.SeedSequence(self.seed).spawn(len(sizes)), strict=True))
+        run = partial(_run_batch, statistic, later)
+        if len(tasks) == 1:  # starting joblib would take longer than the work
+            with blas_threads(1):
+                return run(tasks[0])
+        return np.concatenate(
+            run_tasks(
+                run, tasks, n_jobs=self.n_jobs, label="Permuting", progressbar=self.progressbar
+            )
+        )
+
+
+def _run_batch(statistic: Statistic, later: Array, task: tuple[int, Any]) -> Array:
+    size, seed = task
+    return statistic(np.random.default_rng(seed).permuted(np.tile(later, (size, 1)), axis=1))
+
+
+def calibrate_score(
+    x: Array, later: Array, inflation: float, shuffling: Shuffling, max_rank: int
+) -> Calibration:
+    """The score statistic, where dependence inflates the variance of sums by `inflation`."""
+    score = Score.of(x, tolerance=1e-4, max_rank=max_rank)
+    weights, offsets = score.fixed_size_coefficients(int(later.sum()), inflation)
+    observed = _score(score.features, weights, offsets, later[None])[0]
+    # Permuted rows are independent, so their sums lack the variance that dependence adds.
+    permuted = partial(_score, score.features, inflation * weights, offsets)
+    batch = int(np.clip(4_000_000 // len(x), 1, 5000))
+    return Calibration.of(observed, shuffling.null(permuted, later, batch))
+
+
+def _score(features: Array, weights: Array, offsets: Array, flags: Array) -> Array:
+    return log_mean_exp((flags.astype(float) @ features) ** 2 @ weights + offsets)

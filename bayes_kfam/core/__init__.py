@@ -1,0 +1,1 @@
+"""A model on its data: the terms, the objective and the PyMC form."""

@@ -1,0 +1,56 @@
+"""The log posterior of the weights, at given hyperparameters."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.core.problem import Problem
+from bayes_kfam.families.curvature import Curvature, Latents
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """The log likelihood minus |w|² / 2, as a function of the weights."""
+
+    problem: Problem
+    designs: list[Array]
+    prior_means: list[Array | float]
+
+    @classmethod
+    def at(cls, problem: Problem, values: Array) -> Self:
+        bound = problem.bind(values)
+        designs = [term.design(problem.sites) for term in bound]
+        return cls(problem, designs, [term.prior_mean for term in bound])
+
+    def push(self, weights: Array) -> Latents:
+        """D w."""
+        blocks = self.problem.split(weights)
+        return [design @ block.T for design, block in zip(self.designs, blocks, strict=True)]
+
+    def pull(self, vector: Latents) -> Array:
+        """Dᵀ v."""
+        parts = [
+            (part.T @ design).ravel() for design, part in zip(self.designs, vector, strict=True)
+        ]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def theta(self, weights: Array) -> Latents:
+        return [
+            mean + part for mean, part in zip(self.prior_means, self.push(weights), strict=True)
+        ]
+
+    def evaluate(self, weights: Array) -> tuple[float, Array, Latents]:
+        """The value (−∞ outside the family's domain), its gradient, and θ."""
+        theta = self.theta(weights)
+        value, gradient = self.problem.family.value_and_gradient(theta, self.problem.data)
+        shrinkage = self.problem.precision * weights
+        value -= 0.5 * (shrinkage @ weights)
+        return value if value < np.inf else -np.inf, self.pull(gradient) - shrinkage, theta
+
+    def information(self, curvature: Curvature) -> Array:
+        """The prior precision plus Dᵀ W D."""
+        matrix = curvature.gram(self.designs, [term.shape[0] for term in self.problem.terms])
+        matrix.reshape(-1)[:: len(matrix) + 1] += self.problem.precision
+        return matrix

@@ -1,0 +1,188 @@
+"""A model bound to its training data, and its objective at given hyperparameters.
+
+The PyMC model and every solver are built from one `Problem`, so they cannot drift apart.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.core.terms import BoundTerm, Term
+from bayes_kfam.families.base import Coords, Data, Family
+from bayes_kfam.families.curvature import Latents
+from bayes_kfam.kernels.basis import choose_pivots
+from bayes_kfam.kernels.priors import Hyperparameter
+from bayes_kfam.storage.registry import stored
+
+
+@stored("problem")
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Free hyperparameters travel as one flat vector of `values`, and weights as another."""
+
+    family: Family
+    data: Data
+    terms: tuple[Term, ...]
+
+    @cached_property
+    def sites(self) -> Array:
+        return self.family.sites(self.data)
+
+    @cached_property
+    def basis_sites(self) -> Array:
+        return self.family.basis_sites(self.data)
+
+    @cached_property
+    def hyperparameters(self) -> list[tuple[Hyperparameter, slice]]:
+        """Each free hyperparameter, with its place in the flat vector."""
+        placed, start = [], 0
+        for term in self.terms:
+            for free in term.hyperparameters:
+                placed.append((free, slice(start, start + free.size)))
+                start += free.size
+        return placed
+
+    @cached_property
+    def is_lengthscale(self) -> Array:
+        flags = [
+            [free.name.startswith("lengthscale")] * free.size for free, _ in self.hyperparameters
+        ]
+        return np.array([flag for group in flags for flag in group], dtype=bool)
+
+    def _joined(self, parts: Iterator[Array]) -> Array:
+        return np.concatenate([np.empty(0), *parts])
+
+    def prior_quantile(self, q: float) -> Array:
+        return self._joined(free.quantile(q) for free, _ in self.hyperparameters)
+
+    def constrain(self, point: Array) -> Array:
+        return self._joined(free.constrain(point[place]) for free, place in self.hyperparameters)
+
+    def unconstrain(self, values: Array) -> Array:
+        return self._joined(free.unconstrain(values[place]) for free, place in self.hyperparameters)
+
+    def log_prior(self, point: Array) -> float:
+        """The hyperparameters' log prior density on the unconstrained scale."""
+        return sum(free.log_density(point[place]) for free, place in self.hyperparameters)
+
+    def named_values(self, values: Array) -> dict[str, Array]:
+        return {
+            free.name: values[..., place if free.labels else place.start]
+            for free, place in self.hyperparameters
+        }
+
+    def bind(self, values: Array) -> list[BoundTerm]:
+        named = self.named_values(values)
+        return [term.bind(named) for term in self.terms]
+
+    def with_pivots(self, values: Array, tolerance: float, max_rank: int) -> Self:
+        """A copy whose bases meet the tolerance at these hyperparameters."""
+        terms, sites = [], self.basis_sites
+        for bound in self.bind(values):
+            term = bound.term
+            if bound.basis is not None:
+                kernel = bound.basis.kernel
+                rows = choose_pivots(kernel, sites, tolerance=tolerance, max_rank=max_rank)
+                term = replace(term, pivots=sites[rows])
+            terms.append(term)
+        return replace(self, terms=tuple(terms))
+
+    def basis_error(self, values: Array) -> float:
+        bases = [bound.basis for bound in self.bind(values) if bound.basis is not None]
+        return max((basis.error(self.basis_sites) for basis in bases), default=0.0)
+
+    def theta_at(self, sites: Array, values: Array, weights: Array) -> Latents:
+        """θ at any sites for one set of weights, a few thousand sites at a time."""
+        chunks = np.array_split(sites, len(sites) // 4096 + 1)
+        return [
+            bound.prior_mean
+            + np.vstack(
+                [
+                    bound.design(x) @ block.T
+                    for x in ([sites] if bound.term.latent.shared else chunks)
+                ]
+            )
+            for bound, block in zip(self.bind(values), self.split(weights), strict=True)
+        ]
+
+    # The weights
+
+    @cached_property
+    def weight_places(self) -> list[tuple[slice, tuple[int, int]]]:
+        ends = np.cumsum([0, *(term.shape[0] * term.shape[1] for term in self.terms)]).tolist()
+        return [(slice(*ends[i : i + 2]), term.shape) for i, term in enumerate(self.terms)]
+
+    @cached_property
+    def precision(self) -> Array:
+        """The weights' prior precision: 1, or 0 for a flat intercept."""
+        precision = np.ones(self.weight_places[-1][0].stop)
+        for term, block in zip(self.terms, self.split(precision), strict=True):
+            block[:, term.rank :] = not term.flat_intercept
+        return precision
+
+    def split(self, weights: Array) -> list[Array]:
+        """Views of each term's weights, with shape (..., width, columns)."""
+        lead = weights.shape[:-1]
+        return [weights[..., place].reshape(*lead, *shape) for place, shape in self.weight_places]
+
+    # The same numbers as the PyMC model's named variables
+
+    @cached_property
+    def coords(self) -> Coords:
+        coords: Coords = {"obs": np.arange(len(self.data))} | self.family.theta_coords(self.data)
+        coords.setdefault(self.family.theta_dim, np.arange(len(self.sites)))
+        coords |= {
+            free.dims[0]: list(free.labels) for free, _ in self.hyperparameters if free.labels
+        }
+        for term in self.terms:
+            coords |= term.latent.coords
+            if term.rank:
+                coords[f"basis{term.suffix}"] = np.arange(term.rank)
+        return coords
+
+    @cached_property
+    def dims(self) -> dict[str, tuple[str, ...]]:
+        """The free variables, with their dimensions."""
+        dims = {free.name: free.dims for free, _ in self.hyperparameters}
+        for term in self.terms:
+            if term.intercept:
+                dims[term.intercept_name] = tuple(term.latent.coords)
+            if term.rank:
+                dims[term.weights_name] = (*term.latent.coords, f"basis{term.suffix}")
+        return dims
+
+    def named_weights(self, weights: Array) -> dict[str, Array]:
+        named = {}
+        for term, block in zip(self.terms, self.split(weights), strict=True):
+            block = block if term.latent.coords else block[..., 0, :]
+            if term.intercept:
+                intercept = term.latent.intercept_mean + term.intercept_unit * block[..., -1]
+                named[term.intercept_name] = intercept
+            if term.rank:
+                named[term.weights_name] = block[..., : term.rank]
+        return named
+
+    def flat_values(self, named: Mapping[Any, Any], count: int) -> Array:
+        """The inverse of `named_values`, for `count` draws."""
+        parts = [
+            np.reshape(np.asarray(named[free.name]), (count, -1))
+            for free, _ in self.hyperparameters
+        ]
+        return np.hstack([np.empty((count, 0)), *parts])
+
+    def flat_weights(self, named: Mapping[Any, Any], count: int) -> Array:
+        """The inverse of `named_weights`, for `count` draws."""
+        weights = np.empty((count, len(self.precision)))
+        for term, block in zip(self.terms, self.split(weights), strict=True):
+            if term.intercept:
+                intercept = np.asarray(named[term.intercept_name]).reshape(count, -1)
+                block[..., -1] = (intercept - term.latent.intercept_mean) / term.intercept_unit
+            if term.rank:
+                block[..., : term.rank] = np.asarray(named[term.weights_name]).reshape(
+                    count, -1, term.rank
+                )
+        return weights

@@ -1,0 +1,147 @@
+"""One latent function's prior: its kernel, σ, intercept and basis."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bayes_kfam._util.arrays import Array, Namespace, Tensor
+from bayes_kfam.families.base import Latent
+from bayes_kfam.kernels.basis import Basis
+from bayes_kfam.kernels.priors import Hyper, Hyperparameter, is_prior
+from bayes_kfam.storage.registry import stored
+
+_TAKEN_NAMES = {
+    "sigma",
+    "intercept",
+    "weights",
+    "theta",
+    "noise",
+    "basis",
+    "obs",
+    "x",
+    "y",
+    "count",
+}
+
+
+@stored("term")
+@dataclass(frozen=True, eq=False)
+class Term:
+    """A latent with its resolved kernel (None if it has none), σ and pivot rows.
+
+    `suffix` tells apart the variables of a family's several latents. The weights of a term have
+    shape (width, rank + intercept), with the intercept last and in units of its prior sd.
+    """
+
+    latent: Latent
+    suffix: str
+    kernel: Any
+    sigma: Hyper
+    intercept: bool
+    input_names: tuple[str, ...]
+    pivots: Array
+
+    @property
+    def rank(self) -> int:
+        return len(self.pivots)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.latent.width, self.rank + self.intercept
+
+    @property
+    def weights_name(self) -> str:
+        return f"weights{self.suffix}"
+
+    @property
+    def sites_name(self) -> str:
+        return f"{self.latent.name} at the sites"
+
+    @property
+    def intercept_name(self) -> str:
+        return self.latent.name if self.latent.shared else f"intercept{self.suffix}"
+
+    @property
+    def flat_intercept(self) -> bool:
+        return self.intercept and bool(np.isinf(self.latent.intercept_sd))
+
+    @property
+    def intercept_unit(self) -> float:
+        return 1.0 if self.flat_intercept else self.latent.intercept_sd
+
+    @cached_property
+    def kernel_slots(self) -> list[tuple[int, str, Hyperparameter]]:
+        """(leaf number, attribute, hyperparameter) for what is free in the kernel."""
+        if self.kernel is None:
+            return []
+        free, leaves = self.kernel._free(), list(self.kernel._leaves())
+        uses = Counter(attribute for _, attribute, _ in free)
+        slots = []
+        for number, attribute, prior in free:
+            leaf, size = leaves[number], np.size(prior.ppf(0.5))
+            names = np.array(self.input_names, dtype=object)
+            columns = tuple(leaf._active(names[None])[0])
+            labels = None
+            if attribute == "lengthscale" and getattr(leaf, "per_column", False):
+                labels = columns
+            elif np.ndim(prior.ppf(0.5)):
+                labels = columns if size == len(columns) else tuple(map(str, range(size)))
+            name = f"kernel_{attribute}" if attribute in _TAKEN_NAMES else attribute
+            name += f"_{number + 1}" if uses[attribute] > 1 else ""
+            slots.append((number, attribute, Hyperparameter(name + self.suffix, prior, labels)))
+        return slots
+
+    @cached_property
+    def scales(self) -> dict[str, Hyper]:
+        """σ and the level, by name, whether fixed or free."""
+        scales = {} if self.kernel is None else {f"sigma{self.suffix}": self.sigma}
+        return scales | dict([self.latent.level] if self.latent.level else [])
+
+    @cached_property
+    def hyperparameters(self) -> list[Hyperparameter]:
+        free = [
+            Hyperparameter(name, value) for name, value in self.scales.items() if is_prior(value)
+        ]
+        return [slot[2] for slot in self.kernel_slots] + free
+
+    def bind(self, values: Mapping[str, Tensor], xp: Namespace = np) -> "BoundTerm":
+        """The term with each free hyperparameter at its value."""
+        scales = {name: values.get(name, fixed) for name, fixed in self.scales.items()}
+        offset = self.latent.centre
+        if self.latent.level:
+            offset = offset + 2 * xp.log(scales[self.latent.level[0]])
+        if self.kernel is None:
+            return BoundTerm(self, None, 0.0, offset)
+        kernel = self.kernel._bind([(n, a, values[free.name]) for n, a, free in self.kernel_slots])
+        return BoundTerm(self, Basis(kernel, self.pivots), scales[f"sigma{self.suffix}"], offset)
+
+
+@dataclass(frozen=True, eq=False)
+class BoundTerm:
+    term: Term
+    basis: Any
+    sigma: Tensor
+    offset: Tensor
+
+    @property
+    def prior_mean(self) -> Tensor:
+        return self.offset + (self.term.latent.intercept_mean if self.term.intercept else 0.0)
+
+    def design(self, sites: Array) -> Array:
+        """The matrix D such that θ = prior_mean + D wᵀ."""
+        term = self.term
+        design = np.empty((1 if term.latent.shared else len(sites), term.shape[1]))
+        if self.basis is not None:
+            self.basis.features(sites, scale=self.sigma, out=design[:, : term.rank])
+        design[:, term.rank :] = term.intercept_unit
+        return design
+
+    def residual_variance(self, sites: Array, design: Array) -> Array:
+        """The prior variance at each site that the basis leaves out."""
+        features = design[:, : self.term.rank]
+        total = self.sigma**2 * self.basis.kernel._diagonal(sites)
+        return np.maximum(total - np.einsum("ij,ij->i", features, features), 0)

@@ -1,0 +1,1 @@
+"""Users' tables, series, sequences and graphs: checked, named, encoded and scaled."""

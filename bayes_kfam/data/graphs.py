@@ -1,0 +1,89 @@
+"""Undirected graphs over a table's columns."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from bayes_kfam._util.arguments import quoted
+from bayes_kfam.storage.registry import stored
+
+type Node = str | int
+type Edges = list[tuple[int, int]]
+
+
+@stored("graph")
+@dataclass(frozen=True, repr=False)
+class Graph:
+    """A graph as the user named it. Its nodes are matched to columns once there is data."""
+
+    nodes: tuple[Node, ...]
+    edges: tuple[tuple[Node, Node], ...]
+
+    def __repr__(self) -> str:
+        return repr(list(self.edges))
+
+    def edges_between(self, names: tuple[str, ...]) -> Edges:
+        """The edges as sorted, distinct pairs of column positions."""
+        place: dict[Node, int] = {name: position for position, name in enumerate(names)}
+        numbers = [node for node in self.nodes if isinstance(node, int)]
+        if all(str(number) in place for number in numbers):  # a frame with numbers as its labels
+            place |= {number: place[str(number)] for number in numbers}
+        elif not all(name.isdecimal() for name in names):
+            place |= {position: position for position in range(len(names))}
+        unknown = [node for node in self.nodes if node not in place]
+        if unknown:
+            raise ValueError(
+                f"The graph has the unknown node(s) {quoted(unknown)}. The columns are "
+                f"{quoted(names)}."
+            )
+        pairs = {(min(place[a], place[b]), max(place[a], place[b])) for a, b in self.edges}
+        _refuse_self_loops([names[i] for i, j in pairs if i == j])
+        return sorted(pairs)
+
+
+def read_graph(graph: Any) -> Graph:
+    """Check a networkx graph, or a list of pairs of column names or positions."""
+    if isinstance(graph, Graph):
+        return graph
+    nodes = []
+    if hasattr(graph, "is_directed"):
+        if graph.is_directed():
+            raise ValueError("The graph is directed. Pass graph.to_undirected(), or moralise it.")
+        nodes, graph = [_read_node(node) for node in graph.nodes], graph.edges()
+    elif not _is_collection(graph) or isinstance(graph, Mapping):
+        raise ValueError(f"The graph must be a networkx graph or a list of edges, not {graph!r}.")
+    edges = tuple(_read_edge(edge) for edge in graph)
+    _refuse_self_loops([a for a, b in edges if a == b])
+    return Graph(tuple(dict.fromkeys([*nodes, *(end for edge in edges for end in edge)])), edges)
+
+
+def maximal_cliques(edges: Edges, size: int) -> list[list[int]]:
+    """In sorted order. Each of the `size` nodes that has no edge is a clique by itself."""
+    import networkx as nx
+
+    graph = nx.empty_graph(size)
+    graph.add_edges_from(edges)
+    return sorted(sorted(clique) for clique in nx.find_cliques(graph))
+
+
+def _is_collection(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
+
+
+def _read_edge(edge: Any) -> tuple[Node, Node]:
+    ends = list(edge) if _is_collection(edge) else []
+    if len(ends) != 2:
+        raise ValueError(f"Each edge of the graph must be a pair of columns, not {edge!r}.")
+    return _read_node(ends[0]), _read_node(ends[1])
+
+
+def _read_node(node: Any) -> Node:
+    return int(node) if isinstance(node, Integral) and not isinstance(node, bool) else str(node)
+
+
+def _refuse_self_loops(nodes: list[Any]) -> None:
+    if nodes:
+        raise ValueError(
+            f"The graph has a self-loop at {quoted(nodes)}. An edge joins two columns."
+        )

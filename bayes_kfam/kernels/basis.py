@@ -1,0 +1,161 @@
+"""A low-rank basis for a kernel, by pivoted Cholesky: k(x, x′) ≈ φ(x) · φ(x′).
+
+With pivots Z and k(Z, Z) = L Lᵀ, the features are φ(x) = L⁻¹ k(Z, x). Then θ = σ φ · w with
+w ~ N(0, I) is the Gaussian process, exactly so at full rank.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg import blas, lapack
+
+from bayes_kfam._util.arrays import Array, Namespace, Tensor, spread_indices
+from bayes_kfam.kernels.base import Kernel
+
+_CANDIDATES = 600  # rows considered at a time, which bounds the only square matrix
+_BLOCK_VALUES = 200_000  # kernel values computed at a time, so that they stay in cache
+
+
+def jittered(gram: Tensor, rank: int) -> Tensor:
+    """Raise the diagonal just above rounding, for pivots that a long length scale makes alike."""
+    if not isinstance(gram, np.ndarray):
+        return gram * (1 + 1e-13 * rank * np.eye(rank)) + 1e-300 * np.eye(rank)
+    gram = np.ascontiguousarray(gram, dtype=float)
+    diagonal = gram.reshape(-1)[:: rank + 1]  # a view: no more square matrices in the inner loop
+    diagonal += 1e-13 * rank * diagonal + 1e-300
+    return gram
+
+
+def _not_positive_definite(kernel: Kernel) -> np.linalg.LinAlgError:
+    return np.linalg.LinAlgError(
+        f"The kernel {kernel!r} is not finite and positive definite on these inputs."
+    )
+
+
+def _solve_from_right(factor: Array, gram: Array, scale: float = 1.0) -> Array:
+    """scale · gram L⁻ᵀ, overwriting `gram`."""
+    return blas.dtrsm(scale, factor, gram.T, lower=1, overwrite_b=1).T
+
+
+def _find_pivots(x: Array, pivots: Array) -> tuple[Array, Array, Array]:
+    """The rows of `x` that are pivots, which pivot each is, and the other rows.
+
+    A pivot's features are its row of L, with no more work. In a small basis that saves nothing.
+    """
+    rows = np.arange(len(x))
+    if len(pivots) < 64:
+        return rows[:0], rows[:0], rows
+    mixer = np.sin(np.arange(1.0, x.shape[1] + 1))
+    keys, wanted = (pivots * mixer).sum(axis=1), (x * mixer).sum(axis=1)
+    order = np.argsort(keys)
+    nearest = order[np.minimum(np.searchsorted(keys[order], wanted), len(order) - 1)]
+    found = (pivots[nearest] == x).all(axis=1)
+    return rows[found], nearest[found], rows[~found]
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """The features of a kernel, whose hyperparameters are set, at the given pivot rows."""
+
+    kernel: Kernel
+    pivots: Array
+
+    @cached_property
+    def factor(self) -> Array:
+        gram = jittered(self.kernel._gram(self.pivots, self.pivots), len(self.pivots))
+        factor, failure = lapack.dpotrf(gram.T, lower=1, overwrite_a=1)
+        if failure:
+            raise _not_positive_definite(self.kernel)
+        return factor
+
+    def features(self, x: Array, scale: float = 1.0, out: Array | None = None) -> Array:
+        """scale · φ(x), with shape (rows, rank)."""
+        rank = len(self.pivots)
+        out = np.empty((len(x), rank)) if out is None else out
+        known, pivot, others = _find_pivots(x, self.pivots)
+        if len(known):
+            out[known] = scale * self.factor[pivot]
+        # For many rows, a product with L⁻¹ is twice as fast as substitution, and as accurate.
+        inverse = lapack.dtrtri(self.factor, lower=1)[0] if len(others) > 3 * rank else None
+        step = max(_BLOCK_VALUES // rank, 1024)
+        for start in range(0, len(others), step):
+            block = slice(start, start + step)
+            rows = others[block] if len(known) else block  # a slice copies nothing
+            gram = self.kernel._gram(x[rows], self.pivots)
+            if inverse is None:
+                out[rows] = _solve_from_right(self.factor, gram, scale)
+            else:
+                out[rows] = blas.dtrmm(scale, inverse, gram.T, lower=1, overwrite_b=1).T
+        return out
+
+    def symbolic_features(self, x: Array, pt: Namespace) -> Tensor:
+        """φ(x) for a kernel whose hyperparameters are PyTensor variables."""
+        gram = jittered(self.kernel._gram(self.pivots, self.pivots, pt), len(self.pivots))
+        factor = pt.linalg.cholesky(gram)
+        known, pivot, others = _find_pivots(x, self.pivots)
+        parts = [factor[pivot]] if len(known) else []
+        if len(others):
+            cross = self.kernel._gram(self.pivots, x[others], pt)
+            parts.append(pt.linalg.solve_triangular(factor, cross, lower=True).T)
+        return (
+            pt.concatenate(parts)[np.argsort(np.append(known, others))] if len(known) else parts[0]
+        )
+
+    def residual(self, x: Array, features: Array) -> Array:
+        """k(x, x) − |φ(x)|²: the variance that the basis leaves out."""
+        return np.maximum(self.kernel._diagonal(x) - np.einsum("ij,ij->i", features, features), 0)
+
+    def error(self, x: Array) -> float:
+        """The share of the prior variance that is left out, over at most 2,000 of the rows."""
+        x = x[spread_indices(len(x), 2000)]
+        total = self.kernel._diagonal(x).sum()
+        return float(self.residual(x, self.features(x)).sum() / total) if total else 0.0
+
+
+def choose_pivots(kernel: Kernel, x: Array, *, tolerance: float, max_rank: int) -> Array:
+    """Positions of the rows whose features leave no row more variance than `tolerance`.
+
+    The tolerance is relative where k(x, x) < 1. Stops early at `max_rank`.
+    """
+    residual = np.array(kernel._diagonal(x), dtype=float)
+    if not np.all(np.isfinite(residual) & (residual >= 0)):
+        raise _not_positive_definite(kernel)
+    allowed = np.maximum(tolerance * np.minimum(residual, 1), 1e-11 * residual) + 1e-300
+    rounding = 1e-3 * residual.max()
+    rows = np.arange(len(x))
+    features = np.empty((len(x), 0))
+    chosen: list[int] = []
+    while len(chosen) < max_rank:
+        # A row within the tolerance stays so, and needs no more work.
+        still_open = residual > allowed
+        if not still_open.any():
+            break
+        rows, features = rows[still_open], features[still_open]
+        residual, allowed = residual[still_open], allowed[still_open]
+        excess = residual / allowed
+        candidates, stop = np.arange(len(rows)), 1.0
+        if len(rows) > _CANDIDATES:
+            worst = np.argsort(-excess, kind="stable")[: _CANDIDATES // 3]
+            candidates = np.union1d(worst, spread_indices(len(rows), 2 * _CANDIDATES // 3))
+            # Stop well before the tolerance, since rows outside this batch may be worse.
+            stop = max(1.0, 1e-3 * excess.max())
+        unit = np.sqrt(allowed[candidates])
+        batch, known = x[rows[candidates]], features[candidates]
+        gram = (kernel._gram(batch, batch) - known @ known.T) / np.outer(unit, unit)
+        if not np.isfinite(gram).all():
+            raise _not_positive_definite(kernel)
+        factor, order, rank, _ = lapack.dpstrf(gram, tol=stop, lower=1)
+        rank = min(rank, max_rank - len(chosen))
+        if rank == 0:
+            break
+        order = order[:rank] - 1
+        cross = kernel._gram(x[rows], batch[order]) - features @ known[order].T
+        added = _solve_from_right(factor[:rank, :rank] * unit[order, None], cross)
+        features = np.hstack([features, added])
+        residual = residual - np.einsum("ij,ij->i", added, added)
+        if residual.min() < -rounding:
+            raise _not_positive_definite(kernel)
+        residual[candidates[order]] = 0
+        chosen.extend(rows[candidates[order]])
+    return np.array(chosen or [0])

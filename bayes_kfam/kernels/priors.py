@@ -1,0 +1,194 @@
+"""Priors on positive hyperparameters, and their maps to the whole real line.
+
+The default priors are defined here because PreliZ takes seconds to import. They have the part of
+PreliZ's interface that the package uses, so the rest of the code treats both kinds alike.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.storage.registry import is_preliz, stored
+
+type Hyper = Any  # a number or numbers (fixed), a prior, or None (a default scaled to the data)
+
+
+@stored("log_normal")
+@dataclass(frozen=True)
+class LogNormal:
+    """log x ~ N(mu, sigma²), cut off below `lower`."""
+
+    mu: Any
+    sigma: float
+    lower: float = 0.0
+
+    @property
+    def support(self) -> tuple[float, float]:
+        return self.lower, np.inf
+
+    @cached_property
+    def _mass(self) -> Any:
+        return special.ndtr((self.mu - np.log(self.lower)) / self.sigma) if self.lower else 1.0
+
+    @cached_property
+    def _log_normaliser(self) -> Any:
+        return np.log(self.sigma * np.sqrt(2 * np.pi) * self._mass)
+
+    def logpdf(self, x: Array) -> Array:
+        log_x = np.log(x)
+        return -0.5 * ((log_x - self.mu) / self.sigma) ** 2 - log_x - self._log_normaliser
+
+    def ppf(self, q: Any) -> Array:
+        return np.exp(self.mu - self.sigma * special.ndtri((1 - q) * self._mass))
+
+    def to_pymc(self, name: str, **options: Any) -> Any:
+        import pymc as pm
+
+        if not self.lower:
+            return pm.LogNormal(name, self.mu, self.sigma, **options)
+        whole = pm.LogNormal.dist(self.mu, self.sigma)
+        return pm.Truncated(name, whole, lower=self.lower, **options)
+
+    def __str__(self) -> str:
+        median = ", ".join(f"{value:.3g}" for value in np.exp(np.ravel(self.mu)))
+        floor = f", above {self.lower:.3g}" if self.lower else ""
+        return f"LogNormal(median {median}, log sd {self.sigma:g}{floor})"
+
+
+@stored("log_uniform")
+@dataclass(frozen=True)
+class LogUniform:
+    """log x is uniform between the logs of the bounds."""
+
+    lower: float
+    upper: float
+
+    @property
+    def support(self) -> tuple[float, float]:
+        return self.lower, self.upper
+
+    def logpdf(self, x: Array) -> Array:
+        return -np.log(x * np.log(self.upper / self.lower))
+
+    def ppf(self, q: Any) -> Array:
+        return self.lower * (self.upper / self.lower) ** np.asarray(q)
+
+    def to_pymc(self, name: str, **options: Any) -> Any:
+        import pymc as pm
+
+        def dist(low: Any, high: Any, size: Any) -> Any:
+            return pm.math.exp(pm.Uniform.dist(low, high, size=size))
+
+        options["support_point"] = lambda variable, *_: variable.zeros_like() + self.ppf(0.5)
+        return pm.CustomDist(name, *np.log(self.support), dist=dist, **options)
+
+    def __str__(self) -> str:
+        return f"LogUniform({self.lower:.3g}, {self.upper:.3g})"
+
+
+def is_prior(value: Hyper) -> bool:
+    return isinstance(value, LogNormal | LogUniform) or is_preliz(value)
+
+
+def describe(value: Hyper) -> str:
+    if is_preliz(value):  # its own text holds terminal escape codes
+        settings = ", ".join(f"{key}={item}" for key, item in value.params_dict.items())
+        return f"{type(value).__name__}({settings})"
+    if is_prior(value):
+        return str(value)
+    return "fixed at " + ", ".join(f"{item:.4g}" for item in np.ravel(value))
+
+
+def check_hyper(value: Hyper, name: str, *, many: bool = False, zero: bool = False) -> None:
+    """Refuse anything but None, positive numbers or a continuous prior on positive numbers."""
+    if value is None:
+        return
+    if is_prior(value):
+        if is_preliz(value) and not (value.is_frozen and value.kind == "continuous"):
+            raise ValueError(f"The prior on {name} must be continuous and have its parameters set.")
+        if np.min(value.support[0]) < 0:
+            raise ValueError(f"The prior on {name} allows negative values, but {name} is positive.")
+        value = value.ppf(0.5)
+    numbers = np.asarray(value)
+    if (
+        numbers.dtype.kind not in "iuf"
+        or numbers.ndim > many
+        or not np.all(np.isfinite(numbers) & ((numbers >= 0) if zero else (numbers > 0)))
+    ):
+        raise ValueError(
+            f"{name} must be a positive number{' (or one for each column)' if many else ''}, a "
+            f"PreliZ distribution or None, not {value!r}."
+        )
+
+
+def rescaled(default: Hyper, factor: float) -> Hyper:
+    """One of the package's own defaults, for a quantity `factor` times as large."""
+    if isinstance(default, LogNormal):
+        return LogNormal(default.mu + np.log(factor), default.sigma, default.lower * factor)
+    if isinstance(default, LogUniform):
+        return LogUniform(default.lower * factor, default.upper * factor)
+    return default * factor
+
+
+@dataclass(frozen=True, eq=False)
+class Hyperparameter:
+    """A free hyperparameter: a scalar, or a vector with one entry for each of `labels`.
+
+    Its unconstrained scale is the log of the distance above the prior's lower bound, or the logit
+    of the position between two bounds, as in PyMC.
+    """
+
+    name: str
+    prior: Any
+    labels: tuple[str, ...] | None = None
+
+    @property
+    def size(self) -> int:
+        return 1 if self.labels is None else len(self.labels)
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        return () if self.labels is None else (f"{self.name}_column",)
+
+    @cached_property
+    def bounds(self) -> tuple[Any, Any]:
+        lower, upper = self.prior.support
+        # PreliZ writes an open bound at zero as the machine epsilon.
+        return np.where(lower <= np.finfo(float).eps, 0.0, lower), upper
+
+    @cached_property
+    def _bounded(self) -> bool:
+        return bool(np.isfinite(self.bounds[1]).all())
+
+    def quantile(self, q: float) -> Array:
+        return np.broadcast_to(self.prior.ppf(q), self.size).astype(float)
+
+    def constrain(self, free: Array) -> Array:
+        lower, upper = self.bounds
+        return lower + ((upper - lower) * special.expit(free) if self._bounded else np.exp(free))
+
+    def unconstrain(self, value: Array) -> Array:
+        lower, upper = self.bounds
+        return np.log(value - lower) - (np.log(upper - value) if self._bounded else 0.0)
+
+    def log_density(self, free: Array) -> float:
+        """The prior's log density on the unconstrained scale."""
+        jacobian = free
+        if self._bounded:
+            width = self.bounds[1] - self.bounds[0]
+            jacobian = np.log(width) + special.log_expit(free) + special.log_expit(-free)
+        return float((self.prior.logpdf(self.constrain(free)) + jacobian).sum())
+
+    def to_pymc(self) -> Any:
+        from pymc.distributions import transforms
+
+        lower, upper = self.bounds
+        transform: Any = transforms.log
+        if self._bounded or lower.any():
+            transform = transforms.Interval(lower, upper if self._bounded else None)
+        shape = {"dims": self.dims, "shape": (self.size,)} if self.dims else {}
+        return self.prior.to_pymc(self.name, default_transform=transform, **shape)

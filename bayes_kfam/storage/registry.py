@@ -1,0 +1,63 @@
+"""The classes that may be saved, by their tags."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+CLASSES: dict[str, type] = {}
+
+
+TAGS: dict[type, str] = {}
+
+
+def stored[T: type](tag: str) -> Callable[[T], T]:
+    """Let instances be saved, as their attributes less any cached properties.
+
+    The tag and the attribute names are part of the file format. An attribute added later needs a
+    class-level default, which then serves for older files.
+    """
+
+    def register(cls: T) -> T:
+        CLASSES[tag] = cls
+        TAGS[cls] = tag
+        return cls
+
+    return register
+
+
+class StoredByName:
+    """A base whose subclasses, users' included, are saved under their class names."""
+
+    def __init_subclass__(cls) -> None:
+        # The prefix keeps a user's class from standing in for one of ours with the same name.
+        ours = cls.__module__.startswith("bayes_kfam.")
+        stored(cls.__name__ if ours else f"user.{cls.__name__}")(cls)
+
+
+def attributes(instance: Any) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in vars(instance).items()
+        if not isinstance(getattr(type(instance), name, None), cached_property)
+    }
+
+
+def with_attributes[T](instance: T, **changes: Any) -> T:
+    """A shallow copy with some attributes replaced, made without running the constructor."""
+    return _assemble(type(instance), attributes(instance) | changes)
+
+
+def restore(cls: type, state: dict[str, Any]) -> object:
+    """An instance from a file. A class's `from_older_state` migrates an earlier release's."""
+    return _assemble(cls, getattr(cls, "from_older_state", dict)(state))
+
+
+def _assemble(cls: type, state: dict[str, Any]) -> Any:
+    instance: Any = object.__new__(cls)
+    vars(instance).update(state)
+    return instance
+
+
+def is_preliz(value: Any) -> bool:
+    """Told without importing PreliZ, which takes seconds."""
+    return type(value).__module__.startswith("preliz.")
