@@ -8,7 +8,6 @@ from bayes_kfam.change import Monitor, change_test, detect_changes
 from bayes_kfam.checks import ConvergenceWarning
 from bayes_kfam.model import KernelModel
 from bayes_kfam.report import report
-from bayes_kfam.results import registered as _registered  # noqa: F401
 from bayes_kfam.storage import load
 from bayes_kfam.workflow import compare, compare_models
 

@@ -1,43 +1,76 @@
 """The model that users write down: a family, a kernel and their hyperparameters."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, cast, overload
 
 import numpy as np
 
 from bayes_kfam import families
 from bayes_kfam._util.arguments import check_count, check_fraction, choose, quoted, read_seed
-from bayes_kfam._util.arrays import Seed, spread_indices
+from bayes_kfam._util.arrays import Seed
 from bayes_kfam.checks import warn_of_failures
+from bayes_kfam.core.assembly import Kernels, Sigmas, assemble
+from bayes_kfam.core.joint import ModelKernel
 from bayes_kfam.core.problem import Problem
-from bayes_kfam.core.terms import Term
-from bayes_kfam.families.base import Family, Latent
+from bayes_kfam.core.pymc_model import build_model
+from bayes_kfam.data.schema import RowValues
+from bayes_kfam.data.tables import TableLike
+from bayes_kfam.families.base import Family, train
+from bayes_kfam.families.bernoulli import Bernoulli
+from bayes_kfam.families.categorical import Categorical
+from bayes_kfam.families.chain import Chain
+from bayes_kfam.families.conditional_density import ConditionalDensity
+from bayes_kfam.families.density import Density
+from bayes_kfam.families.gaussian import GaussianFamily
+from bayes_kfam.families.graphical import GaussianGraphical
+from bayes_kfam.families.hinge import Hinge
+from bayes_kfam.families.margin import MarginFamily
+from bayes_kfam.families.one_class import OneClass
+from bayes_kfam.families.point_process import PointProcess
+from bayes_kfam.inference.limits import METHODS, basis_limits
 from bayes_kfam.inference.mcmc import Sampling
 from bayes_kfam.inference.point import solve_point
-from bayes_kfam.inference.run import METHODS, basis_limits, infer
 from bayes_kfam.kernels import Kernel
-from bayes_kfam.kernels.base import Inputs
 from bayes_kfam.kernels.joint import JointKernel
-from bayes_kfam.kernels.priors import Hyper, check_hyper, describe, is_prior, rescaled
+from bayes_kfam.kernels.priors import (
+    check_hyper,
+    describe_settings,
+)
+from bayes_kfam.results.chain import ChainFit
+from bayes_kfam.results.classification import ClassifierFit
+from bayes_kfam.results.density import ConditionalDensityFit, DensityFit, PointProcessFit
 from bayes_kfam.results.fit import Fit
+from bayes_kfam.results.fitting import infer
+from bayes_kfam.results.graphical import GraphicalFit
+from bayes_kfam.results.kinds import fit_class
+from bayes_kfam.results.margin import HingeFit, OneClassFit
+from bayes_kfam.results.predictive import PredictiveCheck
+from bayes_kfam.results.prior import check_prior
+from bayes_kfam.results.regression import RegressionFit
 from bayes_kfam.storage.registry import attributes, stored
 
 if TYPE_CHECKING:
     import pymc as pm
 
-    from bayes_kfam.workflow.predictive import PredictiveCheck
 
-
-def _named_family(name: Any) -> Family:
+def _named_family(name: object) -> Family:
     classes = [getattr(families, exported) for exported in families.__all__]
     named = {cls.name: cls for cls in classes if hasattr(cls, "name")}
     return named[choose(name, named, "family")]()
 
 
+class Settings(TypedDict, total=False):
+    kernel: Kernels
+    sigma: Sigmas
+    intercept: bool
+    standardize: bool
+    tolerance: float | None
+    max_rank: int | None
+
+
 @stored("kernel_model")
-class KernelModel:
+class KernelModel[R: Fit]:
     """A Gaussian-process prior θ ~ GP(0, σ² k) with an exponential family as the likelihood.
 
     Each hyperparameter is a number (fixed), a PreliZ distribution (its prior) or None (a prior
@@ -69,12 +102,35 @@ class KernelModel:
     array([False,  True])
     """
 
+    # For editors and type checkers: the kind of fit that each family gives.
+    # fmt: off
+    @overload
+    def __init__(self: "KernelModel[ClassifierFit]", family: Literal["bernoulli", "categorical"] | Bernoulli | Categorical, **settings: Unpack[Settings]) -> None: ...  # noqa: E501
+    @overload
+    def __init__(self: "KernelModel[HingeFit]", family: Literal["hinge"] | Hinge, **settings: Unpack[Settings]) -> None: ...  # noqa: E501
+    @overload
+    def __init__(self: "KernelModel[OneClassFit]", family: Literal["one_class"] | OneClass, **settings: Unpack[Settings]) -> None: ...  # noqa: E501
+    @overload
+    def __init__(self: "KernelModel[RegressionFit]", family: Literal["normal", "natural_normal"] | GaussianFamily, **settings: Unpack[Settings]) -> None: ...  # noqa: E501
+    @overload
+    def __init__(self: "KernelModel[ConditionalDensityFit]", family: Literal["conditional_density"] | ConditionalDensity, **settings: Unpack[Settings]) -> None: ...  # noqa: E501
+    @overload
+    def __init__(self: "KernelModel[DensityFit]", family: Literal["density"] | Density, **settings: Unpack[Settings]) -> None: ...  # noqa: E501
+    @overload
+    def __init__(self: "KernelModel[PointProcessFit]", family: Literal["point_process"] | PointProcess, **settings: Unpack[Settings]) -> None: ...  # noqa: E501
+    @overload
+    def __init__(self: "KernelModel[ChainFit]", family: Literal["chain"] | Chain, **settings: Unpack[Settings]) -> None: ...  # noqa: E501
+    @overload
+    def __init__(self: "KernelModel[GraphicalFit]", family: Literal["gaussian_graphical"] | GaussianGraphical, **settings: Unpack[Settings]) -> None: ...  # noqa: E501
+    @overload
+    def __init__(self: "KernelModel[Fit]", family: str | Family, **settings: Unpack[Settings]) -> None: ...  # noqa: E501
+    # fmt: on
     def __init__(
         self,
         family: str | Family,
         *,
-        kernel: Kernel | Sequence[Kernel | None] | None = None,
-        sigma: Hyper = None,
+        kernel: Kernels = None,
+        sigma: Sigmas = None,
         intercept: bool = True,
         standardize: bool = True,
         tolerance: float | None = None,
@@ -96,38 +152,32 @@ class KernelModel:
         self.max_rank = None if max_rank is None else check_count(max_rank, "max_rank")
 
     def __repr__(self) -> str:
-        settings = [
-            f"{name}={describe(value) if is_prior(value) else repr(value)}"
-            for name, value in attributes(self).items()
-            if name != "family" and value is not None and value is not True
-        ]
-        return f"KernelModel({', '.join([repr(self.family), *settings])})"
+        shown = {k: v for k, v in attributes(self).items() if k != "family" and v is not True}
+        return f"KernelModel({', '.join([repr(self.family), *describe_settings(shown)])})"
 
     def build(
-        self, X: Any, y: Any = None, *, weights: Any = None, exposure: Any = None
+        self, X: TableLike, y: RowValues = None, *, weights: RowValues = None, exposure: Any = None
     ) -> "pm.Model":
         """The PyMC model, to sample or to extend. The arguments are those of `fit`.
 
         Its basis serves length scales down to the 2.5% quantile of their prior.
         """
-        problem = self._problem(X, y, weights=weights, exposure=exposure)
+        problem = problem_of(self, X, y, weights=weights, exposure=exposure)
         limits = basis_limits(problem, "mcmc", self.tolerance, self.max_rank)
         low, middle = problem.prior_quantile(0.025), problem.prior_quantile(0.5)
         problem = problem.with_pivots(np.where(problem.is_lengthscale, low, middle), *limits)
-        if problem.family.has_free_margin:
+        if isinstance(problem.family, MarginFamily) and problem.family.has_free_margin:
             problem = solve_point(problem, middle).problem
-        from bayes_kfam.core.pymc_model import build_model
-
         return build_model(problem)
 
     def fit(
         self,
-        X: Any,
-        y: Any = None,
+        X: TableLike,
+        y: RowValues = None,
         *,
         method: str = "mcmc",
-        weights: Any = None,
-        exposure: Any = None,
+        weights: RowValues = None,
+        exposure: RowValues = None,
         draws: int | None = None,
         tune: int = 300,
         chains: int = 4,
@@ -135,7 +185,7 @@ class KernelModel:
         n_jobs: int | None = None,
         random_seed: Seed = None,
         progressbar: bool = True,
-    ) -> Any:
+    ) -> R:
         """Fit the model, and warn of any check that fails.
 
         Parameters
@@ -183,85 +233,41 @@ class KernelModel:
             doublings=3 if draws is None else 0,
             default_tolerance=self.tolerance is None,
         )
-        problem = self._problem(X, y, weights=weights, exposure=exposure)
+        problem = problem_of(self, X, y, weights=weights, exposure=exposure)
         limits = basis_limits(problem, method, self.tolerance, self.max_rank)
         fields = infer(problem, method, *limits, sampling, any_rank=self.max_rank is None)
-        fit: Fit = problem.family.result_type()(model=self, **fields)
+        fit = cast(R, fit_class(problem.family)(model=self, **fields))
         warn_of_failures(fit.checks)
         return replace(fit, seconds=time.perf_counter() - started)
 
     def check_prior(
         self,
-        X: Any,
-        y: Any = None,
+        X: TableLike,
+        y: RowValues = None,
         *,
-        exposure: Any = None,
+        exposure: RowValues = None,
         draws: int = 500,
         random_seed: Seed = None,
-    ) -> "PredictiveCheck":
+    ) -> PredictiveCheck:
         """Simulate data sets from the prior at these rows, and set the real one beside them.
 
         The result has a `table`, a `plot()` and an `idata` with the groups that ArviZ expects.
         """
-        from bayes_kfam.workflow.prior import check_prior
+        problem = problem_of(self, X, y, exposure=exposure)
+        return check_prior(problem, self.tolerance, self.max_rank, draws, random_seed)
 
-        return check_prior(self, self._problem(X, y, exposure=exposure), draws, random_seed)
-
-    def joint_kernel(self, X: Any, y: Any = None) -> JointKernel:
+    def joint_kernel(self, X: TableLike, y: RowValues = None) -> JointKernel:
         """k((x, y), (x′, y′)), with the scaling and the classes of this data.
 
         All hyperparameters must be fixed. Otherwise use a fit's `joint_kernel`.
         """
-        problem = self._problem(X, y)
+        problem = problem_of(self, X, y)
         if problem.hyperparameters:
             names = quoted(free.name for free, _ in problem.hyperparameters)
             raise ValueError(f"Fix {names} to a number, or use the joint_kernel of a fit.")
-        return problem.family.joint_kernel_type()(problem.family, problem.bind(np.empty(0)))
-
-    def _problem(self, X: Any, y: Any, **rows: Any) -> Problem:
-        """The model on this data, with its defaults filled in and no pivots yet."""
-        family = self.family.learn(X, y, standardize=self.standardize)
-        data = family.encode(X, y, **rows)
-        latents = family.latents(data)
-        names = [latent.name for latent in latents if latent.sigma is not None]
-        kernels = _for_each(self.kernel, names, "kernel")
-        sigmas = _for_each(self.sigma, names, "sigma")
-        inputs = family.kernel_inputs(data)
-        terms = []
-        for latent in latents:
-            suffix = f"_{latent.name}" if sum(not each.shared for each in latents) > 1 else ""
-            kernel, sigma = kernels.get(latent.name), sigmas.get(latent.name)
-            terms.append(self._term(family, latent, suffix, kernel, sigma, inputs))
-        return Problem(family, data, tuple(terms))
-
-    def _term(
-        self,
-        family: Family,
-        latent: Latent,
-        suffix: str,
-        kernel: Kernel | None,
-        sigma: Hyper,
-        inputs: Inputs,
-    ) -> Term:
-        intercept = latent.shared or (self.intercept and latent.intercept_sd > 0)
-        if latent.sigma is not None:
-            kernel = (family.default_kernel() if kernel is None else kernel)._resolve(inputs)
-        term = Term(latent, suffix, kernel, sigma, intercept, inputs.names, inputs.x[:0])
-        if kernel is None or sigma is not None:
-            return term
-        # The default σ is for k(x, x) = 1, which a dot-product kernel can be far from.
-        typical = kernel._bind([(n, name, prior.ppf(0.5)) for n, name, prior in kernel._free()])
-        variance = typical._diagonal(inputs.x[spread_indices(len(inputs.x), 1000)]).mean()
-        return replace(term, sigma=rescaled(latent.sigma, variance**-0.5 if variance > 0 else 1.0))
+        return ModelKernel(problem.family, problem.bind(np.empty(0)))
 
 
-def _for_each(setting: Any, latents: list[str], what: str) -> dict[str, Any]:
-    if not isinstance(setting, list | tuple):
-        if setting is not None and not latents:
-            raise ValueError(f"This family has no latent function, so it takes no {what}.")
-        return dict.fromkeys(latents, setting)
-    if len(setting) != len(latents):
-        raise ValueError(
-            f"{what} has {len(setting)} entries, but the family's latents are {quoted(latents)}."
-        )
-    return dict(zip(latents, setting, strict=True))
+def problem_of(model: KernelModel, X: TableLike, y: RowValues, **rows: RowValues) -> Problem:
+    family, data = train(model.family, X, y, model.standardize, **rows)
+    return assemble(family, data, model.kernel, model.sigma, model.intercept)

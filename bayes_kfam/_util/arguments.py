@@ -2,31 +2,30 @@
 
 from collections.abc import Iterable
 from numbers import Integral, Real
-from typing import Any
 
 import numpy as np
 
 from bayes_kfam._util.arrays import Seed
 
 
-def quoted(names: Iterable[Any]) -> str:
+def quoted(names: Iterable[object]) -> str:
     return ", ".join(repr(name) for name in names)
 
 
-def choose(value: Any, valid: Iterable[str], what: str) -> str:
+def choose(value: object, valid: Iterable[str], what: str) -> str:
     names = list(valid)
     if not isinstance(value, str) or value not in names:
         raise ValueError(f"Unknown {what} {value!r}. Choose from {quoted(names)}.")
     return value
 
 
-def check_count(value: Any, name: str, least: int = 1) -> int:
+def check_count(value: object, name: str, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return int(value)
 
 
-def check_fraction(value: Any, name: str) -> float:
+def check_fraction(value: object, name: str) -> float:
     if not isinstance(value, Real) or not 0 < float(value) < 1:
         raise ValueError(f"{name} must be a number between 0 and 1, not {value!r}.")
     return float(value)
@@ -45,7 +44,7 @@ def read_seed(random_seed: Seed) -> int:
     return int(np.random.default_rng(random_seed).integers(2**31))
 
 
-def check_number(value: Any, name: str) -> float:
+def check_number(value: object, name: str) -> float:
     if not isinstance(value, Real) or not 0 < float(value) < np.inf:
         raise ValueError(f"{name} must be a positive number, not {value!r}.")
     return float(value)

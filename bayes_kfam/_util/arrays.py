@@ -3,11 +3,14 @@
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 type Array = np.ndarray
-type Tensor = Any  # a NumPy array or a PyTensor variable
+type Tensor = Any  # a NumPy array or a PyTensor variable; PyMC has no types
 type Namespace = Any  # numpy or pytensor.tensor
 type Seed = int | np.random.Generator | np.random.SeedSequence | None
+
+type Coords = dict[str, Any]  # the labels along each named dimension
 
 
 def logsumexp(a: Tensor, xp: Namespace = np) -> Tensor:
@@ -43,3 +46,23 @@ def spread(values: Array) -> Array:
     """Standard deviations of the columns, safe from overflow and underflow of the squares."""
     unit = np.maximum(np.abs(values).max(axis=0), np.finfo(float).tiny)
     return unit * ((values - values[0]) / unit).std(axis=0)
+
+
+def labelled(values: Array, dims: tuple[str, ...], coords: Coords) -> xr.DataArray:
+    """Dimensions with no labels in `coords` are numbered."""
+    sizes = zip(dims, np.shape(values), strict=True)
+    return xr.DataArray(values, {dim: coords.get(dim, np.arange(n)) for dim, n in sizes}, dims)
+
+
+def scalars(dataset: xr.Dataset, names: list[str]) -> dict[str, Array]:
+    """Each entry of each variable under a label such as "intercept[Gentoo]", with its draws."""
+    entries = {}
+    for name in names:
+        variable = dataset[name]
+        lead = [dim for dim in ("chain", "draw") if dim in variable.dims]
+        dims = [dim for dim in variable.dims if dim not in lead]
+        values = variable.transpose(*dims, *lead).to_numpy()
+        for at in np.ndindex(values.shape[: len(dims)]):
+            labels = [str(variable[dim].to_numpy()[i]) for dim, i in zip(dims, at, strict=True)]
+            entries[f"{name}[{', '.join(labels)}]" if dims else name] = values[at]
+    return entries

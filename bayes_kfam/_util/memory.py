@@ -14,10 +14,32 @@ def available_bytes() -> float:
         address_space = process.rlimit(psutil.RLIMIT_AS)[0]
         if address_space != psutil.RLIM_INFINITY:
             limits.append(address_space - process.memory_info().vms)
-        container = Path("/sys/fs/cgroup/memory.max")
-        if container.exists() and (text := container.read_text().strip()).isdigit():
-            limits.append(int(text) - process.memory_info().rss)
+        limits.append(cgroup_limit() - process.memory_info().rss)
+    return max(min(limits), 0)
+
+
+def cgroup_limit(root: Path = Path("/")) -> float:
+    """The least memory limit, in bytes, of this process's control group and its ancestors."""
+    limits = [float("inf")]
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"  # version 1, or 2
+        # A container may see its own group mounted as the root, so absent folders are passed over.
+        own = Path(group.lstrip("/"))
+        for folder in own, *own.parents:
+            text = _read(root / "sys/fs/cgroup" / controllers / folder / name)
+            if text.isdigit():
+                limits.append(int(text))
     return min(limits)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
 
 
 def require_memory(floats: float, job: str, remedy: str) -> None:

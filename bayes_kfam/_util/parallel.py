@@ -1,18 +1,23 @@
 """Independent tasks through joblib, and progress bars for long work."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any
 
 from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
 
-def progress(items: Iterable[Any] | None, label: str, show: bool = True, **options: Any) -> tqdm:
-    """A bar that appears only once the work has taken a few seconds."""
-    # tqdm's own switch, which an explicit `disable` would otherwise override.
-    hidden = not show or bool(os.environ.get("TQDM_DISABLE"))
+def progress(
+    items: Iterable[object] | None, label: str, show: bool = True, **options: object
+) -> tqdm:
+    """A bar that appears in a terminal or a notebook, once the work has taken a few seconds."""
+    notebook = type(sys.stderr).__module__.startswith(("ipykernel", "marimo"))
+    watched = notebook or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
+    # TQDM_DISABLE is tqdm's own switch, which an explicit `disable` would otherwise override.
+    hidden = not (show and watched) or bool(os.environ.get("TQDM_DISABLE"))
     return tqdm(items, desc=label, disable=hidden, delay=3, leave=False, **options)
 
 
@@ -23,7 +28,7 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def blas_threads(limit: int | None) -> Any:
+def blas_threads(limit: int | None) -> AbstractContextManager[object]:
     """A context that caps the BLAS threads; None leaves them alone."""
     return _thread_pools().limit(limits=limit, user_api="blas")
 

@@ -13,6 +13,7 @@ from scipy import special
 
 from bayes_kfam._util.arguments import choose
 from bayes_kfam._util.arrays import Array
+from bayes_kfam.change.signals import data_check
 from bayes_kfam.change.steps import centre_segments, fit_steps, mostly_tied, outline
 from bayes_kfam.checks import Check
 from bayes_kfam.storage.registry import stored
@@ -58,15 +59,15 @@ def allow_for_dependence(
     worst = found.autocorrelation.argmax()
     detail = f"lag-1 autocorrelation {found.autocorrelation[worst]:.2f} in '{names[worst]}'"
     if found.inflation == 1:
-        return found, Check("dependence", True, f"none found; {detail}", convergence=False)
+        return found, data_check("dependence", True, f"none found; {detail}")
     if not found.carry.any():
-        detail += ", and runs of similar values or spells of high spread"
+        detail += ", and runs of similar values or volatility clustering"
     detail += f", so that {found.inflation:.1f} rows are worth one independent row"
     if setting == "auto":
-        return found, Check("dependence", True, f"allowed for; {detail}", convergence=False)
+        return found, data_check("dependence", True, f"allowed for; {detail}")
     detail = f'dependence="none" will raise false alarms, because the data has {detail}'
     ignored = Dependence(found.autocorrelation, np.zeros(len(names)))
-    return ignored, Check("dependence", False, detail, convergence=False)
+    return ignored, data_check("dependence", False, detail)
 
 
 def estimate_dependence(
@@ -74,33 +75,33 @@ def estimate_dependence(
 ) -> Dependence:
     """Estimate within the segments given by `bounds`, or between steps fitted to each column."""
     n = len(x)
-    autocorrelation, carry, segments = estimate_filter(x, bounds, level=level)
-    dependent = carry > 0
+    autocorrelation, rhos, segments = estimate_filter(x, bounds, level=level)
+    dependent = rhos > 0
     # A filter leaves the last value legible in a column that is mostly one or two values.
-    carry[np.array([mostly_tied(column) for column in x.T])] = 0
+    rhos[np.array([mostly_tied(column) for column in x.T])] = 0
     filtered = x.copy()
-    filtered[1:] -= carry * x[:-1]
+    filtered[1:] -= rhos * x[:-1]
     levels, sizes = [], []
-    for column, edges, rho in zip(np.round(filtered, 9).T, segments, carry, strict=True):
-        if rho:  # the first row of a segment has no predecessor of its own kind
+    for column, edges, filters in zip(np.round(filtered, 9).T, segments, rhos > 0, strict=True):
+        if filters:  # the first row of a segment has no predecessor of its own kind
             column, edges = np.delete(column, edges[:-1]), edges - np.arange(len(edges))
         scores = normal_scores(column, edges)
         levels.append(_long_run(scores, edges))
         size = centre_segments(np.abs(scores), edges)
-        lenient = wary = edges
+        lenient = strict = edges
         if bounds is None:
             lenient = np.union1d(edges, fit_steps(size).bounds(least=1))
-            wary = np.union1d(edges, fit_steps(size, wary=True).bounds())
-        sizes.append((_long_run(size, lenient)[0], _long_run(size, wary)[1]))
+            strict = np.union1d(edges, fit_steps(size, dependent=True).bounds())
+        sizes.append((_long_run(size, lenient)[0], _long_run(size, strict)[1]))
     z, factors = np.array(levels).T
     each = np.where(dependent | _significant(z, level / 3), np.maximum(factors, 1), 1)
     z, factors = np.array(sizes).T
-    # A search is misled by any one spell of high spread, and so is quicker to allow for them.
+    # A search is misled by any one burst of volatility, and so is quicker to allow for it.
     size_level = 2 * level if bounds is None else level / 2
     each = np.where(_significant(z, size_level), np.maximum(factors, each), each)
-    remaining, total = _pooled(each), _pooled(each * (1 + carry) / np.maximum(1 - carry, 1 / n))
+    remaining, total = _pooled(each), _pooled(each * (1 + rhos) / np.maximum(1 - rhos, 1 / n))
     inflation = min(total, max(n / 4, remaining))
-    return Dependence(autocorrelation, carry, float(remaining), float(inflation))
+    return Dependence(autocorrelation, rhos, float(remaining), float(inflation))
 
 
 def _pooled(factors: Array) -> float:
@@ -121,21 +122,21 @@ def estimate_filter(
         [_lag_one(normal_scores(c, edges), edges) for c, edges in zip(x.T, segments, strict=True)]
     )
     bias = np.array([len(edges) - 1 for edges in segments]) / n
-    carry = np.zeros(len(lag_one))
+    rhos = np.zeros(len(lag_one))
     for j in np.flatnonzero(_significant((lag_one + bias) * np.sqrt(n), level)):
         if bounds is None:
-            segments[j] = fit_steps(outline(x[:, j]), wary=True).bounds()
+            segments[j] = fit_steps(outline(x[:, j]), dependent=True).bounds()
             lag_one[j] = _lag_one(normal_scores(x[:, j], segments[j]), segments[j])
         like_random_walk = lag_one[j] > 0.9 and n * (1 - lag_one[j]) < 20
-        carry[j] = 1 if like_random_walk else _with_margin(lag_one[j], segments[j])
-    return lag_one, carry, segments
+        rhos[j] = 1 if like_random_walk else _with_margin(lag_one[j], segments[j])
+    return lag_one, rhos, segments
 
 
-def trend_checks(x: Array, names: tuple[str, ...], bounds: Array, carry: Array) -> list[Check]:
+def trend_checks(x: Array, names: tuple[str, ...], bounds: Array, rhos: Array) -> list[Check]:
     """A failed check for each column that rises, falls or wanders within the segments."""
     time = normal_scores(np.arange(len(x)), bounds)
     checks = []
-    for name, column, filtered in zip(names, x.T, carry, strict=True):
+    for name, column, filtered in zip(names, x.T, rhos, strict=True):
         scores = normal_scores(column, bounds)
         slope = scores @ time / (time @ time)
         residual = scores - slope * time
@@ -151,7 +152,7 @@ def trend_checks(x: Array, names: tuple[str, ...], bounds: Array, carry: Array) 
             f"'{name}' {fault}, so it has no fixed distribution to compare. Use its differences "
             'or residuals; if the rows were only sorted, pass dependence="none"'
         )
-        checks.append(Check("trend", False, detail, convergence=False))
+        checks.append(data_check("trend", False, detail))
     return checks
 
 

@@ -7,7 +7,7 @@ With f = 2θ the log odds of the later window and p = expit(f), the ratio is
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import xarray as xr
@@ -31,8 +31,8 @@ from bayes_kfam.inference.gaussian import PseudoLikelihood
 from bayes_kfam.inference.newton import Mode, find_mode
 from bayes_kfam.kernels import RBF
 from bayes_kfam.kernels.priors import Hyper, rescaled
-from bayes_kfam.model import KernelModel
-from bayes_kfam.results.fit import Fit
+from bayes_kfam.model import KernelModel, problem_of
+from bayes_kfam.results.fit import Fit, solution_of
 from bayes_kfam.storage.registry import stored
 
 TOLERANCE = 1e-3
@@ -41,15 +41,29 @@ _SAMPLED_ROWS, _SAMPLED_WORK = 1000, 2e7
 _LARGE = 20_000  # rows, beyond which the posterior is so near normal that short chains do
 
 
+class FitOptions(TypedDict):
+    """Arguments of `KernelModel.fit`."""
+
+    method: str
+    draws: int | None
+    tune: NotRequired[int]
+    chains: int
+    n_jobs: int | None
+    random_seed: int
+    progressbar: bool
+
+
 def default_rank(columns: int) -> int:
     return int(np.clip(15 * columns, 100, 300))
 
 
-def quiet_fit(model: KernelModel, *data: Array, **options: Any) -> Fit:
+def quiet_fit(
+    model: KernelModel, options: FitOptions, *data: Array, weights: float | None = None
+) -> Fit:
     """The test raises its own warnings, in its own terms, from the fit's checks."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The .* check failed|Constant column")
-        return model.fit(*data, **options)
+        return model.fit(*data, weights=weights, **options)
 
 
 def _model(lengthscale: Hyper, sigma: Hyper, max_rank: int) -> KernelModel:
@@ -87,7 +101,7 @@ class Grid:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Constant column")
             model = _model(LENGTHSCALE, SIGMA, max_rank)
-            problem = model._problem(x, later, weights=_weights(inflation))
+            problem = problem_of(model, x, later, weights=_weights(inflation))
         evidences: list[float] = []
         near, converged = None, True
         for lengthscale in progress(LENGTHSCALES * distance, "Bayes factor", progressbar):
@@ -129,7 +143,7 @@ def _with_sigma(unit: Objective, sigma: float) -> Objective:
 
 def _sizes(chunks: Iterable[tuple[Array, Array]]) -> dict[str, Array]:
     """The size of the change for each draw, from chunks of θ (draws, rows) and the rows' labels."""
-    total: Any = 0.0
+    total = np.zeros(())
     rows = later_rows = 0
     for theta, later in chunks:
         f = 2 * theta
@@ -167,9 +181,8 @@ class Ratio:
 
 
 def fit_ratio(
-    x: Array, later: Array, inflation: float, max_rank: int, options: dict[str, Any]
+    x: Array, later: Array, inflation: float, max_rank: int, options: FitOptions
 ) -> Ratio:
-    """`options` are those of `KernelModel.fit`."""
     grid = Grid.fit(x, later, inflation, max_rank, options["progressbar"])
     log_bayes_factor, lengthscale, sigma = grid.log_bayes_factor, grid.lengthscale, grid.sigma
     model = _model(lengthscale, sigma, max_rank)
@@ -184,7 +197,7 @@ def fit_ratio(
             options = options | {"tune": 50, "draws": options["draws"] or 500}
     evidence = grid_check(grid.converged)
     del grid  # its design matrix is large
-    fit = quiet_fit(model, x, later, weights=_weights(inflation), **options)
+    fit = quiet_fit(model, options, x, later, weights=_weights(inflation))
 
     idata, checks = fit.idata.copy(), [check for check in fit.checks if check.convergence]
     point = _sizes([(idata["point_estimate"]["theta"].to_numpy(), later)])
@@ -193,7 +206,7 @@ def fit_ratio(
         posterior = _with_sizes(fit, later)
         idata["posterior"] = posterior
         if fit.method == "mcmc":
-            free = [*fit._problem.dims, "log_glr", "kl"]
+            free = [*solution_of(fit).problem.dims, "log_glr", "kl"]
             checks = convergence_checks(posterior[free], idata["sample_stats"].to_dataset())
     settings = {
         "model": "bernoulli, with the window as the label; RBF kernel on robustly scaled columns",
@@ -208,8 +221,8 @@ def _with_sizes(fit: Fit, later: Array) -> xr.Dataset:
     if "theta" in posterior:
         sizes = _sizes([(posterior["theta"].to_numpy(), later)])
     else:
-        problem = fit._problem
-        chunks = replace(fit._draws(), seed=None).chunks(problem.data, problem.family)
+        draws = solution_of(fit).draws(residual=False)
+        chunks = draws.chunks(draws.problem.data, draws.problem.family)
         sizes = _sizes((theta[0][..., 0], rows.y) for theta, rows in chunks)
     shape = posterior.sizes["chain"], posterior.sizes["draw"]
     return posterior.assign({k: (("chain", "draw"), v.reshape(shape)) for k, v in sizes.items()})

@@ -12,8 +12,8 @@ from scipy.linalg import block_diag
 
 from bayes_kfam._util.arrays import Array, logsumexp, spread_indices
 from bayes_kfam.kernels import RBF
-from bayes_kfam.kernels.base import median_distance
 from bayes_kfam.kernels.basis import Basis, choose_pivots
+from bayes_kfam.kernels.inputs import median_distance
 from bayes_kfam.kernels.priors import LogUniform
 
 # The priors, and their midpoint rules: length scales in median distances, and the sd of θ.

@@ -86,7 +86,7 @@ def robust_scaling(values: Array) -> tuple[Array, Array]:
     return centre, scale
 
 
-def tame(x: Array) -> Array:
+def soft_clip(x: Array) -> Array:
     """Compress scaled values beyond ±4. The map is one-to-one, so density ratios are unchanged."""
     inside = np.clip(x, -4, 4)
     return inside + np.sign(x) * np.log1p(np.abs(x - inside))
@@ -95,4 +95,4 @@ def tame(x: Array) -> Array:
 def standardise(values: Array) -> Array:
     """What a kernel should see."""
     centre, scale = robust_scaling(values)
-    return tame((values - centre) / scale)
+    return soft_clip((values - centre) / scale)

@@ -21,7 +21,7 @@ _TINY = np.finfo(float).tiny
 
 @dataclass(frozen=True, eq=False)
 class Steps:
-    """The first `count` of `cuts` are worth their price."""
+    """The first `count` of `cuts` are worth their penalty."""
 
     length: int
     cuts: list[int]
@@ -66,21 +66,20 @@ def mostly_tied(column: Array) -> bool:
     return bool(counts[-2:].sum() > 2 * len(column) / 3)
 
 
-def step_price(rows: int, count: int, each: float = 4.0) -> float:
+def step_penalty(rows: int, count: int, each: float = 4.0) -> float:
     """In deviance: for choosing the positions, and `each` for a step's height."""
     return count * (2 * np.log(rows / max(count, 1)) + each)
 
 
-def fit_steps(column: Array, *, wary: bool = False) -> Steps:
+def fit_steps(column: Array, *, dependent: bool = False) -> Steps:
     """Split greedily by least squares, and keep the number of steps that costs least.
 
-    A `wary` fit is for columns known to be dependent: its noise has a longer memory, and its steps
-    cost more.
+    In a column known to be `dependent`, the noise has a longer memory and steps cost more.
     """
     n = len(column)
-    memory, price = (0.85, 6.0) if wary else (0.6, 4.0)
+    memory, penalty = (0.85, 6.0) if dependent else (0.6, 4.0)
     # Runs of one value fit steps far better than normal noise would, so there they get no cheaper.
-    surcharge = 2.0 * mostly_tied(column)
+    extra = 2.0 * mostly_tied(column)
     fading = memory ** np.arange(-4 / np.log(memory))
     residual = column - column.mean()
     floor = 1e-18 * n  # columns are scaled, and rounding must not count as structure
@@ -98,7 +97,7 @@ def fit_steps(column: Array, *, wary: bool = False) -> Steps:
             residual[a:b] -= residual[a:b].sum() / (b - a)
             for split in _best_split(residual, a, b):
                 heapq.heappush(queue, split)
-        costs.append(deviance() + step_price(n, len(cuts), price + surcharge * np.log(len(cuts))))
+        costs.append(deviance() + step_penalty(n, len(cuts), penalty + extra * np.log(len(cuts))))
         if len(cuts) > 40 + 2 * np.argmin(costs):
             break
     return Steps(n, cuts, int(np.argmin(costs)))

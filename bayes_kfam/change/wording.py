@@ -1,7 +1,6 @@
 """Sentences and figures that the test, the search and the monitor share."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ def percent(share: float) -> str:
     return f"{100 * share:.3g}%"
 
 
-def checks_as_dicts(checks: Iterable[Check]) -> list[dict[str, Any]]:
+def checks_as_dicts(checks: Iterable[Check]) -> list[dict[str, str | bool]]:
     return [{"name": c.name, "passed": bool(c.passed), "detail": c.detail} for c in checks]
 
 

@@ -1,10 +1,10 @@
 """The `bayes-kfam` command."""
 
+import io
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from bayes_kfam.cli.arguments import build_parser
 
@@ -13,6 +13,8 @@ __all__ = ["main"]
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status. Errors and warnings are one line each."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error already does
     arguments = build_parser().parse_args(argv)
     try:
         with warnings.catch_warnings():
@@ -32,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     _tell("warning", message)
 
 

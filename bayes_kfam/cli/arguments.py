@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from bayes_kfam.change.two_windows.two_sample import STATISTICS
 from bayes_kfam.cli import change, fit, predict
-from bayes_kfam.inference.run import METHODS
+from bayes_kfam.inference.limits import METHODS
 
 
 class Parser(ArgumentParser):

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-import bayes_kfam
-from bayes_kfam.change import Changes, ChangeTest
+from bayes_kfam.change import Changes, ChangeTest, change_test, detect_changes
 from bayes_kfam.cli.outputs import check_outputs, write_outputs
 from bayes_kfam.cli.table import CsvTable
 from bayes_kfam.cli.timeline import Timeline, find_time_column
@@ -35,14 +34,14 @@ def run(arguments: Namespace) -> None:
         warnings.filterwarnings("ignore", "The .* check failed")  # the verdict lists them
     result: Changes | ChangeTest
     if arguments.at is None:
-        result = bayes_kfam.detect_changes(series, **options)
+        result = detect_changes(series, **options)
         split, time = {}, timeline.index.name
         found = time is not None and not (arguments.time or arguments.example)
         heading = f"Column {time!r} is taken as the time.\n" if found else ""
     else:
         row = timeline.locate(arguments.at)
-        result = bayes_kfam.change_test(series.iloc[:row], series.iloc[row:], **options, **for_test)
-        split = {"at": {"row": row, "line": timeline.line(row), "label": timeline.label(row)}}
+        result = change_test(series.iloc[:row], series.iloc[row:], **options, **for_test)
+        split = {"at": {"row": row, "line": timeline.lines[row], "label": timeline.labels[row]}}
         heading = f"The later window starts at {timeline.describe(row)}.\n"
     if arguments.json:
         print(json.dumps(split | result.to_dict(), indent=2))

@@ -35,8 +35,8 @@ def run(arguments: Namespace) -> None:
         arguments.family or _choose_family(table, target), max_rank=arguments.max_rank
     )
     family = model.family
-    if family.conditional == (target is None):
-        need = "needs" if family.conditional else "takes no"
+    if bool(family.reader.response) == (target is None):
+        need = "needs" if family.reader.response else "takes no"
         raise ValueError(f"The {family.name} family {need} --target.")
     y = table.labels(target) if isinstance(family, LabelFamily) else numbers(table, target)
     names = table.choose(arguments.columns, taken=[target, arguments.exposure])

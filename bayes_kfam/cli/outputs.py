@@ -5,9 +5,10 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from bayes_kfam.change import Changes, ChangeTest
 from bayes_kfam.report import report
+from bayes_kfam.results.fit import Fit
 
 
 def check_outputs(inputs: Sequence[Path | None], **outputs: Path | None) -> None:
@@ -30,7 +31,7 @@ def check_outputs(inputs: Sequence[Path | None], **outputs: Path | None) -> None
         used[path] = f"the file of --{option}"
 
 
-def write_outputs(result: Any, arguments: Namespace) -> None:
+def write_outputs(result: Fit | Changes | ChangeTest, arguments: Namespace) -> None:
     """The notes go to standard error, which leaves standard output to the result."""
     if arguments.save:
         result.save(arguments.save)

@@ -1,52 +1,68 @@
 """`bayes-kfam predict`: a file's rows, with a saved fit's predictions beside them."""
 
+import io
 import sys
 from argparse import Namespace
-from typing import Any
 
 import pandas as pd
 
-import bayes_kfam
 from bayes_kfam._util.arguments import quoted
+from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import warn, warn_of_failures
+from bayes_kfam.cli.cells import as_numbers
 from bayes_kfam.cli.fit import FAMILIES, FILL_IN, numbers
 from bayes_kfam.cli.outputs import check_outputs
 from bayes_kfam.cli.table import CsvTable
 from bayes_kfam.results.classification import ClassifierFit
 from bayes_kfam.results.density import DensityFit
-from bayes_kfam.results.fit import Fit
+from bayes_kfam.results.fit import Fit, solution_of
 from bayes_kfam.results.margin import OneClassFit
 from bayes_kfam.results.regression import RegressionFit
+from bayes_kfam.storage import load
 from bayes_kfam.storage.atomic import atomic_path
 
 
 def run(arguments: Namespace) -> None:
     check_outputs([arguments.saved, arguments.file], output=arguments.output)
-    fit = bayes_kfam.load(arguments.saved)
-    if not isinstance(fit, Fit) or fit._family.name not in FAMILIES:
+    fit = load(arguments.saved)
+    if not isinstance(fit, Fit) or fit.model.family.name not in FAMILIES:
         raise ValueError(f"{arguments.saved} does not hold a fit that predicts from single rows.")
     warn_of_failures(fit.checks)
-    table, columns = CsvTable(arguments), fit._family._columns
+    table, solution = CsvTable(arguments), solution_of(fit)
+    columns = solution.schema.columns
     names = columns.names if columns.named else table.choose(None, taken=[arguments.exposure])
     X = table.frame(names, "The fit needs one.", FILL_IN)
     exposure = numbers(table, arguments.exposure)
-    fit._family.check_row_arguments({"exposure": exposure})
-    if exposure is None and fit._problem.data.exposure is not None:
+    if exposure is None and solution.problem.data.exposure is not None:
         warn("The fit had an exposure. With no --exposure, predictions are for an exposure of 1.")
     predictions = pd.DataFrame(_predictions(fit, X, exposure), index=X.index)
     if len(clash := table.cells.columns.intersection(predictions.columns)):
         raise ValueError(f"{arguments.file} already has the column(s) {quoted(clash)}.")
-    text = table.cells.join(predictions).to_csv(
+    rows = table.cells.join(predictions).apply(_without_formulas)
+    rows.columns = _without_formulas(rows.columns.to_series())
+    text = rows.to_csv(
         index=False, sep=table.separator, decimal=table.decimal or ".", lineterminator="\n"
     )
     if arguments.output is None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # data, which escapes would alter
         sys.stdout.write(text)
     else:
         with atomic_path(arguments.output) as scratch:
             scratch.write_text(text, encoding="utf-8")
 
 
-def _predictions(fit: Fit, X: pd.DataFrame, exposure: pd.Series | None) -> dict[str, Any]:
+def _without_formulas(column: pd.Series) -> pd.Series:
+    """An apostrophe keeps a spreadsheet from running text as a formula. Numbers need none."""
+    if column.dtype.kind != "O":
+        return column
+    text = column.astype(str)
+    digits = text.str.removesuffix("%")
+    is_text = as_numbers(digits, ".").isna() & as_numbers(digits, ",").isna()
+    return column.mask(is_text & text.str.match(r"\s*[-+=@]"), "'" + text)
+
+
+def _predictions(fit: Fit, X: pd.DataFrame, exposure: pd.Series | None) -> dict[str, Array]:
     mean = fit.predict(X, exposure=exposure, average=True).to_numpy()
     if isinstance(fit, ClassifierFit):
         shares = {f"probability_{label}": p for label, p in zip(fit.classes_, mean.T, strict=True)}
@@ -57,5 +73,5 @@ def _predictions(fit: Fit, X: pd.DataFrame, exposure: pd.Series | None) -> dict[
     if isinstance(fit, OneClassFit):
         return {"novel": 1 - mean}
     if isinstance(fit, DensityFit):
-        return {"intensity" if fit._family.name == "point_process" else "density": mean}
+        return {"intensity" if fit.model.family.name == "point_process" else "density": mean}
     return {"prediction": mean}

@@ -2,16 +2,15 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import pandas as pd
 
 from bayes_kfam._util.arguments import quoted
-from bayes_kfam._util.arrays import spread_indices
 from bayes_kfam.checks import warn
 from bayes_kfam.cli.cells import as_dates, as_numbers, date_formats, is_missing
-from bayes_kfam.cli.sheet import read_cells
+from bayes_kfam.cli.sheet import find_separator, read_cells, read_text
 
 
 class CsvTable:
@@ -19,10 +18,14 @@ class CsvTable:
 
     def __init__(self, arguments: Namespace) -> None:
         self.path = arguments.file
-        self.cells, self.separator, self._unnamed = read_cells(
-            self.path, arguments.encoding, arguments.separator, arguments.header_line
-        )
-        self._values: dict[str, pd.Series | None] = {}
+        text = read_text(self.path, arguments.encoding)
+        self.separator: str = arguments.separator or find_separator(text)
+        cells = read_cells(text, self.separator, arguments.header_line, self.path)
+        self.unnamed = [f"column{name}" for name in cells if isinstance(name, int)]
+        self.cells = cells.rename(columns=lambda n: f"column{n}" if isinstance(n, int) else n)
+        if len(repeated := self.cells.columns[self.cells.columns.duplicated()].unique()):
+            raise ValueError(f"{self.path} has more than one column named {quoted(repeated)}.")
+        self.values = cache(self._values)
         self._headless = arguments.header_line == 0
         self._decimal: str | None = arguments.decimal
         self._date_format: str | None = arguments.date_format
@@ -32,16 +35,11 @@ class CsvTable:
             raise ValueError(f"{self.path} has no column {name!r}. It has {quoted(self.cells)}.")
         return self.cells[name]
 
-    def is_unnamed(self, name: str) -> bool:
-        return name in self._unnamed
-
     def choose(self, names: Sequence[str] | None, taken: Sequence[str | None]) -> list[str]:
         """The columns asked for with --columns, or else all named ones that have no other use."""
         if names is not None:
             names = [
-                part
-                for name in names
-                for part in ([name] if name in self.cells else name.split(","))
+                n for text in names for n in ([text] if text in self.cells else text.split(","))
             ]
             for name in names:
                 if name in taken or names.count(name) > 1:
@@ -49,7 +47,7 @@ class CsvTable:
             return names
         free = [name for name in self.cells if name not in taken]
         # Unnamed columns are nearly always row numbers written by pandas or R.
-        unnamed = [name for name in free if self.is_unnamed(name) and not self._headless]
+        unnamed = [name for name in free if name in self.unnamed and not self._headless]
         if unnamed:
             warn(f"Left out, having no name: {quoted(unnamed)}. List it in --columns to use it.")
         if len(free) == len(unnamed):
@@ -70,67 +68,46 @@ class CsvTable:
             columns[name] = values
         return pd.DataFrame(columns)
 
-    def values(self, name: str) -> pd.Series | None:
+    def _values(self, name: str) -> pd.Series | None:
         """Numbers or dates, or None for text. A few stray cells among many values are an error."""
-        if name not in self._values:
-            self._values[name] = self._read(name)
-        return self._values[name]
-
-    def _read(self, name: str) -> pd.Series | None:
         cells = self.text(name)
         given = cells[~is_missing(cells)]
-        readers = [("number", self._as_numbers), ("date", self._as_dates)]
         # Dates such as 20240131 are numbers too, so a format that was given goes first.
-        for kind, read in reversed(readers) if self._date_format and len(given) else readers:
-            readings = read(given)
-            most = max((reading.count() for reading in readings.values()), default=-1)
-            if most >= len(given) / 2:
-                best = {key: each for key, each in readings.items() if each.count() == most}
-                return self._settle(name, kind, best).reindex(cells.index)
+        for kind in ("date", "number") if self._date_format and len(given) else ("number", "date"):
+            if kind == "number":
+                readings = pd.DataFrame({m: as_numbers(given, m) for m in self._decimal or ".,"})
+            else:
+                forms = [self._date_format] if self._date_format else date_formats(given)
+                readings = pd.DataFrame({form: as_dates(given, form) for form in forms})
+            if (counts := readings.count()).max() >= len(given) / 2:
+                best = readings.loc[:, counts == counts.max()]
+                return self._settle(name, kind, best).reindex(cells.index).rename(name)
         return None
 
-    def _as_numbers(self, cells: pd.Series) -> dict[str, pd.Series]:
-        return {mark: as_numbers(cells, mark) for mark in self._decimal or ".,"}
-
-    def _as_dates(self, cells: pd.Series) -> dict[str, pd.Series]:
-        examples = cells.iloc[spread_indices(len(cells), 3)]
-        guesses = sorted({each for example in examples for each in date_formats(example)})
-        formats = [self._date_format] if self._date_format else guesses
-        return {each: as_dates(cells, each) for each in formats}
-
-    def _settle(self, name: str, kind: str, readings: dict[str, pd.Series]) -> pd.Series:
-        first, *others = readings.values()
+    def _settle(self, name: str, kind: str, readings: pd.DataFrame) -> pd.Series:
+        """The one reading among those that fit the column equally well."""
+        first = readings.iloc[:, 0]
         hint = " If a title stands above the header, set --header-line."
         stray = first.isna() | first.isin([np.inf, -np.inf]) if kind == "number" else first.isna()
         self.refuse(name, stray, f"is not a {kind} like the rest.{hint * bool(stray[:1].any())}")
-        differs = next((first != other for other in others if not first.equals(other)), None)
-        if differs is None:
+        differs = readings.ne(first, axis=0).any(axis=1)
+        if not differs.any():
             return first
         if kind == "date":
-            options = " or ".join(f"--date-format '{each}'" for each in readings)
+            options = " or ".join(f"--date-format '{form}'" for form in readings)
             self.refuse(name, differs, f"could be day first or month first. Pass {options}.")
-        plain = self.separator == "," and not self.text(name).str.contains(",").any()
-        mark = self.decimal or ("." if plain else None)
-        if mark is None:
-            self.refuse(
-                name,
-                differs,
-                "could have a decimal mark or a thousands mark. Pass --decimal . or --decimal , "
-                "to name the decimal mark.",
-            )
-        return readings[mark or "."]
+        if not self.decimal and (self.separator != "," or self.text(name).str.contains(",").any()):
+            remedy = "Pass --decimal . or --decimal , to name the decimal mark."
+            self.refuse(name, differs, f"could have a decimal mark or a thousands mark. {remedy}")
+        return readings[self.decimal or "."]
 
     @cached_property
     def decimal(self) -> str | None:
         """The decimal mark, if it was given or the file's columns of numbers agree on it."""
-        if self._decimal:
-            return self._decimal
-        shown = set()
-        for _, cells in self.cells.items():
-            given = cells[~is_missing(cells)]
-            fitting = [mark for mark in ".," if as_numbers(given, mark).notna().all()]
-            shown |= set(fitting) if len(fitting) == 1 else set()
-        return shown.pop() if len(shown) == 1 else None
+        columns = [cells[~is_missing(cells)] for _, cells in self.cells.items()]
+        fitting = [[m for m in ".," if as_numbers(cells, m).notna().all()] for cells in columns]
+        shown = {marks[0] for marks in fitting if len(marks) == 1}
+        return self._decimal or (shown.pop() if len(shown) == 1 else None)
 
     def labels(self, name: str) -> pd.Series:
         """Classes as typed, so that "NA" and "01" stay themselves."""

@@ -26,7 +26,7 @@ def find_time_column(table: CsvTable, signals: Sequence[str] | None) -> str | No
             return name
         steps = np.diff(values)
         if steps[0] != 0 and np.allclose(steps, steps[0], rtol=1e-3, atol=0):
-            counter = counter if counter and not table.is_unnamed(counter) else name
+            counter = counter if counter and counter not in table.unnamed else name
     return counter
 
 
@@ -36,6 +36,8 @@ class Timeline:
     def __init__(self, table: CsvTable, name: str | None) -> None:
         self._table, self._name = table, name
         self.index: pd.Index = pd.RangeIndex(len(table.cells))
+        self.lines: list[int] = table.cells.index.tolist()
+        self.labels = [None] * len(self.lines) if name is None else table.text(name).tolist()
         if name is None:
             return
         cells, values = table.text(name), table.values(name)
@@ -51,15 +53,9 @@ class Timeline:
                 values = values.astype("int64")
         self.index = pd.Index(values, name=name)
 
-    def line(self, row: int) -> int:
-        return int(self._table.cells.index[row])
-
-    def label(self, row: int) -> str | None:
-        return None if self._name is None else self._table.text(self._name).iloc[row]
-
     def describe(self, row: int) -> str:
-        place = f"row {row} counting from 0, line {self.line(row)} of the file"
-        return place if self._name is None else f"{self._name} {self.label(row)} ({place})"
+        place = f"row {row} counting from 0, line {self.lines[row]} of the file"
+        return place if self._name is None else f"{self._name} {self.labels[row]} ({place})"
 
     def locate(self, at: str) -> int:
         """The first row of the later window, from a label, a row, `label:...` or `row:...`."""
@@ -80,8 +76,10 @@ class Timeline:
             return by_label
         labels = "There are no labels without --time"
         if self._name is not None:
-            labels = f"Column {self._name!r} runs from {self.label(0)} to {self.label(-1)}"
-            labels += " (write a date as it is there, or as 2024-12-31)" * self._dated
+            labels = f"Column {self._name!r} runs from {self.labels[0]} to {self.labels[-1]}"
+            labels += " (write a date as it is there, or as 2024-12-31)" * (
+                self.index.dtype.kind == "M"
+            )
         raise ValueError(
             f"--at {at} is not in {self._table.path}. {labels}, and the rows run from 0 to "
             f"{len(self.index) - 1}."
@@ -100,34 +98,25 @@ class Timeline:
                     f"--at row:{value}, or --at label:{value} with that column as --time."
                 )
 
-    @property
-    def _dated(self) -> bool:
-        return isinstance(self.index, pd.DatetimeIndex)
-
     def _row_of_label(self, value: str) -> int | None:
         """The first row with this label or, between two labels, with the later one."""
         if self._name is None:
             return None
         typed = np.flatnonzero(self._table.text(self._name) == value)
-        if self.index.dtype.kind not in "ifM":
-            if (np.diff(typed) > 1).any():
-                raise ValueError(f"The label {value!r} recurs in {self._name!r}. Use --at row:N.")
+        kind, cell = self.index.dtype.kind, pd.Series([value])
+        if kind not in "ifM" and (np.diff(typed) > 1).any():
+            raise ValueError(f"The label {value!r} recurs in {self._name!r}. Use --at row:N.")
+        if len(typed) or kind not in "ifM":
             return int(typed[0]) if len(typed) else None
-        if len(typed):
-            return int(typed[0])
-        cell = pd.Series([value])
-        if not self._dated:
-            mark = "," if "," in value and self._table.decimal == "," else "."
-            time = as_numbers(cell, mark)[0]
-        else:
+        if kind == "M":
             time = as_dates(cell.where(cell.str.match("[0-9]{4}"), ""), "ISO8601")[0]
+        else:
+            time = as_numbers(cell, "," if "," in value and self._table.decimal == "," else ".")[0]
         if pd.isna(time):
             return None
-        if self._dated and (time.tz is None) != (self.index.tz is None):
+        if kind == "M" and (time.tz is None) != (self.index.tz is None):
             if value.isdigit() and int(value) < len(self.index):
                 return None
             have = "have none" if self.index.tz is None else "have one, as in 2024-12-31T00:00Z"
             raise ValueError(f"--at {value} must match the times in its UTC offset: they {have}.")
-        if not self.index[0] <= time <= self.index[-1]:
-            return None
-        return int((self.index < time).sum())
+        return int((self.index < time).sum()) if self.index[0] <= time <= self.index[-1] else None

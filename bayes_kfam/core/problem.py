@@ -6,14 +6,17 @@ The PyMC model and every solver are built from one `Problem`, so they cannot dri
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+import xarray as xr
 
-from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.arrays import Array, Coords, labelled
 from bayes_kfam.core.terms import BoundTerm, Term
-from bayes_kfam.families.base import Coords, Data, Family
+from bayes_kfam.data.observations import Data
+from bayes_kfam.families.base import Family
 from bayes_kfam.families.curvature import Latents
+from bayes_kfam.families.integrated import IntegratedFamily
 from bayes_kfam.kernels.basis import choose_pivots
 from bayes_kfam.kernels.priors import Hyperparameter
 from bayes_kfam.storage.registry import stored
@@ -34,7 +37,8 @@ class Problem:
 
     @cached_property
     def basis_sites(self) -> Array:
-        return self.family.basis_sites(self.data)
+        family = self.family
+        return family.basis_sites(self.data) if isinstance(family, IntegratedFamily) else self.sites
 
     @cached_property
     def hyperparameters(self) -> list[tuple[Hyperparameter, slice]]:
@@ -84,7 +88,7 @@ class Problem:
         terms, sites = [], self.basis_sites
         for bound in self.bind(values):
             term = bound.term
-            if bound.basis is not None:
+            if bound.term.kernel is not None:
                 kernel = bound.basis.kernel
                 rows = choose_pivots(kernel, sites, tolerance=tolerance, max_rank=max_rank)
                 term = replace(term, pivots=sites[rows])
@@ -92,7 +96,7 @@ class Problem:
         return replace(self, terms=tuple(terms))
 
     def basis_error(self, values: Array) -> float:
-        bases = [bound.basis for bound in self.bind(values) if bound.basis is not None]
+        bases = [bound.basis for bound in self.bind(values) if bound.term.kernel is not None]
         return max((basis.error(self.basis_sites) for basis in bases), default=0.0)
 
     def theta_at(self, sites: Array, values: Array, weights: Array) -> Latents:
@@ -134,7 +138,7 @@ class Problem:
     @cached_property
     def coords(self) -> Coords:
         coords: Coords = {"obs": np.arange(len(self.data))} | self.family.theta_coords(self.data)
-        coords.setdefault(self.family.theta_dim, np.arange(len(self.sites)))
+        coords.setdefault(self.data.site_dim, np.arange(len(self.sites)))
         coords |= {
             free.dims[0]: list(free.labels) for free, _ in self.hyperparameters if free.labels
         }
@@ -166,7 +170,13 @@ class Problem:
                 named[term.weights_name] = block[..., : term.rank]
         return named
 
-    def flat_values(self, named: Mapping[Any, Any], count: int) -> Array:
+    def variables(self, named: Mapping[str, Array], lead: tuple[str, ...] = ()) -> xr.Dataset:
+        """Free variables of the PyMC model, on their named dimensions."""
+        return xr.Dataset(
+            {name: labelled(v, (*lead, *self.dims[name]), self.coords) for name, v in named.items()}
+        )
+
+    def flat_values(self, named: xr.Dataset | Mapping[str, Array], count: int) -> Array:
         """The inverse of `named_values`, for `count` draws."""
         parts = [
             np.reshape(np.asarray(named[free.name]), (count, -1))
@@ -174,7 +184,7 @@ class Problem:
         ]
         return np.hstack([np.empty((count, 0)), *parts])
 
-    def flat_weights(self, named: Mapping[Any, Any], count: int) -> Array:
+    def flat_weights(self, named: xr.Dataset | Mapping[str, Array], count: int) -> Array:
         """The inverse of `named_weights`, for `count` draws."""
         weights = np.empty((count, len(self.precision)))
         for term, block in zip(self.terms, self.split(weights), strict=True):

@@ -4,17 +4,24 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
-from bayes_kfam.families.base import Latent
+from bayes_kfam.families.latent import Latent
+from bayes_kfam.kernels.base import (
+    Kernel,
+    active_columns,
+    free_parameters,
+    kernel_diagonal,
+    leaves_of,
+    with_values,
+)
 from bayes_kfam.kernels.basis import Basis
 from bayes_kfam.kernels.priors import Hyper, Hyperparameter, is_prior
 from bayes_kfam.storage.registry import stored
 
-_TAKEN_NAMES = {
+_TAKEN_NAMES = (
     "sigma",
     "intercept",
     "weights",
@@ -25,7 +32,7 @@ _TAKEN_NAMES = {
     "x",
     "y",
     "count",
-}
+)
 
 
 @stored("term")
@@ -39,7 +46,7 @@ class Term:
 
     latent: Latent
     suffix: str
-    kernel: Any
+    kernel: Kernel | None
     sigma: Hyper
     intercept: bool
     input_names: tuple[str, ...]
@@ -78,13 +85,13 @@ class Term:
         """(leaf number, attribute, hyperparameter) for what is free in the kernel."""
         if self.kernel is None:
             return []
-        free, leaves = self.kernel._free(), list(self.kernel._leaves())
+        free, leaves = free_parameters(self.kernel), leaves_of(self.kernel)
         uses = Counter(attribute for _, attribute, _ in free)
         slots = []
         for number, attribute, prior in free:
             leaf, size = leaves[number], np.size(prior.ppf(0.5))
             names = np.array(self.input_names, dtype=object)
-            columns = tuple(leaf._active(names[None])[0])
+            columns = tuple(active_columns(leaf, names[None])[0])
             labels = None
             if attribute == "lengthscale" and getattr(leaf, "per_column", False):
                 labels = columns
@@ -116,16 +123,23 @@ class Term:
             offset = offset + 2 * xp.log(scales[self.latent.level[0]])
         if self.kernel is None:
             return BoundTerm(self, None, 0.0, offset)
-        kernel = self.kernel._bind([(n, a, values[free.name]) for n, a, free in self.kernel_slots])
+        kernel = with_values(
+            self.kernel, [(n, a, values[free.name]) for n, a, free in self.kernel_slots]
+        )
         return BoundTerm(self, Basis(kernel, self.pivots), scales[f"sigma{self.suffix}"], offset)
 
 
 @dataclass(frozen=True, eq=False)
 class BoundTerm:
     term: Term
-    basis: Any
+    _basis: Basis | None
     sigma: Tensor
     offset: Tensor
+
+    @property
+    def basis(self) -> Basis:
+        assert self._basis is not None, "only a term with a kernel has a basis"
+        return self._basis
 
     @property
     def prior_mean(self) -> Tensor:
@@ -135,7 +149,7 @@ class BoundTerm:
         """The matrix D such that θ = prior_mean + D wᵀ."""
         term = self.term
         design = np.empty((1 if term.latent.shared else len(sites), term.shape[1]))
-        if self.basis is not None:
+        if term.kernel is not None:
             self.basis.features(sites, scale=self.sigma, out=design[:, : term.rank])
         design[:, term.rank :] = term.intercept_unit
         return design
@@ -143,5 +157,5 @@ class BoundTerm:
     def residual_variance(self, sites: Array, design: Array) -> Array:
         """The prior variance at each site that the basis leaves out."""
         features = design[:, : self.term.rank]
-        total = self.sigma**2 * self.basis.kernel._diagonal(sites)
+        total = self.sigma**2 * kernel_diagonal(self.basis.kernel, sites)
         return np.maximum(total - np.einsum("ij,ij->i", features, features), 0)

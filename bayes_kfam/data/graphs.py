@@ -1,15 +1,25 @@
 """Undirected graphs over a table's columns."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Protocol, runtime_checkable
 
 from bayes_kfam._util.arguments import quoted
 from bayes_kfam.storage.registry import stored
 
+#: A networkx graph, or pairs of column names or positions.
+type GraphLike = Iterable[Hashable] | Iterable[Sequence[Hashable]]
 type Node = str | int
 type Edges = list[tuple[int, int]]
+
+
+@runtime_checkable
+class _NetworkxGraph(Protocol):
+    @property
+    def nodes(self) -> Iterable[Hashable]: ...
+    def edges(self) -> GraphLike: ...
+    def is_directed(self) -> bool: ...
 
 
 @stored("graph")
@@ -42,16 +52,16 @@ class Graph:
         return sorted(pairs)
 
 
-def read_graph(graph: Any) -> Graph:
+def read_graph(graph: Graph | GraphLike) -> Graph:
     """Check a networkx graph, or a list of pairs of column names or positions."""
     if isinstance(graph, Graph):
         return graph
     nodes = []
-    if hasattr(graph, "is_directed"):
+    if isinstance(graph, _NetworkxGraph):
         if graph.is_directed():
             raise ValueError("The graph is directed. Pass graph.to_undirected(), or moralise it.")
         nodes, graph = [_read_node(node) for node in graph.nodes], graph.edges()
-    elif not _is_collection(graph) or isinstance(graph, Mapping):
+    elif not isinstance(graph, Iterable) or isinstance(graph, str | bytes | Mapping):
         raise ValueError(f"The graph must be a networkx graph or a list of edges, not {graph!r}.")
     edges = tuple(_read_edge(edge) for edge in graph)
     _refuse_self_loops([a for a, b in edges if a == b])
@@ -67,22 +77,18 @@ def maximal_cliques(edges: Edges, size: int) -> list[list[int]]:
     return sorted(sorted(clique) for clique in nx.find_cliques(graph))
 
 
-def _is_collection(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
-
-
-def _read_edge(edge: Any) -> tuple[Node, Node]:
-    ends = list(edge) if _is_collection(edge) else []
+def _read_edge(edge: object) -> tuple[Node, Node]:
+    ends = list(edge) if isinstance(edge, Iterable) and not isinstance(edge, str | bytes) else []
     if len(ends) != 2:
         raise ValueError(f"Each edge of the graph must be a pair of columns, not {edge!r}.")
     return _read_node(ends[0]), _read_node(ends[1])
 
 
-def _read_node(node: Any) -> Node:
+def _read_node(node: object) -> Node:
     return int(node) if isinstance(node, Integral) and not isinstance(node, bool) else str(node)
 
 
-def _refuse_self_loops(nodes: list[Any]) -> None:
+def _refuse_self_loops(nodes: Sequence[Node]) -> None:
     if nodes:
         raise ValueError(
             f"The graph has a self-loop at {quoted(nodes)}. An edge joins two columns."

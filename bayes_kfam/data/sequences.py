@@ -11,14 +11,22 @@ import pandas as pd
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.data.columns import Columns
-from bayes_kfam.data.tables import Table, check_same_order, read_labels, read_table
+from bayes_kfam.data.tables import (
+    Table,
+    TableLike,
+    as_pandas_or_numpy,
+    check_same_order,
+    read_labels,
+    read_table,
+)
 
 
-def as_sequences(data: Any, name: str) -> list[Any]:
+def as_sequences(data: object, name: str) -> list[Any]:
     """Refuse one table, which could as well be meant as one sequence or as many."""
-    one_table = hasattr(data, "columns") or (name == "X" and getattr(data, "ndim", 0) == 2)
-    listed = isinstance(data, Iterable) and not isinstance(data, str | Mapping)
-    sequences: list[Any] = list(data) if listed and not one_table else [None]
+    given = as_pandas_or_numpy(data)
+    one_table = hasattr(given, "columns") or (name == "X" and getattr(given, "ndim", 0) == 2)
+    listed = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
+    sequences = list(map(as_pandas_or_numpy, given if listed and not one_table else [None]))
     if not all(hasattr(sequence, "__len__") for sequence in sequences):
         raise ValueError(
             f"{name} must be a list with one array for each sequence. For one sequence, pass "
@@ -45,7 +53,7 @@ def read_sequences(sequences: list[Any]) -> tuple[Table, Array]:
     return whole, np.array([len(table) for table in tables])
 
 
-def _joined_if_alike(sequences: list[Any]) -> Any:
+def _joined_if_alike(sequences: list[Any]) -> TableLike | None:
     first = sequences[0]
     if all(type(each) is np.ndarray and each.dtype.kind in "biuf" for each in sequences):
         return np.concatenate(sequences)
@@ -54,7 +62,7 @@ def _joined_if_alike(sequences: list[Any]) -> Any:
     return None
 
 
-def read_paths(y: Any, sequences: list[Any], lengths: Array) -> Array:
+def read_paths(y: object, sequences: list[TableLike], lengths: Array) -> Array:
     """One label for each position, end to end. A string is read as a sequence of its letters."""
     paths = as_sequences(y, "y")
     if len(paths) != len(lengths):

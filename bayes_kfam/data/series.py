@@ -1,24 +1,23 @@
 """Rows in time order: missing values, and the order and text of their labels."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bayes_kfam._util.arguments import choose
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.data.tables import Table, read_table, refuse_rows
+from bayes_kfam.data.tables import Table, TableLike, as_pandas_or_numpy, read_table, refuse_rows
 
 
-def read_series(data: Any, name: str, *, min_rows: int, missing: str) -> tuple[Table, Array, int]:
+def read_series(
+    data: TableLike, name: str, *, min_rows: int, missing: str
+) -> tuple[Table, Array, int]:
     """The complete rows, their positions in `data`, and its length."""
     drop = choose(missing, ("error", "drop"), "missing") == "drop"
     table = read_table(data, name, min_rows=min_rows, allow_nan=drop)
     _check_order(table.index, name)
-    if (
-        table.kinds.count("number") == len(table.kinds) - 1
-    ):  # a lone column of times orders them too
+    if table.kinds.count("number") == len(table.kinds) - 1:  # a lone time column orders them too
         times = table.values[:, [kind != "number" for kind in table.kinds]].ravel()
         earlier = np.append(False, np.diff(times) < 0)
         refuse_rows(earlier, f"The time column of {name}", "date(s) that are not sorted")
@@ -26,6 +25,26 @@ def read_series(data: Any, name: str, *, min_rows: int, missing: str) -> tuple[T
     if len(kept) < min_rows:
         raise ValueError(f"{name} has {len(kept)} complete rows, and the minimum is {min_rows}.")
     return replace(table, values=table.values[kept], index=table.index[kept]), kept, len(table)
+
+
+def as_batch(given: TableLike, names: tuple[str, ...]) -> TableLike:
+    """Rows with these columns. One row may be a number, a flat list, a dict or a row of a frame."""
+    rows = as_pandas_or_numpy(given)
+    if isinstance(rows, dict) and all(np.ndim(value) == 0 for value in rows.values()):
+        return {name: [value] for name, value in rows.items()}
+    if isinstance(rows, pd.Series):
+        if len(names) > 1 and rows is not given:  # no index of its own to name the columns
+            return as_batch(rows.tolist(), names)
+        is_row = len(names) > 1 or [str(label) for label in rows.index[:2]] == list(names)
+        return rows.to_frame().T.infer_objects() if is_row and len(rows) else rows
+    if rows is None or np.isscalar(rows) or getattr(rows, "ndim", 1) == 0:
+        return [rows]
+    if isinstance(rows, list | tuple | np.ndarray) and len(rows):
+        if isinstance(rows[0], dict):
+            return pd.DataFrame(rows).to_dict("list")
+        if len(names) > 1 and np.ndim(rows[0]) == 0:
+            return [list(rows)]
+    return rows
 
 
 def _check_order(index: pd.Index, name: str) -> None:
@@ -40,13 +59,13 @@ def _check_order(index: pd.Index, name: str) -> None:
         )
 
 
-def label_text(label: Any) -> str:
+def label_text(label: object) -> str:
     if isinstance(label, pd.Timestamp) and label == label.normalize():
         return label.date().isoformat()
     return str(label)
 
 
-def json_label(label: Any) -> Any:
+def json_label(label: object) -> int | float | str:
     """A number stays a number, and any other label becomes text."""
     label = label.item() if isinstance(label, np.number) else label
     return label if isinstance(label, int | float) and np.isfinite(label) else label_text(label)

@@ -1,12 +1,16 @@
 """The one place where users' data is checked, named and scaled."""
 
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 import pandas as pd
 import xarray as xr
+from narwhals.typing import IntoFrame, IntoSeries
 from numpy.typing import ArrayLike
 from scipy import sparse
 
@@ -18,7 +22,7 @@ from bayes_kfam.storage.registry import stored
 _NUMBER_TYPES = {"floating", "integer", "mixed-integer-float", "boolean", "decimal", "empty"}
 
 #: What users may pass as rows or as a column.
-type TableLike = pd.DataFrame | pd.Series | ArrayLike
+type TableLike = IntoFrame | IntoSeries | ArrayLike | Mapping[str, ArrayLike]
 
 
 @stored("table")
@@ -40,7 +44,51 @@ class Table:
         return len(self.values)
 
 
-def read_table(data: Any, name: str = "X", *, min_rows: int = 1, allow_nan: bool = False) -> Table:
+def as_pandas_or_numpy(data: Any) -> Any:
+    """Other libraries' frames and series as pandas, and masked values as missing ones.
+
+    Anything else is returned as it is, unchecked. A lazy frame is collected.
+    """
+    if isinstance(data, np.ma.MaskedArray) and not data.dtype.names:
+        gap: Any = np.nan if data.dtype.kind in "iufc" else None
+        gap = np.array("NaT", data.dtype) if data.dtype.kind in "mM" else gap
+        return np.where(data.mask, gap, data.data)[()] if data.mask.any() else data.data
+    if isinstance(data, list | tuple) and any(isinstance(row, np.ma.MaskedArray) for row in data):
+        return [as_pandas_or_numpy(row) for row in data]
+    if isinstance(data, np.ndarray | list | tuple | pd.DataFrame | pd.Series | pd.Index):
+        return data
+    if arrow := sys.modules.get("pyarrow"):  # narwhals reads only Arrow's chunked containers
+        data = arrow.chunked_array([data]) if isinstance(data, arrow.Array) else data
+        data = arrow.table(data) if isinstance(data, arrow.RecordBatch) else data
+    found = nw.from_native(data, allow_series=True, pass_through=True)
+    found = found.collect() if isinstance(found, nw.LazyFrame) else found
+    if isinstance(found, nw.DataFrame):
+        return pd.DataFrame({column.name: _as_series(column) for column in found.iter_columns()})
+    return _as_series(found) if isinstance(found, nw.Series) else data
+
+
+def _as_series(column: nw.Series) -> pd.Series:
+    """Not by `to_pandas`, for which polars needs pyarrow."""
+    dtype = column.dtype
+    in_numpy = (dtype.is_numeric() or dtype.is_temporal()) and dtype not in (nw.Int128, nw.UInt128)
+    series = pd.Series(
+        column.to_numpy() if in_numpy else column.to_list(), name=column.name or None
+    )
+    if isinstance(dtype, nw.Datetime) and dtype.time_zone:
+        return series.dt.tz_localize("UTC").dt.tz_convert(dtype.time_zone)
+    return series.astype("category") if dtype in (nw.Categorical, nw.Enum) else series
+
+
+def row_labels(X: TableLike) -> dict[str, pd.Index]:
+    """The coordinate `obs` for results on these rows, if they have a plain index."""
+    if isinstance(X, pd.DataFrame | pd.Series) and X.index.nlevels == 1:
+        return {"obs": X.index.rename("obs")}
+    return {}
+
+
+def read_table(
+    data: TableLike, name: str = "X", *, min_rows: int = 1, allow_nan: bool = False
+) -> Table:
     """Check a frame, series, array or list. One dimension is read as one column."""
     frame, named = _as_frame(data, name)
     if len(frame) < min_rows:
@@ -64,7 +112,8 @@ def read_table(data: Any, name: str = "X", *, min_rows: int = 1, allow_nan: bool
     return Table(values, names, named, tuple(kinds), frame.index)
 
 
-def _as_frame(data: Any, name: str) -> tuple[pd.DataFrame, bool]:
+def _as_frame(given: TableLike, name: str) -> tuple[pd.DataFrame, bool]:
+    data = as_pandas_or_numpy(given)
     if sparse.issparse(data):
         raise ValueError(f"{name} is sparse. Pass a dense array, such as {name}.toarray().")
     if isinstance(data, xr.DataArray):
@@ -73,8 +122,9 @@ def _as_frame(data: Any, name: str) -> tuple[pd.DataFrame, bool]:
         return pd.Series(data).to_frame(), data.name is not None
     if isinstance(data, pd.DataFrame):
         return data, True
-    if isinstance(data, dict) or hasattr(data, "columns"):
-        return pd.DataFrame({label: data[label] for label in getattr(data, "columns", data)}), True
+    if isinstance(data, Mapping) or hasattr(data, "columns"):
+        labels = getattr(data, "columns", data)
+        return pd.DataFrame({label: as_pandas_or_numpy(data[label]) for label in labels}), True
     if isinstance(data, pd.api.extensions.ExtensionArray):
         return pd.DataFrame({0: data}), False
     try:
@@ -118,7 +168,7 @@ def refuse_rows(bad: Array, where: str, fault: str) -> None:
         raise ValueError(f"{where} has {bad.sum()} {fault}, first at row {bad.argmax()}.")
 
 
-def read_column(data: Any, name: str, rows: int) -> Array:
+def read_column(data: TableLike | None, name: str, rows: int) -> Array:
     """One finite number for each of `rows` rows."""
     table = read_table(_required(data, name), name)
     _check_one_column(table.values.shape, name, rows)
@@ -127,14 +177,15 @@ def read_column(data: Any, name: str, rows: int) -> Array:
     return table.values[:, 0]
 
 
-def read_positive(data: Any, name: str, rows: int) -> Array:
+def read_positive(data: TableLike, name: str, rows: int) -> Array:
     """A positive number for each row; one number serves for all."""
-    values = read_column(np.full(rows, data) if np.ndim(data) == 0 else data, name, rows)
+    given = as_pandas_or_numpy(data)
+    values = read_column(np.full(rows, given) if np.ndim(given) == 0 else given, name, rows)
     refuse_rows(values <= 0, name, "value(s) of zero or less")
     return values
 
 
-def read_labels(data: Any, name: str, rows: int) -> Array:
+def read_labels(data: TableLike | None, name: str, rows: int) -> Array:
     """One class label for each row, in the labels' own type."""
     frame, _ = _as_frame(_required(data, name), name)
     _check_one_column(frame.shape, name, rows)
@@ -148,7 +199,7 @@ def read_labels(data: Any, name: str, rows: int) -> Array:
     return array.astype(str) if array.dtype == object else array
 
 
-def _required(data: Any, name: str) -> Any:
+def _required(data: TableLike | None, name: str) -> TableLike:
     if data is None:
         raise ValueError(f"This family needs {name}, but none was given.")
     return data
@@ -161,9 +212,11 @@ def _check_one_column(shape: tuple[int, ...], name: str, rows: int) -> None:
         raise ValueError(f"{name} must be one column, but it has {shape[1]}.")
 
 
-def check_same_order(X: Any, column: Any, name: str) -> None:
+def check_same_order(X: TableLike, column: TableLike | None, name: str) -> None:
     """Rows are paired by position, so the same index in another order is surely a slip."""
-    if not all(isinstance(data, pd.DataFrame | pd.Series) for data in (X, column)):
+    if not isinstance(X, pd.DataFrame | pd.Series) or not isinstance(
+        column, pd.DataFrame | pd.Series
+    ):
         return
     if len(X) == len(column) and not X.index.equals(column.index):
         renumbered = any(data.index.equals(pd.RangeIndex(len(X))) for data in (X, column))

@@ -1,42 +1,50 @@
 """What the estimators share: scikit-learn's conventions for data, and the call to the model."""
 
-from typing import Any
+from typing import cast
 
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from bayes_kfam._util.arrays import Seed
-from bayes_kfam.data.tables import read_column, refuse_rows
+from bayes_kfam._util.arrays import Array, Seed
+from bayes_kfam.data.tables import TableLike, as_pandas_or_numpy, read_column, refuse_rows
 from bayes_kfam.families.base import Family
 from bayes_kfam.kernels import Kernel
 from bayes_kfam.kernels.priors import Hyper
 from bayes_kfam.model import KernelModel
+from bayes_kfam.results.fit import Fit
+
+type Rows = pd.DataFrame | Array
+type Response = pd.Series | Array
 
 
-class Adapter(BaseEstimator):
+class Adapter[F: Fit](BaseEstimator):
     """Frames go to the model as they are, since it matches columns by name and reads times."""
 
-    def _training_rows(self, X: Any) -> Any:
-        if isinstance(X, pd.DataFrame):
-            return validate_data(self, X, skip_check_array=True)
-        return validate_data(self, X, ensure_all_finite=False, ensure_min_samples=2)
+    fit_: F
 
-    def _new_rows(self, X: Any) -> Any:
-        check_is_fitted(self, "fit_")
-        if isinstance(X, pd.DataFrame):
-            return X
-        return validate_data(self, X, ensure_all_finite=False, reset=False)
+    def _rows(self, X: TableLike, *, training: bool = False) -> Rows:
+        if not training:
+            check_is_fitted(self, "fit_")
+        rows = as_pandas_or_numpy(X)
+        if isinstance(rows, pd.DataFrame):
+            return validate_data(self, rows, skip_check_array=True) if training else rows
+        dtype = None if isinstance(rows, list | tuple) else "numeric"  # a list may hold times
+        options = {"ensure_all_finite": False, "ensure_min_samples": 2 if training else 1}
+        return validate_data(self, rows, reset=training, dtype=dtype, **options)
 
-    def _response(self, y: Any) -> Any:
+    def _response(self, y: TableLike | None) -> Response:
         if y is None:
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
-        return y if isinstance(y, pd.Series) else column_or_1d(y, warn=True)
+        column = as_pandas_or_numpy(y)
+        if isinstance(column, list | tuple):  # or NumPy would turn a NaN among text into "nan"
+            column = np.array(column, dtype=object)
+        return column if isinstance(column, pd.Series) else column_or_1d(column, warn=True)
 
 
-class ModelAdapter(Adapter):
+class ModelAdapter[F: Fit](Adapter[F]):
     """An estimator whose parameters are those of `KernelModel` and its `fit`."""
 
     def __init__(
@@ -56,7 +64,9 @@ class ModelAdapter(Adapter):
         self.method = method
         self.random_seed = random_seed
 
-    def _fit(self, family: str | Family, X: Any, y: Any = None, weights: Any = None) -> Any:
+    def _fit(
+        self, family: str | Family, X: Rows, y: Response | None = None, weights: Array | None = None
+    ) -> F:
         model = KernelModel(
             family,
             kernel=self.kernel,
@@ -64,14 +74,17 @@ class ModelAdapter(Adapter):
             standardize=self.standardize,
             max_rank=self.max_rank,
         )
-        return model.fit(X, y, weights=weights, method=self.method, random_seed=self.random_seed)
+        fit = model.fit(X, y, weights=weights, method=self.method, random_seed=self.random_seed)
+        return cast(F, fit)
 
 
-def weighted_rows(X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
+def weighted_rows(
+    X: Rows, y: Response, sample_weight: TableLike | None
+) -> tuple[Rows, Response, Array | None]:
     """X, y and the weights, less the rows of weight zero, which scikit-learn treats as absent."""
     if sample_weight is None:
         return X, y, None
-    weights = read_column(np.asarray(sample_weight), "sample_weight", len(X))
+    weights = read_column(np.asarray(as_pandas_or_numpy(sample_weight)), "sample_weight", len(X))
     refuse_rows(weights < 0, "sample_weight", "negative value(s)")
     if not weights.any():
         raise ValueError("Every sample_weight is zero, so there is nothing to fit.")

@@ -1,39 +1,40 @@
 """Kernel logistic regression and the support vector machine."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 
 from bayes_kfam._util.arrays import Array, Seed
-from bayes_kfam.data.tables import read_labels
-from bayes_kfam.estimators.base import ModelAdapter, weighted_rows
+from bayes_kfam.data.tables import TableLike, read_labels
+from bayes_kfam.estimators.base import ModelAdapter, Response, Rows, weighted_rows
 from bayes_kfam.kernels import Kernel
 from bayes_kfam.kernels.priors import Hyper
+from bayes_kfam.results.classification import ClassifierFit
+from bayes_kfam.results.margin import HingeFit
 
 
-class Classifier(ClassifierMixin, ModelAdapter):
-    fit_: Any
+class Classifier[F: ClassifierFit](ClassifierMixin, ModelAdapter[F]):
     classes_: Array
 
-    def predict(self, X: Any) -> Array:
+    def predict(self, X: TableLike) -> Array:
         """The most probable label for each row."""
-        rows = self._new_rows(X)
+        rows = self._rows(X)
         return self.fit_.classify(rows)
 
-    def predict_proba(self, X: Any) -> Array:
+    def predict_proba(self, X: TableLike) -> Array:
         """Probabilities of shape (rows, classes), in the order of `classes_`."""
-        rows = self._new_rows(X)
+        rows = self._rows(X)
         return self.fit_.predict(rows, average=True).to_numpy()
 
-    def _labelled_rows(self, X: Any, y: Any) -> tuple[Any, Any]:
-        X, y = self._training_rows(X), self._response(y)
+    def _labelled_rows(self, X: TableLike, y: TableLike) -> tuple[Rows, Response]:
+        X, y = self._rows(X, training=True), self._response(y)
         check_classification_targets(read_labels(y, "y", len(X)))
         return X, y
 
 
-class KernelClassifier(Classifier):
+class KernelClassifier(Classifier[ClassifierFit]):
     """A Gaussian-process classifier: the bernoulli family, or the categorical for many classes.
 
     Parameters
@@ -56,7 +57,7 @@ class KernelClassifier(Classifier):
     array(['off', 'on'], dtype='<U3')
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: TableLike, y: TableLike, sample_weight: TableLike | None = None) -> Self:
         """Fit to rows and their labels. A weight is a power on a row's likelihood."""
         X, y, weights = weighted_rows(*self._labelled_rows(X, y), sample_weight)
         count = len(np.unique(read_labels(y, "y", len(X))))
@@ -65,7 +66,7 @@ class KernelClassifier(Classifier):
         return self
 
 
-class MarginClassifier(Classifier):
+class MarginClassifier(Classifier[HingeFit]):
     """The support vector machine; for many classes, that of Crammer and Singer.
 
     Its probabilities are calibrated on held-out scores, and never contradict `predict`.
@@ -105,18 +106,18 @@ class MarginClassifier(Classifier):
             random_seed=random_seed,
         )
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: TableLike, y: TableLike) -> Self:
         """Fit to rows and their labels."""
         self.fit_ = self._fit("hinge", *self._labelled_rows(X, y))
         self.classes_, self.support_ = self.fit_.classes_, self.fit_.support_vectors
         return self
 
-    def decision_function(self, X: Any) -> Array:
+    def decision_function(self, X: TableLike) -> Array:
         """With two classes 2θ, which is ±1 at the margins and positive for `classes_[1]`.
 
         With more, θ of shape (rows, classes). For "mcmc" it is the posterior mean.
         """
-        rows = self._new_rows(X)
+        rows = self._rows(X)
         theta = self.fit_.theta(rows)
         scores = theta.mean([dim for dim in theta.dims if dim in ("chain", "draw")]).to_numpy()
         return 2 * scores if scores.ndim == 1 else scores

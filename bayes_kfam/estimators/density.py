@@ -1,6 +1,6 @@
 """Density estimation."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from sklearn.base import DensityMixin
@@ -8,10 +8,13 @@ from sklearn.utils.validation import check_is_fitted
 
 from bayes_kfam._util.arguments import check_count, read_seed
 from bayes_kfam._util.arrays import Array, Seed
+from bayes_kfam.data.tables import TableLike
 from bayes_kfam.estimators.base import ModelAdapter
+from bayes_kfam.results.density import DensityFit
+from bayes_kfam.results.fit import solution_of
 
 
-class DensityEstimator(DensityMixin, ModelAdapter):
+class DensityEstimator(DensityMixin, ModelAdapter[DensityFit]):
     """A normalised density of the rows, from the density family.
 
     Parameters
@@ -26,17 +29,17 @@ class DensityEstimator(DensityMixin, ModelAdapter):
     fit_ : DensityFit
     """
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: TableLike, y: TableLike | None = None) -> Self:
         """Fit to the rows. `y` is ignored."""
-        self.fit_ = self._fit("density", self._training_rows(X))
+        self.fit_ = self._fit("density", self._rows(X, training=True))
         return self
 
-    def score_samples(self, X: Any) -> Array:
+    def score_samples(self, X: TableLike) -> Array:
         """The log density at each row, in the data's units."""
-        rows = self._new_rows(X)
+        rows = self._rows(X)
         return self.fit_.log_density(rows).to_numpy()
 
-    def score(self, X: Any, y: Any = None) -> float:
+    def score(self, X: TableLike, y: TableLike | None = None) -> float:
         """The sum of the rows' log densities, as for scikit-learn's `KernelDensity`."""
         return float(self.score_samples(X).sum())
 
@@ -45,5 +48,5 @@ class DensityEstimator(DensityMixin, ModelAdapter):
         check_is_fitted(self, "fit_")
         count = check_count(n_samples, "n_samples")
         rng = np.random.default_rng(read_seed(random_seed))
-        points = self.fit_.sample(-(-count // len(self.fit_._draws())), random_seed=rng)
+        points = self.fit_.sample(-(-count // len(solution_of(self.fit_).draws())), random_seed=rng)
         return rng.permutation(points.to_numpy().reshape(-1, self.n_features_in_))[:count]

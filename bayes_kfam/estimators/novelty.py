@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -11,18 +11,21 @@ from sklearn.base import OutlierMixin
 from bayes_kfam._util.arguments import check_fraction, read_seed
 from bayes_kfam._util.arrays import Array, Seed
 from bayes_kfam.data.columns import Columns
-from bayes_kfam.data.tables import read_table
+from bayes_kfam.data.tables import TableLike, read_table
 from bayes_kfam.estimators.base import Adapter
 from bayes_kfam.families import OneClass
 from bayes_kfam.kernels import Kernel
+from bayes_kfam.kernels.base import kernel_matrix
 from bayes_kfam.model import KernelModel
+from bayes_kfam.results.fit import solution_of
+from bayes_kfam.results.margin import OneClassFit
 
 _HELD_OUT_SHARE = 1 / 3
 _FEWEST_FITTED = 2
 _CHUNK_VALUES = 2_000_000
 
 
-class NoveltyDetector(OutlierMixin, Adapter):
+class NoveltyDetector(OutlierMixin, Adapter[OneClassFit]):
     """The one-class support vector machine, with split-conformal p-values.
 
     A random third of the rows is held out of the fit, or more if `alpha` needs them. A new row's
@@ -74,11 +77,11 @@ class NoveltyDetector(OutlierMixin, Adapter):
         self.max_rank = max_rank
         self.random_seed = random_seed
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: TableLike, y: TableLike | None = None) -> Self:
         """Fit to rows that are all taken as normal. `y` is ignored."""
         alpha = check_fraction(self.alpha, "alpha")
-        X = self._training_rows(X)
-        table = read_table(X)  # before the split, so that an error gives the user's row
+        rows = self._rows(X, training=True)
+        table = read_table(rows)  # before the split, so that an error gives the user's row
         count = len(table)
         fewest_held = math.ceil(1 / alpha - 1e-9) - 1
         if count < fewest_held + _FEWEST_FITTED:
@@ -98,46 +101,46 @@ class NoveltyDetector(OutlierMixin, Adapter):
         Columns.learn(table)  # warns of the columns that are constant in all rows, not just some
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Constant column")
-            fitted = X.take(np.sort(order[held:]), axis=0)
+            fitted = rows.take(np.sort(order[held:]), axis=0)
             self.fit_ = model.fit(fitted, method="map", random_seed=seed)
-        self.held_out_scores_ = np.sort(self._scores(X.take(order[:held], axis=0)))
+        self.held_out_scores_ = np.sort(self._scores(rows.take(order[:held], axis=0)))
         flagged_ranks = np.count_nonzero(np.arange(1, held + 1) / (held + 1) <= alpha + 1e-12)
         self.offset_ = float(self.held_out_scores_[flagged_ranks - 1])
         return self
 
-    def score_samples(self, X: Any) -> Array:
+    def score_samples(self, X: TableLike) -> Array:
         """θ(x), which is lower for stranger rows.
 
         Where θ is zero, the score is minus the distance to the nearest support vector, which keeps
         far rows in order.
         """
-        return self._scores(self._new_rows(X))
+        return self._scores(self._rows(X))
 
-    def p_value(self, X: Any) -> Array:
+    def p_value(self, X: TableLike) -> Array:
         """(1 + the number of held-out scores at or below the row's) / (1 + the number held out)."""
         scores = self.score_samples(X)
         ranks = np.searchsorted(self.held_out_scores_, scores, side="right")
         return (1 + ranks) / (1 + len(self.held_out_scores_))
 
-    def decision_function(self, X: Any) -> Array:
+    def decision_function(self, X: TableLike) -> Array:
         """The score less `offset_`, which is negative for novel rows."""
         return self.score_samples(X) - self.offset_
 
-    def predict(self, X: Any) -> Array:
+    def predict(self, X: TableLike) -> Array:
         """−1 for a novel row, whose p-value is at most `alpha`, and +1 for the others."""
         return np.where(self.decision_function(X) < 0, -1, 1)
 
-    def _scores(self, X: Any) -> Array:
+    def _scores(self, X: TableLike) -> Array:
         # Σ α k and not `fit_.theta`: the basis's small error would swamp the tail being ranked.
-        fit = self.fit_
-        problem, support = fit._problem, fit.support_vectors
-        kernel = problem.bind(fit._point_values)[0].basis.kernel
+        fit, solution = self.fit_, solution_of(self.fit_)
+        problem, support = solution.problem, fit.support_vectors
+        kernel = problem.bind(solution.point_values)[0].basis.kernel
         vectors, weights = problem.data.x[support], fit.alpha.to_numpy()[support]
-        x = problem.family.encode(X).x
+        x = solution.schema.encode(X).x
         scores = []
         for rows in np.array_split(x, min(len(x) * len(support) // _CHUNK_VALUES + 1, len(x))):
             # No matrix product, whose rounding depends on the batch and would break ties.
-            theta = (kernel._gram(rows, vectors) * weights).sum(axis=1)
+            theta = (kernel_matrix(kernel, rows, vectors) * weights).sum(axis=1)
             theta[theta == 0] = -cdist(rows[theta == 0], vectors).min(axis=1)
             scores.append(theta)
         return np.concatenate(scores)

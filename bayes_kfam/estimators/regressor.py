@@ -1,20 +1,22 @@
 """Regression, with noise that may vary."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from sklearn.base import RegressorMixin
 
 from bayes_kfam._util.arrays import Array, Seed
+from bayes_kfam.data.tables import TableLike
 from bayes_kfam.estimators.base import ModelAdapter, weighted_rows
 from bayes_kfam.families.base import Family
 from bayes_kfam.families.labels import LabelFamily
 from bayes_kfam.kernels import Kernel
 from bayes_kfam.kernels.priors import Hyper
 from bayes_kfam.model import KernelModel
+from bayes_kfam.results.fit import Fit
 
 
-class KernelRegressor(RegressorMixin, ModelAdapter):
+class KernelRegressor(RegressorMixin, ModelAdapter[Fit]):
     """Gaussian-process regression, by default with a noise level that depends on the inputs.
 
     Parameters
@@ -53,18 +55,18 @@ class KernelRegressor(RegressorMixin, ModelAdapter):
         )
         self.family = family
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: TableLike, y: TableLike, sample_weight: TableLike | None = None) -> Self:
         """Fit to rows and their responses. A weight is a power on a row's likelihood."""
         family = KernelModel(self.family).family
-        if isinstance(family, LabelFamily) or not family.conditional:
+        if isinstance(family, LabelFamily) or not family.reader.response:
             raise ValueError(f"The {family.name} family has no numeric response to regress.")
-        rows = weighted_rows(self._training_rows(X), self._response(y), sample_weight)
+        rows = weighted_rows(self._rows(X, training=True), self._response(y), sample_weight)
         self.fit_ = self._fit(family, *rows)
         return self
 
-    def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
+    def predict(self, X: TableLike, return_std: bool = False) -> Array | tuple[Array, Array]:
         """The mean of y at each row and, on request, the standard deviation of a new y there."""
-        rows, fit = self._new_rows(X), self.fit_
+        rows, fit = self._rows(X), self.fit_
         mean = fit.predict(rows, average=True).to_numpy()
         if not return_std:
             return mean

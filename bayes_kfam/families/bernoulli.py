@@ -1,16 +1,14 @@
 """Two classes: kernel logistic regression."""
 
-from typing import Any
-
 import numpy as np
 
 from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
-from bayes_kfam.data.tables import Table
-from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.data.observations import Data
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.exponential import ExponentialFamily
 from bayes_kfam.families.labels import LabelFamily
+from bayes_kfam.families.latent import Latent
 from bayes_kfam.kernels.priors import LogNormal
 
 
@@ -22,15 +20,14 @@ class Bernoulli(LabelFamily, ExponentialFamily):
 
     name = "bernoulli"
 
-    def learn_more(self, table: Table, y: Any, standardize: bool) -> dict[str, Any]:
-        learned = super().learn_more(table, y, standardize)
-        classes = learned["_classes"].tolist()
+    def learn(self, data: Data, standardize: bool) -> dict[str, object]:
+        classes = self.schema.classes.tolist()
         if len(classes) > 2:
             raise ValueError(
                 f"The bernoulli family needs two classes, but y has {len(classes)}: "
                 f"{quoted(classes[:10])}. Use the categorical family."
             )
-        return learned
+        return super().learn(data, standardize)
 
     def latents(self, data: Data) -> list[Latent]:
         return [Latent(sigma=LogNormal(0.0, 1.0), intercept_sd=1.25)]

@@ -3,9 +3,10 @@
 import numpy as np
 
 from bayes_kfam._util.arrays import Array, Namespace, Tensor, logsumexp, softmax
-from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.data.observations import Data
 from bayes_kfam.families.exponential import ExponentialFamily
 from bayes_kfam.families.labels import LabelFamily
+from bayes_kfam.families.latent import Latent
 from bayes_kfam.kernels.priors import LogNormal
 
 
@@ -21,10 +22,10 @@ class Categorical(LabelFamily, ExponentialFamily):
     def latents(self, data: Data) -> list[Latent]:
         # With two classes, these scales give the log odds the same prior as `Bernoulli` does.
         sigma = LogNormal(np.log(2) / 2, 1.0)
-        return [Latent(coords=self.expectation_coords(), sigma=sigma, intercept_sd=1.25 * 2**0.5)]
+        return [Latent(coords=self.schema.class_coords, sigma=sigma, intercept_sd=1.25 * 2**0.5)]
 
     def statistic(self, y: Array) -> Array:
-        return np.eye(len(self._classes))[y]
+        return np.eye(len(self.schema.classes))[y]
 
     def log_partition(self, theta: Tensor, xp: Namespace) -> Tensor:
         return logsumexp(theta, xp)

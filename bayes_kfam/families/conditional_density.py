@@ -1,24 +1,35 @@
 """A conditional density of any shape, for a scalar response."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from bayes_kfam._util.arrays import Array, Namespace, Tensor, draw_index, is_constant, softmax
-from bayes_kfam.data.tables import Table, read_column
-from bayes_kfam.families.base import Coords, Data, Latent
+from bayes_kfam._util.arrays import (
+    Array,
+    Coords,
+    Namespace,
+    Tensor,
+    draw_index,
+    is_constant,
+    softmax,
+)
+from bayes_kfam.data.observations import Data
+from bayes_kfam.data.responses import Measurements
+from bayes_kfam.data.schema import Reader
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.gaussian import RealFamily
 from bayes_kfam.families.integrated import IntegratedFamily
+from bayes_kfam.families.latent import Latent
+from bayes_kfam.families.protocols import CoupledSites
 from bayes_kfam.families.quadrature import Quadrature, normal_log_density, resolvable
 from bayes_kfam.kernels import RBF, Kernel
-from bayes_kfam.kernels.base import Inputs
 from bayes_kfam.kernels.basis import Basis
+from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.kernels.priors import LogNormal
 from bayes_kfam.storage.registry import with_attributes
 
 
-class ConditionalDensity(RealFamily, IntegratedFamily):
+class ConditionalDensity(RealFamily, IntegratedFamily, CoupledSites):
     """p(y | x) = h(y) exp(θ(x, y) − g(θ | x)), where h is a normal fitted to y.
 
     The model's kernel is the joint kernel. It sees the columns of X and then y, which is column −1
@@ -31,22 +42,20 @@ class ConditionalDensity(RealFamily, IntegratedFamily):
     """
 
     name = "conditional_density"
+    reader = Reader(Measurements, ())
 
     #: The mean, standard deviation, minimum and maximum of the encoded response, as a column.
     _summary: Array
     #: Values of y that are paired with every row, where the data has no response.
-    _extra_levels: Any = ()
+    _extra_levels = np.empty(0)
 
-    def learn_more(self, table: Table, y: Any, standardize: bool) -> dict[str, Any]:
-        values = read_column(y, "y", len(table))
-        if is_constant(values):
-            raise ValueError(f"y is constant at {values[0]:g}, so it has no density. Use `normal`.")
-        if self._response in table.names:
-            raise ValueError(f"X has a column named {self._response!r}, as the response is.")
-        learned = super().learn_more(table, y, standardize)
-        values = (values - learned["_shift"]) / learned["_unit"]
-        summary = np.array([[values.mean()], [values.std()], [values.min()], [values.max()]])
-        return learned | {"_summary": summary}
+    def learn(self, data: Data, standardize: bool) -> dict[str, object]:
+        y, name = data.y, self.response.name
+        if is_constant(given := self.response.decode(y)):
+            raise ValueError(f"y is constant at {given[0]:g}, so it has no density. Use `normal`.")
+        if name in self.schema.columns.names:
+            raise ValueError(f"X has a column named {name!r}, as the response is.")
+        return {"_summary": np.array([[y.mean()], [y.std()], [y.min()], [y.max()]])}
 
     def build_quadrature(self) -> Quadrature:
         mean, sd, low, high = self._summary
@@ -59,11 +68,7 @@ class ConditionalDensity(RealFamily, IntegratedFamily):
                 [np.repeat(data.x, len(levels), axis=0), np.tile(levels, len(data))]
             )
 
-        first = (
-            pairs(np.asarray(self._extra_levels))
-            if data.y is None
-            else np.column_stack([data.x, data.y])
-        )
+        first = pairs(self._extra_levels) if data.y is None else np.column_stack([data.x, data.y])
         return np.vstack([first, pairs(self.quadrature.nodes[:, 0])])
 
     def with_extra_levels(self, levels: Array) -> Self:
@@ -79,18 +84,18 @@ class ConditionalDensity(RealFamily, IntegratedFamily):
         return [Latent(sigma=LogNormal(np.log(3), 1.0), intercept_sd=0.0)]
 
     def default_kernel(self) -> Kernel:
-        return RBF(columns=list(range(len(self._columns.names)))) * RBF(columns=-1)
+        return RBF(columns=list(range(len(self.schema.columns.names)))) * RBF(columns=-1)
 
     def kernel_inputs(self, data: Data) -> Inputs:
         names, scale = (
-            (*self._columns.names, self._response),
-            np.append(self._columns.scale, self._unit),
+            (*self.schema.columns.names, self.response.name),
+            np.append(self.schema.columns.scale, self.response.unit),
         )
         inputs = Inputs(np.column_stack([data.x, data.y]), names, scale)
         return resolvable(inputs, 1.5 * self.quadrature.widths.min(), typical=0.7)
 
     def log_base(self, data: Data) -> Array:
-        return normal_log_density(data.y[:, None], *self._summary[:2]) - np.log(self._unit)
+        return normal_log_density(data.y[:, None], *self._summary[:2]) - np.log(self.response.unit)
 
     def residual_pattern(self, sites: Array, basis: Basis) -> Array:
         # Noise that is the same for all y would cancel in g. Borrow θ's shape in y at a known x.
@@ -101,7 +106,7 @@ class ConditionalDensity(RealFamily, IntegratedFamily):
         return (features / (np.linalg.norm(features, axis=1, keepdims=True) + 1e-300))[position]
 
     def _grid(self) -> Array:
-        return self.decode_response(self.quadrature.nodes[:, 0])
+        return self.response.decode(self.quadrature.nodes[:, 0])
 
     def theta_coords(self, data: Data) -> Coords:
         return {"y": self._grid()} if data.y is None else {}
@@ -120,17 +125,12 @@ class ConditionalDensity(RealFamily, IntegratedFamily):
 
     def predictive_quantiles(self, theta: Latents, data: Data, levels: Array) -> Array:
         masses = softmax(self.node_terms(theta, data)).mean(axis=0)
-        upper_edges = self._grid() + self._unit * self.quadrature.widths[:, 0] / 2
+        upper_edges = self._grid() + self.response.unit * self.quadrature.widths[:, 0] / 2
         return np.array([np.interp(levels, row.cumsum(), upper_edges) for row in masses])
 
     def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
         chosen = draw_index(softmax(self.node_terms(theta, data)), rng)
-        return self.decode_response(self.quadrature.scatter(chosen, rng)[..., 0])
+        return self.response.decode(self.quadrature.scatter(chosen, rng)[..., 0])
 
     def joint_features(self, data: Data) -> tuple[Array, list[Array]]:
         return np.column_stack([data.x, data.y]), [np.ones((len(data), 1))]
-
-    def result_type(self) -> Any:
-        from bayes_kfam.results.density import ConditionalDensityFit
-
-        return ConditionalDensityFit

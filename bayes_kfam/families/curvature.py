@@ -119,3 +119,17 @@ class SoftmaxCurvature(Curvature):
         means = (p[:, None] @ nodes.reshape(*p.shape, -1))[:, 0]
         second_moment = weighted_gram(nodes, (self.counts[:, None] * p).ravel(), nodes)
         return second_moment - weighted_gram(means, self.counts, means)
+
+
+@dataclass(frozen=True)
+class MatrixCurvature(Curvature):
+    """Shared latents only, with one dense matrix over all of them."""
+
+    matrix: Array
+
+    def apply(self, vector: Latents) -> Latents:
+        return split_like(side_by_side(vector) @ self.matrix, vector)
+
+    def gram(self, designs: list[Array], widths: list[int]) -> Array:
+        units = np.repeat([design[0, 0] for design in designs], widths)
+        return self.matrix * units * units[:, None]

@@ -1,17 +1,15 @@
 """Density estimation."""
 
-from typing import Any
-
 import numpy as np
 from scipy.spatial import KDTree
 
 from bayes_kfam._util.arrays import Array, softmax, spread_indices
-from bayes_kfam.data.tables import Table
-from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.data.observations import Data
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.integrated import IntegratedFamily
+from bayes_kfam.families.latent import Latent
 from bayes_kfam.families.quadrature import Quadrature, normal_log_density, resolvable
-from bayes_kfam.kernels.base import Inputs
+from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.kernels.priors import LogNormal
 
 
@@ -28,7 +26,6 @@ class Density(IntegratedFamily):
     """
 
     name = "density"
-    conditional = False
 
     #: Rows of the mean, standard deviation, minimum and maximum of the columns that vary.
     _summary: Array
@@ -37,11 +34,11 @@ class Density(IntegratedFamily):
     #: Some of the rows, around which quasi-Monte Carlo places half its nodes.
     _landmarks: Array
 
-    def learn_more(self, table: Table, y: Any, standardize: bool) -> dict[str, Any]:
-        if self._columns.constant.all():
+    def learn(self, data: Data, standardize: bool) -> dict[str, object]:
+        if self.schema.columns.constant.all():
             raise ValueError("All rows of X are identical, so it has no density. Use `one_class`.")
-        x = self._columns.encode(table)[:, ~self._columns.constant]
-        fixed = self._columns.encode(table)[0] * self._columns.constant
+        x = data.x[:, ~self.schema.columns.constant]
+        fixed = data.x[0] * self.schema.columns.constant
         summary = np.array([x.mean(axis=0), x.std(axis=0), x.min(axis=0), x.max(axis=0)])
         return {"_summary": summary, "_fixed": fixed, "_landmarks": x[spread_indices(len(x), 500)]}
 
@@ -61,7 +58,7 @@ class Density(IntegratedFamily):
 
     def _with_constants(self, points: Array) -> Array:
         whole = np.broadcast_to(self._fixed, (*points.shape[:-1], len(self._fixed))).copy()
-        whole[..., ~self._columns.constant] = points
+        whole[..., ~self.schema.columns.constant] = points
         return whole
 
     def sites(self, data: Data) -> Array:
@@ -70,7 +67,7 @@ class Density(IntegratedFamily):
     def basis_sites(self, data: Data) -> Array:
         """The nodes around the observations, and enough others to cover the base measure."""
         nodes, weights = self.quadrature.nodes, np.exp(self.quadrature.log_weights)
-        rows = data.x[spread_indices(len(data), 5000)][:, ~self._columns.constant]
+        rows = data.x[spread_indices(len(data), 5000)][:, ~self.schema.columns.constant]
         near = KDTree(nodes).query(rows, k=6)[1]
         cover = np.arange(len(nodes) // 32)
         if self._on_grid:  # whose far corners hold next to no mass, and would take most of the rank
@@ -97,13 +94,15 @@ class Density(IntegratedFamily):
         return resolvable(super().kernel_inputs(data), shortest, typical=0.5)
 
     def log_base(self, data: Data) -> Array:
-        constant = self._columns.constant
-        jacobian = np.log(self._columns.scale[~constant]).sum()
+        constant = self.schema.columns.constant
+        jacobian = np.log(self.schema.columns.scale[~constant]).sum()
         base = normal_log_density(data.x[:, ~constant], *self._summary[:2]) - jacobian
         if not constant.any():
             return base
-        seen = self._columns.decode(self._fixed)[constant]
-        elsewhere = ~np.isclose(self._columns.decode(data.x)[:, constant], seen, rtol=1e-12, atol=0)
+        seen = self.schema.columns.decode(self._fixed)[constant]
+        elsewhere = ~np.isclose(
+            self.schema.columns.decode(data.x)[:, constant], seen, rtol=1e-12, atol=0
+        )
         return np.where(elsewhere.any(axis=1), -np.inf, base)
 
     def expectation(self, theta: Latents, data: Data) -> Array:
@@ -112,7 +111,7 @@ class Density(IntegratedFamily):
     def draw(self, theta: Latents, data: Data, size: int, rng: np.random.Generator) -> Array:
         probabilities = softmax(self.node_terms(theta, data))[..., 0, :]
         points = self.quadrature.draw(probabilities, size, rng)
-        return self._columns.decode(self._with_constants(points))
+        return self.schema.columns.decode(self._with_constants(points))
 
     def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
         return self.draw(theta, data, len(data), rng)

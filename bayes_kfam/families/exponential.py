@@ -2,33 +2,39 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
-from bayes_kfam.data.tables import read_column, refuse_rows
-from bayes_kfam.families.base import Data, Family, Latent
+from bayes_kfam.data.observations import Data, Prepared
+from bayes_kfam.data.responses import Numbers
+from bayes_kfam.data.schema import Reader
+from bayes_kfam.data.tables import refuse_rows
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature, side_by_side, split_like
+from bayes_kfam.families.latent import Latent
+from bayes_kfam.families.protocols import Likelihood, Separable
 from bayes_kfam.storage.registry import attributes, stored
 
 
 @stored("natural_data")
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class NaturalData(Data):
     """Data with T(y) and log h(y) worked out once."""
 
-    statistic: Any = None
-    log_base: Any = None
+    statistic: Array
+    log_base: Array
 
 
-class ExponentialFamily(Family):
+class ExponentialFamily(Likelihood, Separable):
     """The base for a family of your own, with a scalar response.
 
     Write `statistic`, `log_partition` and `moments`, and the family has MAP, Laplace and MCMC.
     There is one latent function for each of the J sufficient statistics. The other methods named
     here have defaults. Arrays of θ have shape (..., J).
     """
+
+    reader = Reader(Numbers)
+    _centre: Array
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -66,10 +72,9 @@ class ExponentialFamily(Family):
         """A draw of y for each θ, with shape (...). Needed only for predictive draws."""
         raise NotImplementedError(f"Give {type(self).__name__} a `sample` method to draw from it.")
 
-    def learn_more(self, table: Any, y: Any, standardize: bool) -> dict[str, Any]:
-        values = self.encode_response(y, len(table))
-        self._terms(values)
-        centre = np.atleast_1d(np.asarray(self.centre(values), dtype=float))
+    def learn(self, data: Data, standardize: bool) -> dict[str, object]:
+        self._terms(data.y)
+        centre = np.atleast_1d(np.asarray(self.centre(data.y), dtype=float))
         if np.any(self.outside_domain([centre])):
             raise ValueError(
                 f"The log partition of {self.name} is not finite at the prior mean {centre}. "
@@ -77,14 +82,8 @@ class ExponentialFamily(Family):
             )
         return {"_centre": centre}
 
-    _centre: Array
-
-    def encode_response(self, y: Any, rows: int) -> Array:
-        return read_column(y, "y", rows)
-
-    def encode(self, X: Any, y: Any = None, **rows: Any) -> Data:
-        data = super().encode(X, y, **rows)
-        return NaturalData(**attributes(data), **({} if y is None else self._terms(data.y)))
+    def prepare(self, data: Data) -> Data:
+        return data if data.y is None else NaturalData(**attributes(data), **self._terms(data.y))
 
     def _terms(self, y: Array) -> dict[str, Array]:
         with np.errstate(all="ignore"):
@@ -103,7 +102,7 @@ class ExponentialFamily(Family):
     def natural_parameter(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
         return theta[0] if len(theta) == 1 else xp.concatenate(theta, axis=-1)
 
-    def pointwise(self, theta: list[Tensor], data: Any, xp: Namespace = np) -> Tensor:
+    def pointwise(self, theta: list[Tensor], data: Prepared, xp: Namespace = np) -> Tensor:
         eta = self.natural_parameter(theta, data, xp)
         return (eta * data.statistic).sum(axis=-1) - self.log_partition(eta, xp) + data.log_base
 
@@ -111,7 +110,7 @@ class ExponentialFamily(Family):
         """The first of `moments`, which some families can give for less."""
         return self.moments(theta)[0]
 
-    def value_and_gradient(self, theta: Latents, data: Any) -> tuple[float, Latents]:
+    def value_and_gradient(self, theta: Latents, data: Prepared) -> tuple[float, Latents]:
         gap = data.statistic - self.expected_statistic(self.natural_parameter(theta, data))
         return data.total(self.pointwise(theta, data)), split_like(data.weighted(gap), theta)
 
@@ -128,6 +127,6 @@ class ExponentialFamily(Family):
         with np.errstate(all="ignore"):
             return ~np.isfinite(self.log_partition(side_by_side(theta), np))
 
-    def joint_features(self, data: Any) -> tuple[Array, list[Array]]:
+    def joint_features(self, data: Prepared) -> tuple[Array, list[Array]]:
         edges = np.cumsum([latent.width for latent in self.latents(data)])
         return data.x, np.split(data.statistic, edges[:-1], axis=1)

@@ -1,42 +1,24 @@
 """What the families with a real-valued response share."""
 
 from abc import abstractmethod
-from typing import Any
+from typing import cast
 
 import numpy as np
 
-from bayes_kfam._util.arrays import Array, Namespace, Tensor, is_constant, spread
-from bayes_kfam.checks import warn
-from bayes_kfam.data.tables import Table, read_column
-from bayes_kfam.families.base import Coords, Data, Family
+from bayes_kfam._util.arrays import Array, Namespace, Tensor
+from bayes_kfam.data.observations import Data
+from bayes_kfam.data.responses import Measurements, Numbers
+from bayes_kfam.data.schema import Reader
 from bayes_kfam.families.curvature import Latents
+from bayes_kfam.families.protocols import Likelihood
 
 
-class RealFamily(Family):
-    """The response is held as (y − `_shift`) / `_unit`, whose standard deviation is `_spread`."""
+class RealFamily(Likelihood):
+    reader = Reader(Measurements)
 
-    _shift: float
-    _unit: float
-    _spread: float
-
-    def learn_more(self, table: Table, y: Any, standardize: bool) -> dict[str, Any]:
-        values = read_column(y, "y", len(table))
-        sd = float(spread(values))
-        if is_constant(values):
-            warn(f"y is constant at {values[0]:g}: the data says nothing about its spread.")
-            sd = 1e-6 * max(abs(values[0]), 1.0)
-        if standardize:
-            return {"_shift": float(values.mean()), "_unit": sd, "_spread": 1.0}
-        return {"_shift": 0.0, "_unit": 1.0, "_spread": sd}
-
-    def encode_response(self, y: Any, rows: int) -> Array:
-        return (read_column(y, "y", rows) - self._shift) / self._unit
-
-    def decode_response(self, y: Tensor) -> Tensor:
-        return self._shift + self._unit * y
-
-    def observed(self, data: Data) -> tuple[str, Array, Coords]:
-        return "y", self.decode_response(data.y), {}
+    @property
+    def response(self) -> Numbers:
+        return cast(Numbers, self.schema.response)
 
     @abstractmethod
     def noise_sd(self, theta: Latents, data: Data) -> Array:
@@ -45,11 +27,6 @@ class RealFamily(Family):
     @abstractmethod
     def predictive_quantiles(self, theta: Latents, data: Data, levels: Array) -> Array:
         """Quantiles (rows, levels) of y, mixed over the draws on the first axis of θ."""
-
-    def result_type(self) -> Any:
-        from bayes_kfam.results.regression import RegressionFit
-
-        return RegressionFit
 
 
 class GaussianFamily(RealFamily):
@@ -91,4 +68,4 @@ class GaussianFamily(RealFamily):
         import pytensor.tensor as pt
 
         mean, sd = self.mean_and_sd(theta, pt)
-        return pm.Normal("y", mean, sd, observed=self.decode_response(data.y), dims="obs")
+        return pm.Normal("y", mean, sd, observed=self.response.decode(data.y), dims="obs")

@@ -3,20 +3,27 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 from scipy.linalg import lapack
 
 from bayes_kfam._util.arguments import check_number, choose, quoted
-from bayes_kfam._util.arrays import Array, Namespace, Tensor, is_constant
+from bayes_kfam._util.arrays import Array, Coords, Namespace, Tensor, is_constant
 from bayes_kfam._util.memory import require_memory
 from bayes_kfam.data.columns import Columns
-from bayes_kfam.data.graphs import maximal_cliques, read_graph
+from bayes_kfam.data.graphs import GraphLike, maximal_cliques, read_graph
+from bayes_kfam.data.observations import Data, Prepared
+from bayes_kfam.data.schema import Reader
 from bayes_kfam.data.tables import Table
-from bayes_kfam.families.base import Coords, Data, Family, Latent
-from bayes_kfam.families.curvature import Curvature, Latents, side_by_side, split_like
-from bayes_kfam.kernels.joint import JointKernel
+from bayes_kfam.families.curvature import (
+    Curvature,
+    Latents,
+    MatrixCurvature,
+    side_by_side,
+    split_like,
+)
+from bayes_kfam.families.latent import Latent
+from bayes_kfam.families.protocols import ConjugatePrior, Likelihood
 from bayes_kfam.storage.registry import attributes, stored
 
 # A correlation matrix with a smaller eigenvalue counts as singular: the Hessian has its square.
@@ -37,36 +44,14 @@ class MomentData(Data):
         return _collinear(self.x)
 
 
-@dataclass(frozen=True)
-class MatrixCurvature(Curvature):
-    """Shared latents only, with one dense matrix over all of them."""
-
-    matrix: Array
-
-    def apply(self, vector: Latents) -> Latents:
-        return split_like(side_by_side(vector) @ self.matrix, vector)
-
-    def gram(self, designs: list[Array], widths: list[int]) -> Array:
-        units = np.repeat([design[0, 0] for design in designs], widths)
-        return self.matrix * units * units[:, None]
+def _varying_columns(table: Table, standardize: bool) -> Columns:
+    if (constant := is_constant(table.values)).any():
+        names = quoted(np.array(table.names, dtype=object)[constant])
+        raise ValueError(f"Constant column(s) {names} have no finite precision. Drop them.")
+    return Columns.learn(table, standardize=standardize)
 
 
-class GraphicalJointKernel(JointKernel):
-    """T(x) · T(x′), a sum of polynomial kernels on the nodes and the edges."""
-
-    def __call__(self, X: Any, y: Any = None, X2: Any = None, y2: Any = None) -> Array:
-        family: Any = self._family
-        family.check_response(y if y2 is None else y2)
-        left, right = (family.encode(rows).x for rows in (X, X if X2 is None else X2))
-        return np.inner(family.statistic(left), family.statistic(right))
-
-    def covariance(self, X: Any, y: Any = None, X2: Any = None, y2: Any = None) -> Array:
-        if self._terms[0].term.flat_intercept:
-            raise ValueError("Only with prior='normal' is θ a Gaussian process with a covariance.")
-        return self._terms[0].term.intercept_unit ** 2 * self(X, y, X2, y2)
-
-
-class GaussianGraphical(Family):
+class GaussianGraphical(Likelihood, ConjugatePrior):
     """p(x) ∝ exp(h · x − xᵀ K x / 2), with K positive definite and zero off the graph's edges.
 
     The graph need not be decomposable. The priors concern the standardised columns.
@@ -88,10 +73,8 @@ class GaussianGraphical(Family):
     """
 
     name = "gaussian_graphical"
-    conditional = False
-    has_evidence = False
+    reader = Reader(None, columns=_varying_columns)
 
-    #: Pairs of column positions, with shape (edges, 2).
     _edges: Array
     #: The means and variances of the encoded columns.
     _mean: Array
@@ -99,7 +82,7 @@ class GaussianGraphical(Family):
 
     def __init__(
         self,
-        graph: Any = None,
+        graph: GraphLike | None = None,
         *,
         prior: str = "conjugate",
         prior_rows: float | None = None,
@@ -108,7 +91,7 @@ class GaussianGraphical(Family):
         self.graph = None if graph is None else read_graph(graph)
         self.prior = choose(prior, ("conjugate", "normal", "flat"), "prior")
 
-        def setting(name: str, value: float | None, owner: str, default: float) -> Any:
+        def setting(name: str, value: float | None, owner: str, default: float) -> float | None:
             if prior == owner:
                 return default if value is None else check_number(value, name)
             if value is not None:
@@ -118,40 +101,37 @@ class GaussianGraphical(Family):
         self.prior_rows = setting("prior_rows", prior_rows, "conjugate", 1.0)
         self.prior_sd = setting("prior_sd", prior_sd, "normal", 10.0)
 
-    # From users' data to the model
-
-    def learn_columns(self, table: Table, standardize: bool) -> Columns:
-        if (constant := is_constant(table.values)).any():
-            names = quoted(np.array(table.names, dtype=object)[constant])
-            raise ValueError(f"Constant column(s) {names} have no finite precision. Drop them.")
-        return super().learn_columns(table, standardize)
-
-    def learn_more(self, table: Table, y: Any, standardize: bool) -> dict[str, Any]:
-        size, x = len(table.names), self._columns.encode(table)
+    def learn(self, data: Data, standardize: bool) -> dict[str, object]:
+        size, x, names = data.x.shape[1], data.x, self.schema.columns.names
         if self.graph is None:
             edges = list(combinations(range(size), 2))
         else:
-            edges = self.graph.edges_between(table.names)
+            edges = self.graph.edges_between(names)
         require_memory(
             5 * (2 * size + len(edges)) ** 2, f"A graph of {len(edges):,} edges", "Use fewer edges."
         )
         if self.prior == "flat":
-            _refuse_singular_cliques(x, maximal_cliques(edges, size), table.names)
+            _refuse_singular_cliques(x, maximal_cliques(edges, size), names)
         return {
             "_edges": np.array(edges, dtype=int).reshape(-1, 2),
             "_mean": x.mean(axis=0),
             "_variance": x.var(axis=0),
         }
 
-    def encode(self, X: Any, y: Any = None, **rows: Any) -> Data:
-        return MomentData(**attributes(super().encode(X, y, **rows)))
+    def prepare(self, data: Data) -> Data:
+        return MomentData(**attributes(data))
+
+    @property
+    def edges(self) -> Array:
+        """Pairs of column positions, with shape (edges, 2)."""
+        return self._edges
 
     def edge_coords(self) -> Coords:
-        names = self._columns.names
+        names = self.schema.columns.names
         return {"edge": [f"{names[i]} – {names[j]}" for i, j in self._edges]}
 
     def latents(self, data: Data) -> list[Latent]:
-        columns = {"column": list(self._columns.names)}
+        columns = {"column": list(self.schema.columns.names)}
         shift = Latent(
             "shift",
             columns,
@@ -196,6 +176,10 @@ class GaussianGraphical(Family):
         free = xp.concatenate([xp.zeros_like(theta[1][..., :1]), *theta[1:]], axis=-1)
         return free[..., 0, :][..., self._entries]
 
+    @property
+    def log_jacobian(self) -> float:
+        return -np.log(self.schema.columns.scale).sum()
+
     def log_partition(self, theta: list[Tensor], xp: Namespace = np) -> Tensor:
         """g, with shape (..., 1); NaN where K is not positive definite."""
         precision, shift = self.precision(theta, xp), theta[0][..., 0, :, None]
@@ -222,10 +206,6 @@ class GaussianGraphical(Family):
         z = np.r_[1.0, self._mean]
         return (self.prior_rows or 0.0) * (np.outer(z, z) + np.diag(np.r_[0.0, self._variance]))
 
-    @property
-    def _log_jacobian(self) -> float:
-        return -np.log(self._columns.scale).sum()
-
     def theta_at_rows(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
         return xp.concatenate(theta, axis=-1)[..., 0, :] @ self.statistic(data.x).T
 
@@ -233,10 +213,10 @@ class GaussianGraphical(Family):
         return {}
 
     def pointwise(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
-        unnormalised = self.theta_at_rows(theta, data, xp) + self._log_jacobian
+        unnormalised = self.theta_at_rows(theta, data, xp) + self.log_jacobian
         return unnormalised - self.log_partition(theta, xp)
 
-    def value_and_gradient(self, theta: Latents, data: Any) -> tuple[float, Latents]:
+    def value_and_gradient(self, theta: Latents, data: Prepared) -> tuple[float, Latents]:
         log_partition = self.log_partition(theta)[0]
         if np.isnan(log_partition):
             return -np.inf, [np.zeros_like(part) for part in theta]
@@ -245,7 +225,7 @@ class GaussianGraphical(Family):
         value = side_by_side(theta)[0] @ total - rows * log_partition
         mean, covariance = self._augmented_moments(theta)
         gradient = total - rows * c * (covariance[i, j] + mean[i] * mean[j])
-        return value + data.scatter[0, 0] * self._log_jacobian, split_like(gradient[None], theta)
+        return value + data.scatter[0, 0] * self.log_jacobian, split_like(gradient[None], theta)
 
     def _augmented_moments(self, theta: Latents) -> tuple[Array, Array]:
         mean, covariance = self.mean_and_covariance(theta)
@@ -253,7 +233,7 @@ class GaussianGraphical(Family):
         augmented[1:, 1:] = covariance
         return np.append(1.0, mean), augmented
 
-    def curvature(self, theta: Latents, data: Any) -> Curvature:
+    def curvature(self, theta: Latents, data: Prepared) -> Curvature:
         # Sound cliques do not ensure an estimate where the graph is not decomposable.
         if self.prior == "flat" and (theta[1] * self._variance).max() > 1e4 and data.singular:
             raise ValueError(
@@ -290,18 +270,10 @@ class GaussianGraphical(Family):
     def draw(self, theta: Latents, size: int, rng: np.random.Generator) -> Array:
         inverse_root = np.linalg.inv(_cholesky(self.precision(theta)))
         noise = rng.standard_normal((*inverse_root.shape[:-2], size, len(self._mean)))
-        return self._columns.decode((theta[0] @ inverse_root.mT + noise) @ inverse_root)
+        return self.schema.columns.decode((theta[0] @ inverse_root.mT + noise) @ inverse_root)
 
     def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
         return self.draw(theta, len(data), rng)
-
-    def joint_kernel_type(self) -> type[JointKernel]:
-        return GraphicalJointKernel
-
-    def result_type(self) -> Any:
-        from bayes_kfam.results.graphical import GraphicalFit
-
-        return GraphicalFit
 
 
 def _with_one(x: Array) -> Array:

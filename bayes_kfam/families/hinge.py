@@ -1,16 +1,20 @@
 """The support vector machine, for two classes and for many."""
 
-from typing import Any
+from typing import Self
 
 import numpy as np
 
 from bayes_kfam._util.arguments import check_number
 from bayes_kfam._util.arrays import Array, logsumexp, softmax
-from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.data.observations import Data
+from bayes_kfam.data.responses import Labels
+from bayes_kfam.data.schema import Reader
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.labels import LabelFamily, class_scores
+from bayes_kfam.families.latent import Latent
 from bayes_kfam.families.margin import MarginFamily, Margins
 from bayes_kfam.kernels.priors import LogNormal
+from bayes_kfam.storage.registry import with_attributes
 
 
 class Hinge(LabelFamily, MarginFamily):
@@ -26,6 +30,7 @@ class Hinge(LabelFamily, MarginFamily):
     """
 
     name = "hinge"
+    reader = Reader(Labels, ())
     _sharpness: float = 1.0  # turns scores into log odds
 
     def __init__(self, rho: float = 1.0) -> None:
@@ -33,19 +38,30 @@ class Hinge(LabelFamily, MarginFamily):
 
     def latents(self, data: Data) -> list[Latent]:
         sigma = LogNormal(np.log(self.rho) / 2, 1.0)
-        if len(self._classes) == 2:
+        if len(self.schema.classes) == 2:
             return [Latent(sigma=sigma, intercept_sd=np.inf)]
         # Shifting all classes together leaves the loss alone, so a flat prior would be improper.
-        return [Latent(coords=self.expectation_coords(), sigma=sigma, intercept_sd=10 * self.rho)]
+        return [Latent(coords=self.schema.class_coords, sigma=sigma, intercept_sd=10 * self.rho)]
+
+    @property
+    def is_calibrated(self) -> bool:
+        return "_sharpness" in vars(self)
+
+    def with_sharpness(self, sharpness: float) -> Self:
+        return with_attributes(self, _sharpness=sharpness)
 
     def _statistic(self, y: Array) -> Array:
-        return 2.0 * y[:, None] - 1 if len(self._classes) == 2 else np.eye(len(self._classes))[y]
+        return (
+            2.0 * y[:, None] - 1
+            if len(self.schema.classes) == 2
+            else np.eye(len(self.schema.classes))[y]
+        )
 
     def margins(self, data: Data) -> Margins:
         own = self._statistic(data.y)
-        if len(self._classes) == 2:
+        if len(self.schema.classes) == 2:
             return Margins.hinge(self.rho, 2 * own[:, 0])
-        return Margins(self.rho * (1 - own), np.eye(len(self._classes)) - own[:, None])
+        return Margins(self.rho * (1 - own), np.eye(len(self.schema.classes)) - own[:, None])
 
     def expectation(self, theta: Latents, data: Data) -> Array:
         return softmax(self._sharpness * class_scores(theta[0]))
@@ -56,8 +72,3 @@ class Hinge(LabelFamily, MarginFamily):
 
     def joint_features(self, data: Data) -> tuple[Array, list[Array]]:
         return data.x, [self._statistic(data.y)]
-
-    def result_type(self) -> Any:
-        from bayes_kfam.results.margin import HingeFit
-
-        return HingeFit

@@ -3,24 +3,27 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from bayes_kfam._util.arguments import check_count
 from bayes_kfam._util.arrays import Array, Namespace, Tensor, logsumexp, softmax
-from bayes_kfam.checks import Check
-from bayes_kfam.families.base import Data, Family
+from bayes_kfam.data.observations import Data
+from bayes_kfam.data.schema import Reader
+from bayes_kfam.families.base import Family
 from bayes_kfam.families.curvature import Curvature, Latents, SoftmaxCurvature
-from bayes_kfam.families.quadrature import Quadrature, normaliser_check
+from bayes_kfam.families.protocols import Exponentiated, Likelihood, Separable
+from bayes_kfam.families.quadrature import Quadrature
+from bayes_kfam.kernels.base import Kernel
+from bayes_kfam.kernels.stationary import RBF
 from bayes_kfam.storage.registry import with_attributes
 
 
-class IntegratedFamily(Family):
+class IntegratedFamily(Likelihood, Separable, Exponentiated):
     """One latent. Its sites are the observations, then one or more groups of nodes."""
 
-    exponentiates = True
-    row_arguments = ()
+    reader = Reader(None, ())
     #: Zero while fitting. Any other value gives a finer, different set of nodes.
     _refinement: int = 0
 
@@ -38,16 +41,25 @@ class IntegratedFamily(Family):
     def quadrature(self) -> Quadrature:
         return self.build_quadrature()
 
+    @property
+    def largest_rank(self) -> float:
+        """A cap on the default size of the basis."""
+        return np.inf
+
+    def default_kernel(self) -> Kernel:
+        return RBF()
+
     def refined(self, variant: int = 1) -> Self:
+        """A copy with a finer, different set of nodes."""
         return with_attributes(self, _refinement=variant)
 
     def basis_sites(self, data: Data) -> Array:
-        # With features of its own, θ could spike at an observation unseen by the normaliser.
+        """Where the basis must be accurate: at the rows, θ could spike unseen by the normaliser."""
         return self.sites(data)[len(data) :]
 
     def groups(self, data: Data) -> int:
         """How many normalisers there are: one for the sample, or one for each observation."""
-        return len(data) if self.conditional else 1
+        return len(data) if self.schema.conditional else 1
 
     def node_terms(self, theta: list[Tensor], data: Data) -> Tensor:
         """θ plus the log weight at the nodes, with shape (..., groups, nodes)."""
@@ -89,10 +101,7 @@ class IntegratedFamily(Family):
         )
         return float(np.abs(coarse - fine).mean())
 
-    def checks(self, theta_at: Callable[[Array], Latents], data: Data) -> list[Check]:
-        return [normaliser_check(self.normaliser_error(theta_at, data))]
 
-    def result_type(self) -> Any:
-        from bayes_kfam.results.density import DensityFit
-
-        return DensityFit
+def for_sampling[F: Family](family: F) -> F:
+    """With quadrature nodes fine enough to draw from, if it has any."""
+    return family.refined() if isinstance(family, IntegratedFamily) else family

@@ -7,9 +7,10 @@ from typing import Self
 import numpy as np
 
 from bayes_kfam._util.arrays import Array, Namespace, Tensor, softmax
-from bayes_kfam.families.base import Data, Family
+from bayes_kfam.data.observations import Data
 from bayes_kfam.families.categorical import softmax_covariance
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature
+from bayes_kfam.families.protocols import Separable
 
 # Rounds the kinks for the sampler's proposals, which affects speed and never the target.
 _SMOOTHING = 0.3
@@ -44,9 +45,13 @@ class Margins:
         )
 
 
-class MarginFamily(Family):
-    normalised = False
-    row_arguments = ()
+class MarginFamily(Separable):
+    """Has a dual, from which its exact MAP comes."""
+
+    @property
+    def has_free_margin(self) -> bool:
+        """Whether the loss has a setting that only the MAP can supply."""
+        return False
 
     @abstractmethod
     def margins(self, data: Data) -> Margins: ...

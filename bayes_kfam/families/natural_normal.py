@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
-from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.data.observations import Data
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.exponential import ExponentialFamily
 from bayes_kfam.families.gaussian import GaussianFamily
+from bayes_kfam.families.latent import Latent
 from bayes_kfam.kernels.priors import LogUniform
 
 
@@ -21,19 +22,25 @@ class NaturalNormal(GaussianFamily, ExponentialFamily):
 
     name = "natural_normal"
 
+    def learn(self, data: Data, standardize: bool) -> dict[str, object]:
+        return {}  # `latents` sets the centre
+
     def latents(self, data: Data) -> list[Latent]:
         # θ grows as the inverse of the noise variance, so σ may need to span many decades.
         def latent(name: str, unit: float) -> Latent:
             return Latent(name, sigma=LogUniform(0.01 * unit, 1e5 * unit), intercept_sd=10 * unit)
 
-        second = latent("theta2", self._spread**-2)
-        return [latent("theta1", 1 / self._spread), replace(second, centre=-0.5 / self._spread**2)]
+        second = latent("theta2", self.response.spread**-2)
+        return [
+            latent("theta1", 1 / self.response.spread),
+            replace(second, centre=-0.5 / self.response.spread**2),
+        ]
 
     def statistic(self, y: Array) -> Array:
         return np.column_stack([y, y**2])
 
     def log_base(self, y: Array) -> Array:
-        return np.full(len(y), -np.log(self._unit))
+        return np.full(len(y), -np.log(self.response.unit))
 
     def log_partition(self, theta: Tensor, xp: Namespace) -> Tensor:
         first, second = theta[..., 0], theta[..., 1]
@@ -48,7 +55,9 @@ class NaturalNormal(GaussianFamily, ExponentialFamily):
 
     def mean_and_sd(self, theta: list[Tensor], xp: Namespace = np) -> tuple[Tensor, Tensor]:
         variance = -0.5 / theta[1][..., 0]
-        return self.decode_response(theta[0][..., 0] * variance), self._unit * xp.sqrt(variance)
+        return self.response.decode(theta[0][..., 0] * variance), self.response.unit * xp.sqrt(
+            variance
+        )
 
     def outside_domain(self, theta: Latents) -> Array:
         return theta[1][..., 0] >= 0

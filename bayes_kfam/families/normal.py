@@ -3,13 +3,15 @@
 import numpy as np
 
 from bayes_kfam._util.arrays import Namespace, Tensor, is_constant
-from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.data.observations import Data
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature
 from bayes_kfam.families.gaussian import GaussianFamily
+from bayes_kfam.families.latent import Latent
+from bayes_kfam.families.protocols import NotConcave
 from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper
 
 
-class Normal(GaussianFamily):
+class Normal(GaussianFamily, NotConcave):
     """y ~ N(θ₁(x), exp θ₂(x)): the everyday heteroscedastic Gaussian process.
 
     It is not in natural form and not convex, so its MAP is a local optimum.
@@ -23,7 +25,6 @@ class Normal(GaussianFamily):
     """
 
     name = "normal"
-    natural = False
 
     def __init__(self, *, constant_noise: bool = False, noise: Hyper = None) -> None:
         check_hyper(noise, "noise")
@@ -32,17 +33,21 @@ class Normal(GaussianFamily):
 
     def latents(self, data: Data) -> list[Latent]:
         # The overall noise level is a hyperparameter: as a weight, its joint MAP would be zero.
-        sd = self._unit * self._spread
+        sd = self.response.unit * self.response.spread
         noise: Hyper = LogNormal(np.log(sd / 2), 1.5, lower=1e-3 * sd)
         variation: Hyper = LogNormal(0.0, 0.75)
-        if data.y is not None and is_constant(self.decode_response(data.y)):
+        if data.y is not None and is_constant(self.response.decode(data.y)):
             noise, variation = sd, 1e-3  # the likelihood would grow without bound as the noise fell
-        size = self._spread if data.y is None else max(self._spread, np.sqrt(np.mean(data.y**2)))
+        size = (
+            self.response.spread
+            if data.y is None
+            else max(self.response.spread, np.sqrt(np.mean(data.y**2)))
+        )
         return [
-            Latent("mean", sigma=LogNormal(np.log(self._spread), 1.0), intercept_sd=size),
+            Latent("mean", sigma=LogNormal(np.log(self.response.spread), 1.0), intercept_sd=size),
             Latent(
                 "log_variance",
-                centre=-2 * np.log(self._unit),
+                centre=-2 * np.log(self.response.unit),
                 sigma=None if self.constant_noise else variation,
                 intercept_sd=0.0,
                 level=("noise", noise if self.noise is None else self.noise),
@@ -50,11 +55,13 @@ class Normal(GaussianFamily):
         ]
 
     def mean_and_sd(self, theta: list[Tensor], xp: Namespace = np) -> tuple[Tensor, Tensor]:
-        return self.decode_response(theta[0][..., 0]), self._unit * xp.exp(theta[1][..., 0] / 2)
+        return self.response.decode(theta[0][..., 0]), self.response.unit * xp.exp(
+            theta[1][..., 0] / 2
+        )
 
     def pointwise(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
         error, log_variance = data.y - theta[0][..., 0], theta[1][..., 0]
-        constant = np.log(2 * np.pi) + 2 * np.log(self._unit)
+        constant = np.log(2 * np.pi) + 2 * np.log(self.response.unit)
         return -0.5 * (error**2 * xp.exp(-log_variance) + log_variance + constant)
 
     def value_and_gradient(self, theta: Latents, data: Data) -> tuple[float, Latents]:

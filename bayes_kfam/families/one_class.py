@@ -1,16 +1,18 @@
 """The one-class support vector machine."""
 
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self, cast
 
 import numpy as np
 
 from bayes_kfam._util.arguments import check_fraction, check_number
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.families.base import Data, Latent
+from bayes_kfam.data.observations import Data
+from bayes_kfam.data.schema import Reader
 from bayes_kfam.families.curvature import Latents
+from bayes_kfam.families.latent import Latent
 from bayes_kfam.families.margin import MarginFamily, Margins
-from bayes_kfam.kernels.base import Inputs
+from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.storage.registry import with_attributes
 
 
@@ -30,7 +32,7 @@ class OneClass(MarginFamily):
     """
 
     name = "one_class"
-    conditional = False
+    reader = Reader(None, ())
     _solved_rho: float | None = None
 
     def __init__(self, rho: float | None = None, *, nu: float | None = None) -> None:
@@ -40,8 +42,8 @@ class OneClass(MarginFamily):
         self.nu = check_fraction(0.1 if nu is None else nu, "nu") if rho is None else None
 
     @property
-    def margin(self) -> Any:
-        return self._solved_rho if self.rho is None else self.rho
+    def margin(self) -> float:
+        return cast(float, self._solved_rho if self.rho is None else self.rho)
 
     @property
     def has_free_margin(self) -> bool:
@@ -64,16 +66,3 @@ class OneClass(MarginFamily):
     def expectation(self, theta: Latents, data: Data) -> Array:
         # Support vectors lie on the margin, to within the solver's accuracy.
         return (theta[0][..., 0] >= self.margin - 1e-6 * abs(self.margin)).astype(float)
-
-    def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
-        raise ValueError("The one_class loss is not a distribution to draw from. Use `density`.")
-
-    def log_probability(self, theta: Latents, data: Data) -> Array:
-        raise ValueError(
-            "The one_class loss is unnormalised. Use `theta` as a score, or `density`."
-        )
-
-    def result_type(self) -> Any:
-        from bayes_kfam.results.margin import OneClassFit
-
-        return OneClassFit

@@ -1,5 +1,6 @@
 """Event times or locations: a Poisson process with log intensity θ."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,15 +12,21 @@ from scipy.special import gammaln
 from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array, Tensor, is_constant, softmax
 from bayes_kfam.data.columns import Columns
+from bayes_kfam.data.observations import Data
+from bayes_kfam.data.schema import Reader, RowValues
 from bayes_kfam.data.tables import Table, read_table, refuse_rows
-from bayes_kfam.families.base import Data, Family, Latent
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature
 from bayes_kfam.families.integrated import IntegratedFamily
+from bayes_kfam.families.latent import Latent
+from bayes_kfam.families.protocols import CoupledSites, Exponentiated
 from bayes_kfam.families.quadrature import Quadrature, resolvable
 from bayes_kfam.kernels import RBF, Kernel, Linear
-from bayes_kfam.kernels.base import Inputs
 from bayes_kfam.kernels.basis import Basis
+from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.kernels.priors import LogNormal
+
+#: (low, high), one such pair for each column, or pairs by the columns' names.
+type Window = Sequence[object] | Mapping[str, Sequence[object]] | Array
 
 
 def _select(table: Table, positions: list[int]) -> Table:
@@ -38,7 +45,7 @@ def read_window(window: Any, columns: Columns) -> Array:
     return corners
 
 
-class PointProcess(IntegratedFamily):
+class PointProcess(IntegratedFamily, CoupledSites):
     """Events in an interval or a rectangle, at an intensity of exp θ(x) for each unit of x.
 
     X holds one event in each row. Times count in seconds.
@@ -57,7 +64,6 @@ class PointProcess(IntegratedFamily):
     """
 
     name = "point_process"
-    conditional = False
 
     _corners: Array
     _events: int
@@ -67,7 +73,11 @@ class PointProcess(IntegratedFamily):
     _covariate_columns: Columns
 
     def __init__(
-        self, window: Any = None, *, covariates: Any = None, nodes: int | None = None
+        self,
+        window: Window | None = None,
+        *,
+        covariates: RowValues = None,
+        nodes: int | None = None,
     ) -> None:
         super().__init__(nodes=nodes)
         self.window = window
@@ -89,30 +99,45 @@ class PointProcess(IntegratedFamily):
             raise ValueError("All events share a coordinate, so the family needs a `window`.")
         return np.array([table.values.min(axis=0), table.values.max(axis=0)])
 
-    def learn_columns(self, table: Table, standardize: bool) -> Columns:
+    @property
+    def reader(self) -> Reader:  # type: ignore[override]
+        return Reader(None, (), columns=self._window_columns)
+
+    @property
+    def corners(self) -> Array:
+        """The window's low and high corners, as two rows in model units."""
+        return self._corners
+
+    def _window_columns(self, table: Table, standardize: bool) -> Columns:
         columns = Columns.learn(replace(table, values=self._window(table)), standardize=standardize)
         # The standard deviation of a uniform point in the window, not that of its two corners.
         return replace(columns, scale=columns.scale / np.sqrt(3)) if standardize else columns
 
-    def learn_more(self, table: Table, y: Any, standardize: bool) -> dict[str, Any]:
-        corners = (self._window(table) - self._columns.centre) / self._columns.scale
+    def learn(self, data: Data, standardize: bool) -> dict[str, object]:
+        corners = np.array([data.x.min(axis=0), data.x.max(axis=0)])
+        if self.window is not None:
+            corners = self.corners_of(self.window)
         if self.covariates is None:
-            return {"_corners": corners, "_events": len(table)}
-        grid, names = self.covariates, self._columns.names
-        by_name = grid.named and self._columns.named
+            return {"_corners": corners, "_events": len(data)}
+        grid, names = self.covariates, self.schema.columns.names
+        by_name = grid.named and self.schema.columns.named
         own = [i for i, n in enumerate(grid.names) if (n in names if by_name else i < len(names))]
         others = _select(grid, [i for i in range(len(grid.names)) if i not in own])
         if len(own) < len(names) or not others.names:
             raise ValueError(f"covariates needs the columns {quoted(names)} and at least one more.")
         columns = Columns.learn(others, standardize=standardize)
-        places = self._columns.encode(_select(grid, own), "covariates")
+        places = self.schema.columns.encode(_select(grid, own), "covariates")
         return {
             "_corners": corners,
-            "_events": len(table),
+            "_events": len(data),
             "_places": places,
             "_values": columns.encode(others),
             "_covariate_columns": columns,
         }
+
+    def corners_of(self, window: Window) -> Array:
+        columns = self.schema.columns
+        return (read_window(window, columns) - columns.centre) / columns.scale
 
     def cells(self, corners: Array, count: int) -> Quadrature:
         """About `count` cells between corners in model units, each nearly square."""
@@ -120,7 +145,7 @@ class PointProcess(IntegratedFamily):
         aspect = np.clip(sides / np.exp(np.log(sides).mean()), 0.5, 2)
         counts = np.ceil(aspect * count ** (1 / len(sides)) - 1e-9).astype(int)
         box = Quadrature.box(corners[0], corners[1], counts)
-        return replace(box, log_weights=box.log_weights + np.log(self._columns.scale).sum())
+        return replace(box, log_weights=box.log_weights + np.log(self.schema.columns.scale).sum())
 
     def build_quadrature(self) -> Quadrature:
         usual = 256 if self._corners.shape[1] == 1 else min(max(4 * self._events, 1024), 4096)
@@ -142,7 +167,7 @@ class PointProcess(IntegratedFamily):
         tree, reach = self._covariate_index
         distance, nearest = tree.query(x)
         if distance.max() > reach:
-            place = self._columns.to_frame(x[[distance.argmax()]]).iloc[0].to_dict()
+            place = self.schema.columns.to_frame(x[[distance.argmax()]]).iloc[0].to_dict()
             raise ValueError(f"The covariates do not cover the place {place}.")
         return np.hstack([x, self._values[nearest]])
 
@@ -154,14 +179,14 @@ class PointProcess(IntegratedFamily):
         return [Latent(centre=np.log(len(data)) - log_area, sigma=LogNormal(np.log(0.7), 1.0))]
 
     def default_kernel(self) -> Kernel:
-        width = len(self._columns.names)
+        width = len(self.schema.columns.names)
         place = RBF(columns=list(range(width)), per_column=width > 1)
         if self._places is None:
             return place
         return place + Linear(columns=list(range(width, width + self._values.shape[1])))
 
     def kernel_inputs(self, data: Data) -> Inputs:
-        names, scale = self._columns.names, self._columns.scale
+        names, scale = self.schema.columns.names, self.schema.columns.scale
         if self._places is not None:
             names += self._covariate_columns.names
             scale = np.append(scale, self._covariate_columns.scale)
@@ -197,7 +222,7 @@ class PointProcess(IntegratedFamily):
         return RowCurvature(np.concatenate([np.zeros(len(data)), expected])[:, None, None])
 
     def convexity_offset(self, theta: Latents, spread: Array, data: Data) -> Array:
-        return Family.convexity_offset(self, theta, spread, data)  # nothing cancels here
+        return Exponentiated.convexity_offset(self, theta, spread, data)  # nothing cancels here
 
     def observe(self, theta: list[Tensor], data: Data) -> Tensor:
         import pymc as pm
@@ -215,12 +240,7 @@ class PointProcess(IntegratedFamily):
 
     def draw(self, theta: Latents, data: Data, size: int, rng: np.random.Generator) -> Array:
         probabilities = softmax(self.node_terms(theta, data))[..., 0, :]
-        return self._columns.decode(self.quadrature.draw(probabilities, size, rng))
+        return self.schema.columns.decode(self.quadrature.draw(probabilities, size, rng))
 
     def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
         return self.draw(theta, data, len(data), rng)
-
-    def result_type(self) -> Any:
-        from bayes_kfam.results.density import PointProcessFit
-
-        return PointProcessFit

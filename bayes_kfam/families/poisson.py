@@ -1,36 +1,29 @@
 """Counts: kernel Poisson regression."""
 
-from typing import Any
-
 import numpy as np
 from scipy import special
 
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
-from bayes_kfam.data.tables import read_column, refuse_rows
-from bayes_kfam.families.base import Coords, Data, Latent
+from bayes_kfam.data.observations import Data, Prepared
+from bayes_kfam.data.responses import Counts
+from bayes_kfam.data.schema import Reader
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.exponential import ExponentialFamily
+from bayes_kfam.families.latent import Latent
+from bayes_kfam.families.protocols import Exponentiated
 from bayes_kfam.kernels.priors import LogNormal
 
 _LARGEST_LOG_RATE = 43.0  # a draw must fit in 64 bits
 
 
-class Poisson(ExponentialFamily):
+class Poisson(ExponentialFamily, Exponentiated):
     """y ~ Poisson(exposure · exp θ(x)), with the joint kernel k(x, x′) y y′.
 
     Pass `exposure` to `fit` and to the predictions. Where it is left out it is 1.
     """
 
     name = "poisson"
-    exponentiates = True
-    row_arguments = ("weights", "exposure")
-
-    def encode_response(self, y: Any, rows: int) -> Array:
-        counts = read_column(y, "y", rows)
-        refuse_rows(
-            (counts < 0) | (counts != counts.round()), "y", "negative or fractional count(s)"
-        )
-        return counts
+    reader = Reader(Counts, ("weights", "exposure"))
 
     def latents(self, data: Data) -> list[Latent]:
         exposure = len(data) if data.exposure is None else data.exposure.sum()
@@ -57,7 +50,7 @@ class Poisson(ExponentialFamily):
         rate = np.exp(theta)
         return rate, rate[..., None]
 
-    def pointwise(self, theta: list[Tensor], data: Any, xp: Namespace = np) -> Tensor:
+    def pointwise(self, theta: list[Tensor], data: Prepared, xp: Namespace = np) -> Tensor:
         # Taken relative to the rate y, since y θ − exp θ loses every decimal for counts near 1e9.
         anchor = np.maximum(data.y, 1)
         gap = self.natural_parameter(theta, data, xp)[..., 0] - np.log(anchor)
@@ -69,9 +62,6 @@ class Poisson(ExponentialFamily):
 
     def outside_domain(self, theta: Latents) -> None:
         return None
-
-    def observed(self, data: Data) -> tuple[str, Array, Coords]:
-        return "y", data.y.astype("int64"), {}
 
     def observe(self, theta: list[Tensor], data: Data) -> Tensor:
         import pymc as pm

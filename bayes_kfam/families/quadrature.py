@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 
 from bayes_kfam._util.arrays import Array, Tensor
 from bayes_kfam.checks import Check
-from bayes_kfam.kernels.base import Inputs
+from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.kernels.priors import Hyper, LogNormal
 
 _TRUSTED_ERROR = 0.02

@@ -41,7 +41,7 @@ def cross_validate(problem: Problem, bar: tqdm) -> Array:
 
     With no response there is nothing to hold out against, and the prior medians stand.
     """
-    if not problem.family.conditional:
+    if not problem.family.schema.conditional:
         return problem.prior_quantile(0.5)
     problem = sorted_subsample(problem)
     lattice = np.array([problem.prior_quantile(ndtr(z)) for z in np.linspace(-3.5, 3.5, 11)])

@@ -28,7 +28,7 @@ def affordable_tolerance(problem: Problem, mode: Mode) -> float:
 
     Leaving out a share ε costs ε tr(Dᵀ W D) / 2, so precise data needs a finer basis.
     """
-    information = (np.tril(mode.factor) ** 2).sum(axis=1) - problem.precision
+    information = (np.tril(mode.laplace.factor) ** 2).sum(axis=1) - problem.precision
     blocks = zip(problem.terms, problem.split(information), strict=True)
     trace = sum(block[:, : term.rank].sum() for term, block in blocks)
     return max(0.02 / max(float(trace), 1.0), 1e-11)

@@ -30,7 +30,7 @@ def evidence_is_too_costly(problem: Problem, rank: int) -> bool:
     )
     # The evidence search does most of its work on at most 3,000 observations.
     cost = sites * min(3000 / rows, 1) * weights**2
-    return problem.family.conditional and rows >= 20 and weights > 1500 and cost > 1e10
+    return problem.family.schema.conditional and rows >= 20 and weights > 1500 and cost > 1e10
 
 
 def maximise_held_out(problem: Problem, max_rank: int, bar: tqdm) -> tuple[Array, Check]:

@@ -9,11 +9,11 @@ from scipy.linalg import solve_triangular
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import Check
 from bayes_kfam.core.objective import Objective
+from bayes_kfam.families.protocols import Exponentiated
 from bayes_kfam.inference.gaussian import Gaussian, PseudoLikelihood
 from bayes_kfam.inference.mcmc import Sampling
 from bayes_kfam.inference.newton import Mode, find_mode
 from bayes_kfam.inference.point import PointEstimate
-from bayes_kfam.results.tree import variables
 
 _MAX_ROUNDS = 50
 _DISCARDED_MASS = 0.05
@@ -27,13 +27,13 @@ def laplace_gaussian(objective: Objective, mode: Mode) -> Gaussian:
     which is the mode with θ raised by half its variance.
     """
     problem = objective.problem
-    if not problem.family.exponentiates:
+    if not isinstance(problem.family, Exponentiated):
         return mode.laplace
-    spread = solve_triangular(mode.factor, objective.designs[0].T, lower=True).T
+    spread = solve_triangular(mode.laplace.factor, objective.designs[0].T, lower=True).T
     offset = problem.family.convexity_offset(mode.theta, spread, problem.data)
     raised = replace(objective, prior_means=[objective.prior_means[0] + np.minimum(offset, 50)])
     near = PseudoLikelihood.at(problem, mode.theta)
-    return Gaussian(find_mode(raised, near, dense=True).weights, mode.factor)
+    return Gaussian(find_mode(raised, near, dense=True).weights, mode.laplace.factor)
 
 
 def laplace_draws(estimate: PointEstimate, sampling: Sampling) -> tuple[xr.Dataset, list[Check]]:
@@ -67,4 +67,4 @@ def laplace_draws(estimate: PointEstimate, sampling: Sampling) -> tuple[xr.Datas
         checks.append(Check("domain", passed, detail, convergence=False))
         weights = weights[np.arange(count) % len(weights)]
     named = problem.named_weights(weights.reshape(sampling.chains, sampling.draws, -1))
-    return variables(problem, named, ("chain", "draw")), checks
+    return problem.variables(named, ("chain", "draw")), checks

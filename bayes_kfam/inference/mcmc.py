@@ -7,12 +7,14 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
-from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.arrays import Array, labelled
 from bayes_kfam._util.parallel import progress, run_tasks
 from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import Problem
+from bayes_kfam.families.protocols import Likelihood
 from bayes_kfam.inference.evidence import Surface, affordable_tolerance, evidence_covariance
 from bayes_kfam.inference.gaussian import PseudoLikelihood
+from bayes_kfam.inference.nuts import sample_nuts
 from bayes_kfam.inference.point import PointEstimate, solve_point
 from bayes_kfam.inference.transport import Start, TransportSampler
 
@@ -42,10 +44,10 @@ def prepare(
     problem = problem.with_pivots(values, tolerance, max_rank)
     low, high = (problem.unconstrain(problem.prior_quantile(q)) for q in (0.16, 0.84))
     covariance = np.diag(((high - low) / 2) ** 2)
-    if len(point) and problem.family.normalised:
+    if len(point) and isinstance(problem.family, Likelihood):
         with progress(None, "Fitting the proposal", sampling.progressbar, unit=" fits") as bar:
             covariance = evidence_covariance(Surface(problem, bar), point)
-    if sampling.default_tolerance and problem.family.normalised:
+    if sampling.default_tolerance and isinstance(problem.family, Likelihood):
         tolerance = affordable_tolerance(problem, solve_point(problem, values, dense=True).mode)
         # It is then met at a rare, short length scale, and far exceeded at the usual ones.
         tolerance = min(tolerance * (10 if problem.is_lengthscale.any() else 1), 1e-4)
@@ -70,8 +72,6 @@ def sample_posterior(
     problem = estimate.problem
     if sampling.sampler == "nuts":
         from joblib import effective_n_jobs
-
-        from bayes_kfam.inference.nuts import sample_nuts
 
         yield sample_nuts(
             problem,
@@ -106,13 +106,11 @@ def sample_posterior(
 def _advance(
     chains: list[TransportSampler], draws: int, sampling: Sampling
 ) -> tuple[xr.Dataset, xr.Dataset, list[TransportSampler]]:
-    from bayes_kfam.inference.step import sample_chain
-
     # Each draw has its own features, so θ would cost as much again to recompute afterwards.
     size = sum(part.size for part in chains[0].pseudo.theta) * sampling.chains * sampling.draws
     keep_theta = len(chains[0].centre) > 0 and size <= _KEPT_VALUES
     results = run_tasks(
-        partial(sample_chain, draws, keep_theta, sampling.progressbar),
+        partial(_sample_chain, draws, keep_theta, sampling.progressbar),
         chains,
         n_jobs=sampling.n_jobs,
         label="Chains",
@@ -125,3 +123,31 @@ def _advance(
 def _joined(parts: list[xr.Dataset], dim: str) -> xr.Dataset:
     joined = xr.concat(parts, dim, data_vars="all").drop_attrs()
     return joined.assign_coords({dim: np.arange(joined.sizes[dim])})
+
+
+def _sample_chain(
+    draws: int, keep_theta: bool, progressbar: bool, chain: TransportSampler
+) -> tuple[xr.Dataset, xr.Dataset, TransportSampler]:
+    """The chain's next draws and their statistics, and the chain as it then stands.
+
+    With `keep_theta`, the draws also hold each latent at its sites, as its term's `sites_name`.
+    """
+    problem, tune = chain.problem, max(chain.tune - chain.iteration, 0)
+    values, weights, thetas, statistics = [], [], [], []
+    chain.resume()
+    for number in progress(range(tune + draws), "Sampling", progressbar):
+        latest = chain.advance()
+        if number >= tune:
+            statistics.append(latest)
+            values.append(problem.constrain(chain.state.frame.point))
+            weights.append(chain.state.weights)
+            thetas += [chain.state.theta] * keep_theta
+    chain.suspend()
+    lead = "chain", "draw"
+    named = problem.named_values(np.array([values])) | problem.named_weights(np.array([weights]))
+    posterior = problem.variables(named, lead)
+    for term, parts in zip(problem.terms, zip(*thetas, strict=True), strict=False):
+        name = term.sites_name
+        posterior[name] = (*lead, f"{name} row", f"{name} column"), np.array([parts])
+    table = {k: labelled(np.array([[row[k] for row in statistics]]), lead, {}) for k in latest}
+    return posterior, xr.Dataset(table), chain

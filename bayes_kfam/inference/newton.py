@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, cg
@@ -11,6 +10,7 @@ from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import Check
 from bayes_kfam.core.objective import Objective
 from bayes_kfam.families.curvature import Latents
+from bayes_kfam.families.protocols import NotConcave
 from bayes_kfam.inference.gaussian import Gaussian, PseudoLikelihood, cholesky, solve
 
 #: With more weights than this, steps come from conjugate gradients and no Hessian is formed.
@@ -30,10 +30,11 @@ class Mode:
     gradient: Latents
     value: float
     check: Check
-    factor: Any = None
+    factor: Array | None = None
 
     @property
     def laplace(self) -> Gaussian:
+        assert self.factor is not None
         return Gaussian(self.weights, self.factor)
 
     @property
@@ -53,7 +54,7 @@ def find_mode(
     theta = objective.theta(weights)
     value, gradient = family.value_and_gradient(theta, data)
     value -= 0.5 * (objective.problem.precision * weights) @ weights
-    if dense and not family.natural:
+    if dense and isinstance(family, NotConcave):
         factor = cholesky(objective.information(family.curvature(theta, data)))
     check = Check(
         "optimiser", decrement < 1e-6, f"Newton decrement {decrement:.1g} after {steps} steps"
@@ -69,7 +70,7 @@ def rough_mode(objective: Objective, guess: Array | None) -> Array:
 
 def _climb(
     objective: Objective, guess: Array | None, dense: bool, tolerance: float
-) -> tuple[Array, Any, float, int]:
+) -> tuple[Array, Array | None, float, int]:
     """The weights, the last Cholesky factor and Newton decrement, and the number of steps."""
     weights = np.zeros(len(objective.problem.precision))
     value, gradient, theta = objective.evaluate(weights)
@@ -105,7 +106,7 @@ def _climb(
 
 def _dense_step(objective: Objective, theta: Latents, gradient: Array) -> tuple[Array, Array]:
     family, data = objective.problem.family, objective.problem.data
-    if not family.natural:
+    if isinstance(family, NotConcave):
         with suppress(np.linalg.LinAlgError):  # where it is indefinite, use Fisher scoring
             factor = cholesky(objective.information(family.hessian(theta, data)))
             return solve(factor, gradient), factor

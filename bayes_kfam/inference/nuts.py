@@ -3,43 +3,43 @@
 from typing import Any
 
 import numpy as np
-import nutpie
-import pytensor.tensor as pt
 import xarray as xr
-from pymc.logprob.transforms import Transform
 
 from bayes_kfam._util.arrays import Array, Tensor
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.core.pymc_model import build_model
+from bayes_kfam.families.protocols import Likelihood
 from bayes_kfam.inference.gaussian import Gaussian
 
 
-class Whitening(Transform):
-    """value = mean + root · z, for a variable of any shape."""
-
-    name = "whitened"
-
-    def __init__(self, mean: Array, root: Array) -> None:
-        self.mean, self.root = mean, root
-        self.ndim_supp = mean.ndim
-
-    def forward(self, value: Tensor, *inputs: Any) -> Tensor:
-        z = pt.dot(np.linalg.inv(self.root), (value - self.mean).ravel())
-        return z.reshape(self.mean.shape)
-
-    def backward(self, value: Tensor, *inputs: Any) -> Tensor:
-        return self.mean + pt.dot(self.root, value.ravel()).reshape(self.mean.shape)
-
-    def log_jac_det(self, value: Tensor, *inputs: Any) -> Tensor:
-        return pt.as_tensor(np.log(np.diagonal(self.root)).sum())
-
-
-def _whitenings(problem: Problem, gaussian: Gaussian) -> dict[str, Whitening]:
+def _whitenings(problem: Problem, gaussian: Gaussian) -> dict[str, object]:
     """Each term's weights, by their marginal. NUTS is left the few correlations between terms."""
+    import pytensor.tensor as pt
+    from pymc.logprob.transforms import Transform
+
+    class Whitening(Transform):
+        """value = mean + root · z, for a variable of any shape."""
+
+        name = "whitened"
+
+        def __init__(self, mean: Array, root: Array) -> None:
+            self.mean, self.root = mean, root
+            self.ndim_supp = mean.ndim
+
+        def forward(self, value: Tensor, *inputs: Tensor) -> Tensor:
+            z = pt.dot(np.linalg.inv(self.root), (value - self.mean).ravel())
+            return z.reshape(self.mean.shape)
+
+        def backward(self, value: Tensor, *inputs: Tensor) -> Tensor:
+            return self.mean + pt.dot(self.root, value.ravel()).reshape(self.mean.shape)
+
+        def log_jac_det(self, value: Tensor, *inputs: Tensor) -> Tensor:
+            return pt.as_tensor(np.log(np.diagonal(self.root)).sum())
+
     inverse = np.linalg.inv(gaussian.factor)
     positions = problem.split(np.arange(len(gaussian.mean)))
     means = problem.named_weights(gaussian.mean)
-    transforms = {}
+    transforms: dict[str, object] = {}
     for term, places in zip(problem.terms, positions, strict=True):
         parts = {term.weights_name: (places[:, : term.rank], 1.0)} if term.rank else {}
         if term.intercept:
@@ -60,13 +60,15 @@ def sample_nuts(
     progressbar: bool,
     **options: Any,
 ) -> tuple[xr.Dataset, xr.Dataset]:
+    import nutpie
+
     start = problem.named_values(values) | problem.named_weights(gaussian.mean)
     model = build_model(problem, _whitenings(problem, gaussian))
     compiled = nutpie.compile_pymc_model(model, initial_points=start, var_names=list(problem.dims))
     if problem.hyperparameters:
         # The whitening suits one η. At a larger σ the weights are tighter, and long steps diverge.
         # A loss with kinks never diverges, and would need tiny steps to be accepted as often.
-        options["target_accept"] = 0.99 if problem.family.normalised else 0.9
+        options["target_accept"] = 0.99 if isinstance(problem.family, Likelihood) else 0.9
     trace = nutpie.sample(
         compiled, seed=seed, save_warmup=False, progress_bar=progressbar, **options
     )

@@ -18,6 +18,7 @@ from bayes_kfam.families.margin import MarginFamily, Margins
 from bayes_kfam.inference.newton import Mode
 from bayes_kfam.inference.point import PointEstimate
 from bayes_kfam.kernels import Kernel
+from bayes_kfam.kernels.base import kernel_matrix
 from bayes_kfam.kernels.basis import choose_pivots
 
 _FEWEST_ROWS, _MOST_ROWS = 600, 8000  # the whole kernel matrix may be formed
@@ -96,7 +97,7 @@ def _likely_support(margins: Margins, kernel: Kernel, x: Array) -> Array:
 
 def _weighted_sums(kernel: Kernel, x: Array, z: Array, weights: Array) -> Array:
     blocks = [x[start : start + _BLOCK] for start in range(0, len(x), _BLOCK)]
-    return np.concatenate([[], *(kernel._gram(block, z) @ weights for block in blocks)])
+    return np.concatenate([[], *(kernel_matrix(kernel, block, z) @ weights for block in blocks)])
 
 
 def _whole_gram(kernel: Kernel, x: Array) -> Array:
@@ -105,7 +106,7 @@ def _whole_gram(kernel: Kernel, x: Array) -> Array:
     blocks = [slice(start, start + _BLOCK) for start in range(0, len(x), _BLOCK)]
     for number, rows in enumerate(blocks):
         for columns in blocks[: number + 1]:
-            block = kernel._gram(x[rows], x[columns])
+            block = kernel_matrix(kernel, x[rows], x[columns])
             gram[rows, columns], gram[columns, rows] = block, block.T
     return gram
 

@@ -3,48 +3,26 @@
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import reduce
-from numbers import Integral, Real
-from typing import Any, ClassVar
+from numbers import Real
+from typing import ClassVar
 
 import numpy as np
-from scipy.spatial.distance import pdist
 
 from bayes_kfam._util.arguments import quoted
-from bayes_kfam._util.arrays import Array, Namespace, Tensor, spread_indices
+from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.data.columns import Columns
-from bayes_kfam.data.tables import read_table
-from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper, describe, is_prior
+from bayes_kfam.data.tables import TableLike, read_table
+from bayes_kfam.kernels.inputs import ColumnChoice, Inputs, column_positions, median_distance
+from bayes_kfam.kernels.priors import (
+    Hyper,
+    LogNormal,
+    Prior,
+    check_hyper,
+    describe_settings,
+    is_prior,
+)
 from bayes_kfam.storage.registry import StoredByName, attributes, with_attributes
-
-type ColumnChoice = str | int | Sequence[str | int] | None
-
-
-def median_distance(x: Array) -> float:
-    """The median distance between distinct rows, of at most 1,000; 1 if all rows are equal."""
-    distances = pdist(x[spread_indices(len(x), 1000)])
-    if not distances.any():  # the subsample may have missed the few rows that differ
-        distinct = np.unique(x, axis=0)
-        distances = pdist(distinct[spread_indices(len(distinct), 1000)])
-    return float(np.median(distances[distances > 0])) if distances.any() else 1.0
-
-
-def default_lengthscale(distance: float) -> Hyper:
-    return LogNormal(np.log(distance), 1.0)
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """What a kernel may learn from the data: the scaled rows, their names and their units.
-
-    `lengthscale` gives the default for a length scale from the median distance between rows.
-    """
-
-    x: Array
-    names: tuple[str, ...]
-    scale: Array
-    lengthscale: Callable[[float], Hyper] = default_lengthscale
 
 
 class Kernel(StoredByName, ABC):
@@ -59,7 +37,7 @@ class Kernel(StoredByName, ABC):
     --------
     >>> class Cauchy(Kernel):
     ...     def __init__(self, lengthscale=None):
-    ...         self.lengthscale = lengthscale
+    ...         self.lengthscale: Tensor = lengthscale
     ...
     ...     def matrix(self, x, z, xp):
     ...         squared = ((x[:, None] - z[None]) ** 2).sum(axis=-1)
@@ -79,16 +57,16 @@ class Kernel(StoredByName, ABC):
         hyperparameters are PyMC variables. `x` and `z` are always NumPy arrays.
         """
 
-    def __call__(self, X: Any, Z: Any = None) -> Array:
+    def __call__(self, X: TableLike, Z: TableLike | None = None) -> Array:
         """The matrix of k between the rows of `X` and `Z` (by default `X`), with no scaling."""
         table = read_table(X)
         columns = Columns.unscaled(table)
         kernel = self._resolve(Inputs(table.values, table.names, columns.scale))
-        free = [name for _, name, _ in kernel._free()]
+        free = [name for _, name, _ in free_parameters(kernel)]
         if free:
             raise ValueError(f"To evaluate {self!r}, give {quoted(free)} a number.")
         z = table.values if Z is None else columns.match(read_table(Z, "Z"), "Z")
-        return kernel._gram(table.values, z)
+        return kernel_matrix(kernel, table.values, z)
 
     def __add__(self, other: "Kernel | float") -> "Kernel":
         return Sum.of(self, other)
@@ -103,71 +81,23 @@ class Kernel(StoredByName, ABC):
         return Product.of(other, self)
 
     def __repr__(self) -> str:
-        settings = [
-            f"{name}={describe(value) if is_prior(value) else repr(value)}"
-            for name, value in attributes(self).items()
-            if value is not None and value is not False and not name.startswith("_")
-        ]
-        return f"{type(self).__name__}({', '.join(settings)})"
-
-    def _gram(self, x: Array, z: Array, xp: Namespace = np) -> Tensor:
-        return self.matrix(self._active(x), self._active(z), xp)
+        shown = {name: value for name, value in attributes(self).items() if value is not False}
+        return f"{type(self).__name__}({', '.join(describe_settings(shown))})"
 
     def _diagonal(self, x: Array) -> Array:
         blocks = np.array_split(x, len(x) // 64 + 1)
-        return np.concatenate([np.diagonal(self._gram(block, block)) for block in blocks])
-
-    def _active(self, x: Array) -> Array:
-        return x if self.columns is None else x[:, np.asarray(self.columns)]
-
-    def _leaves(self) -> Iterator["Kernel"]:
-        yield self
-
-    def _rebuild(self, leaves: Iterator["Kernel"]) -> "Kernel":
-        return next(leaves)
+        return np.concatenate([np.diagonal(kernel_matrix(self, block, block)) for block in blocks])
 
     def _resolve(self, inputs: Inputs) -> "Kernel":
-        """A copy with its columns as positions and its defaults filled in."""
         located = with_attributes(self, columns=column_positions(self.columns, inputs.names))
         return with_attributes(located, **located._defaults(inputs))
 
-    def _defaults(self, inputs: Inputs) -> dict[str, Any]:
+    def _defaults(self, inputs: Inputs) -> dict[str, Hyper]:
         if getattr(self, "lengthscale", 1.0) is None:
-            return {"lengthscale": inputs.lengthscale(median_distance(self._active(inputs.x)))}
+            return {
+                "lengthscale": inputs.lengthscale(median_distance(active_columns(self, inputs.x)))
+            }
         return {}
-
-    def _free(self) -> list[tuple[int, str, Any]]:
-        """(leaf number, attribute, prior) for each hyperparameter that is not fixed."""
-        return [
-            (number, name, value)
-            for number, leaf in enumerate(self._leaves())
-            for name, value in attributes(leaf).items()
-            if is_prior(value)
-        ]
-
-    def _bind(self, values: Sequence[tuple[int, str, Tensor]]) -> "Kernel":
-        """A copy with each (leaf number, attribute) set to its value."""
-        leaves = list(self._leaves())
-        for number, name, value in values:
-            leaves[number] = with_attributes(leaves[number], **{name: value})
-        return self._rebuild(iter(leaves))
-
-
-def column_positions(columns: ColumnChoice, names: tuple[str, ...]) -> list[int] | None:
-    if columns is None:
-        return None
-    chosen: list[Any] = [columns] if isinstance(columns, str | Integral) else list(columns)  # type: ignore[arg-type]
-    unknown = [
-        column
-        for column in chosen
-        if column not in (range(-len(names), len(names)) if isinstance(column, Integral) else names)
-    ]
-    if unknown or not chosen:
-        raise ValueError(
-            f"The kernel asks for column(s) {quoted(unknown) or '[]'}, but the columns are "
-            f"{quoted(names)}."
-        )
-    return [int(c) % len(names) if isinstance(c, Integral) else names.index(c) for c in chosen]
 
 
 class Constant(Kernel):
@@ -181,7 +111,7 @@ class Constant(Kernel):
 
     def __init__(self, variance: Hyper = None) -> None:
         check_hyper(variance, "variance")
-        self.variance = variance
+        self.variance: Tensor = variance
 
     def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
         return self.variance * np.ones((len(x), len(z)))
@@ -189,14 +119,14 @@ class Constant(Kernel):
     def _diagonal(self, x: Array) -> Array:
         return np.full(len(x), float(self.variance))
 
-    def _defaults(self, inputs: Inputs) -> dict[str, Any]:
+    def _defaults(self, inputs: Inputs) -> dict[str, Hyper]:
         return {"variance": LogNormal(0.0, 2.0)} if self.variance is None else {}
 
 
 class Combination(Kernel):
     """Kernels joined by an operation that keeps them positive definite."""
 
-    _operation: ClassVar[Callable[[Any, Any], Any]]
+    _operation: ClassVar[Callable[[Tensor, Tensor], Tensor]]
 
     def __init__(self, parts: Sequence[Kernel]) -> None:
         self.parts = tuple(parts)
@@ -212,20 +142,13 @@ class Combination(Kernel):
         return cls(parts)
 
     def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
-        return reduce(type(self)._operation, (part._gram(x, z, xp) for part in self.parts))
+        return reduce(type(self)._operation, (kernel_matrix(part, x, z, xp) for part in self.parts))
 
     def _diagonal(self, x: Array) -> Array:
         return reduce(type(self)._operation, (part._diagonal(x) for part in self.parts))
 
     def _resolve(self, inputs: Inputs) -> Kernel:
         return with_attributes(self, parts=tuple(part._resolve(inputs) for part in self.parts))
-
-    def _leaves(self) -> Iterator[Kernel]:
-        for part in self.parts:
-            yield from part._leaves()
-
-    def _rebuild(self, leaves: Iterator[Kernel]) -> Kernel:
-        return with_attributes(self, parts=tuple(part._rebuild(leaves) for part in self.parts))
 
 
 class Sum(Combination):
@@ -240,3 +163,54 @@ class Product(Combination):
 
     def __repr__(self) -> str:
         return " * ".join(f"({p!r})" if isinstance(p, Sum) else repr(p) for p in self.parts)
+
+
+# What the package does with a kernel. These are not methods, whose names a user's subclass might
+# already have a use for.
+
+
+def active_columns(kernel: Kernel, x: Array) -> Array:
+    return x if kernel.columns is None else x[:, np.asarray(kernel.columns)]
+
+
+def kernel_matrix(kernel: Kernel, x: Array, z: Array, xp: Namespace = np) -> Tensor:
+    return kernel.matrix(active_columns(kernel, x), active_columns(kernel, z), xp)
+
+
+def kernel_diagonal(kernel: Kernel, x: Array) -> Array:
+    return kernel._diagonal(x)
+
+
+def resolved(kernel: Kernel, inputs: Inputs) -> Kernel:
+    """A copy with its columns as positions and its defaults filled in."""
+    return kernel._resolve(inputs)
+
+
+def leaves_of(kernel: Kernel) -> list[Kernel]:
+    if isinstance(kernel, Combination):
+        return [leaf for part in kernel.parts for leaf in leaves_of(part)]
+    return [kernel]
+
+
+def with_leaves(kernel: Kernel, leaves: Iterator[Kernel]) -> Kernel:
+    if isinstance(kernel, Combination):
+        return with_attributes(kernel, parts=tuple(with_leaves(p, leaves) for p in kernel.parts))
+    return next(leaves)
+
+
+def free_parameters(kernel: Kernel) -> list[tuple[int, str, Prior]]:
+    """(leaf number, attribute, prior) for each hyperparameter that is not fixed."""
+    return [
+        (number, name, value)
+        for number, leaf in enumerate(leaves_of(kernel))
+        for name, value in attributes(leaf).items()
+        if is_prior(value)
+    ]
+
+
+def with_values(kernel: Kernel, values: Sequence[tuple[int, str, Tensor]]) -> Kernel:
+    """A copy with each (leaf number, attribute) set to its value."""
+    leaves = leaves_of(kernel)
+    for number, name, value in values:
+        leaves[number] = with_attributes(leaves[number], **{name: value})
+    return with_leaves(kernel, iter(leaves))

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 from bayes_kfam._util.arrays import Array, Namespace, Tensor, spread_indices
-from bayes_kfam.kernels.base import Kernel
+from bayes_kfam.kernels.base import Kernel, kernel_diagonal, kernel_matrix
 
 _CANDIDATES = 600  # rows considered at a time, which bounds the only square matrix
 _BLOCK_VALUES = 200_000  # kernel values computed at a time, so that they stay in cache
@@ -63,7 +63,7 @@ class Basis:
 
     @cached_property
     def factor(self) -> Array:
-        gram = jittered(self.kernel._gram(self.pivots, self.pivots), len(self.pivots))
+        gram = jittered(kernel_matrix(self.kernel, self.pivots, self.pivots), len(self.pivots))
         factor, failure = lapack.dpotrf(gram.T, lower=1, overwrite_a=1)
         if failure:
             raise _not_positive_definite(self.kernel)
@@ -82,7 +82,7 @@ class Basis:
         for start in range(0, len(others), step):
             block = slice(start, start + step)
             rows = others[block] if len(known) else block  # a slice copies nothing
-            gram = self.kernel._gram(x[rows], self.pivots)
+            gram = kernel_matrix(self.kernel, x[rows], self.pivots)
             if inverse is None:
                 out[rows] = _solve_from_right(self.factor, gram, scale)
             else:
@@ -91,12 +91,12 @@ class Basis:
 
     def symbolic_features(self, x: Array, pt: Namespace) -> Tensor:
         """φ(x) for a kernel whose hyperparameters are PyTensor variables."""
-        gram = jittered(self.kernel._gram(self.pivots, self.pivots, pt), len(self.pivots))
+        gram = jittered(kernel_matrix(self.kernel, self.pivots, self.pivots, pt), len(self.pivots))
         factor = pt.linalg.cholesky(gram)
         known, pivot, others = _find_pivots(x, self.pivots)
         parts = [factor[pivot]] if len(known) else []
         if len(others):
-            cross = self.kernel._gram(self.pivots, x[others], pt)
+            cross = kernel_matrix(self.kernel, self.pivots, x[others], pt)
             parts.append(pt.linalg.solve_triangular(factor, cross, lower=True).T)
         return (
             pt.concatenate(parts)[np.argsort(np.append(known, others))] if len(known) else parts[0]
@@ -104,12 +104,14 @@ class Basis:
 
     def residual(self, x: Array, features: Array) -> Array:
         """k(x, x) − |φ(x)|²: the variance that the basis leaves out."""
-        return np.maximum(self.kernel._diagonal(x) - np.einsum("ij,ij->i", features, features), 0)
+        return np.maximum(
+            kernel_diagonal(self.kernel, x) - np.einsum("ij,ij->i", features, features), 0
+        )
 
     def error(self, x: Array) -> float:
         """The share of the prior variance that is left out, over at most 2,000 of the rows."""
         x = x[spread_indices(len(x), 2000)]
-        total = self.kernel._diagonal(x).sum()
+        total = kernel_diagonal(self.kernel, x).sum()
         return float(self.residual(x, self.features(x)).sum() / total) if total else 0.0
 
 
@@ -118,7 +120,7 @@ def choose_pivots(kernel: Kernel, x: Array, *, tolerance: float, max_rank: int) 
 
     The tolerance is relative where k(x, x) < 1. Stops early at `max_rank`.
     """
-    residual = np.array(kernel._diagonal(x), dtype=float)
+    residual = np.array(kernel_diagonal(kernel, x), dtype=float)
     if not np.all(np.isfinite(residual) & (residual >= 0)):
         raise _not_positive_definite(kernel)
     allowed = np.maximum(tolerance * np.minimum(residual, 1), 1e-11 * residual) + 1e-300
@@ -142,7 +144,7 @@ def choose_pivots(kernel: Kernel, x: Array, *, tolerance: float, max_rank: int) 
             stop = max(1.0, 1e-3 * excess.max())
         unit = np.sqrt(allowed[candidates])
         batch, known = x[rows[candidates]], features[candidates]
-        gram = (kernel._gram(batch, batch) - known @ known.T) / np.outer(unit, unit)
+        gram = (kernel_matrix(kernel, batch, batch) - known @ known.T) / np.outer(unit, unit)
         if not np.isfinite(gram).all():
             raise _not_positive_definite(kernel)
         factor, order, rank, _ = lapack.dpstrf(gram, tol=stop, lower=1)
@@ -150,7 +152,7 @@ def choose_pivots(kernel: Kernel, x: Array, *, tolerance: float, max_rank: int) 
         if rank == 0:
             break
         order = order[:rank] - 1
-        cross = kernel._gram(x[rows], batch[order]) - features @ known[order].T
+        cross = kernel_matrix(kernel, x[rows], batch[order]) - features @ known[order].T
         added = _solve_from_right(factor[:rank, :rank] * unit[order, None], cross)
         features = np.hstack([features, added])
         residual = residual - np.einsum("ij,ij->i", added, added)

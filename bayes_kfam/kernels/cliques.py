@@ -1,10 +1,9 @@
 """Kernels that respect a graph of conditional independences."""
 
-from typing import Any
-
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
-from bayes_kfam.data.graphs import maximal_cliques, read_graph
-from bayes_kfam.kernels.base import Inputs, Kernel, Sum
+from bayes_kfam.data.graphs import GraphLike, maximal_cliques, read_graph
+from bayes_kfam.kernels.base import Kernel, Sum, leaves_of, resolved, with_leaves
+from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.kernels.stationary import RBF
 from bayes_kfam.storage.registry import with_attributes
 
@@ -29,10 +28,10 @@ class Cliques(Kernel):
     array([[18.]])
     """
 
-    def __init__(self, graph: Any, *, kernel: Kernel | None = None) -> None:
+    def __init__(self, graph: GraphLike, *, kernel: Kernel | None = None) -> None:
         if not isinstance(kernel, Kernel | None):
             raise ValueError(f"kernel must be an object such as bk.kernels.RBF(), not {kernel!r}.")
-        leaves = [] if kernel is None else kernel._leaves()
+        leaves = [] if kernel is None else leaves_of(kernel)
         if any(leaf.columns is not None or isinstance(leaf, Cliques) for leaf in leaves):
             raise ValueError(f"The graph chooses the columns, so {kernel!r} must not choose any.")
         self.graph = read_graph(graph)
@@ -45,7 +44,9 @@ class Cliques(Kernel):
         kernel = RBF() if self.kernel is None else self.kernel
         cliques = maximal_cliques(self.graph.edges_between(inputs.names), len(inputs.names))
         copies = [
-            kernel._rebuild(with_attributes(leaf, columns=clique) for leaf in kernel._leaves())
+            with_leaves(
+                kernel, (with_attributes(leaf, columns=clique) for leaf in leaves_of(kernel))
+            )
             for clique in cliques
         ]
-        return Sum.of(*copies)._resolve(inputs)
+        return resolved(Sum.of(*copies), inputs)

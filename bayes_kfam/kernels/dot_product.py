@@ -4,7 +4,8 @@ import math
 
 from bayes_kfam._util.arguments import check_count
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
-from bayes_kfam.kernels.base import ColumnChoice, Inputs, Kernel
+from bayes_kfam.kernels.base import Kernel, active_columns
+from bayes_kfam.kernels.inputs import ColumnChoice, Inputs
 from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper
 
 
@@ -24,7 +25,7 @@ class Linear(Kernel):
         return x @ z.T
 
     def _diagonal(self, x: Array) -> Array:
-        return (self._active(x) ** 2).sum(axis=1)
+        return (active_columns(self, x) ** 2).sum(axis=1)
 
 
 class Polynomial(Kernel):
@@ -44,17 +45,17 @@ class Polynomial(Kernel):
     ) -> None:
         check_hyper(offset, "offset", zero=True)
         self.degree = check_count(degree, "degree")
-        self.offset = offset
+        self.offset: Tensor = offset
         self.columns = columns
 
     def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
         return (x @ z.T + self.offset) ** self.degree
 
     def _diagonal(self, x: Array) -> Array:
-        return ((self._active(x) ** 2).sum(axis=1) + self.offset) ** self.degree
+        return ((active_columns(self, x) ** 2).sum(axis=1) + self.offset) ** self.degree
 
     def _defaults(self, inputs: Inputs) -> dict[str, Hyper]:
         if self.offset is not None:
             return {}
-        typical = (self._active(inputs.x) ** 2).sum(axis=1).mean() or 1.0
+        typical = (active_columns(self, inputs.x) ** 2).sum(axis=1).mean() or 1.0
         return {"offset": LogNormal(math.log(typical), 1.0)}

@@ -4,17 +4,30 @@ The default priors are defined here because PreliZ takes seconds to import. They
 PreliZ's interface that the package uses, so the rest of the code treats both kinds alike.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Protocol, TypeGuard, cast
 
 import numpy as np
 from scipy import special
 
-from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.arrays import Array, Tensor
 from bayes_kfam.storage.registry import is_preliz, stored
 
-type Hyper = Any  # a number or numbers (fixed), a prior, or None (a default scaled to the data)
+
+class Prior(Protocol):
+    """What the package needs of a PreliZ distribution."""
+
+    @property
+    def support(self) -> tuple[float, float]: ...
+    def logpdf(self, x: Array) -> Array: ...
+    def ppf(self, q: Array | float) -> Array: ...
+    def to_pymc(self, name: str, **options: object) -> Tensor: ...
+
+
+#: A number or numbers (fixed), a prior, or None (a default scaled to the data).
+type Hyper = float | Sequence[float] | Array | Prior | None
 
 
 @stored("log_normal")
@@ -22,7 +35,7 @@ type Hyper = Any  # a number or numbers (fixed), a prior, or None (a default sca
 class LogNormal:
     """log x ~ N(mu, sigma²), cut off below `lower`."""
 
-    mu: Any
+    mu: float
     sigma: float
     lower: float = 0.0
 
@@ -31,21 +44,21 @@ class LogNormal:
         return self.lower, np.inf
 
     @cached_property
-    def _mass(self) -> Any:
+    def _mass(self) -> float:
         return special.ndtr((self.mu - np.log(self.lower)) / self.sigma) if self.lower else 1.0
 
     @cached_property
-    def _log_normaliser(self) -> Any:
+    def _log_normaliser(self) -> float:
         return np.log(self.sigma * np.sqrt(2 * np.pi) * self._mass)
 
     def logpdf(self, x: Array) -> Array:
         log_x = np.log(x)
         return -0.5 * ((log_x - self.mu) / self.sigma) ** 2 - log_x - self._log_normaliser
 
-    def ppf(self, q: Any) -> Array:
+    def ppf(self, q: Array | float) -> Array:
         return np.exp(self.mu - self.sigma * special.ndtri((1 - q) * self._mass))
 
-    def to_pymc(self, name: str, **options: Any) -> Any:
+    def to_pymc(self, name: str, **options: object) -> Tensor:
         import pymc as pm
 
         if not self.lower:
@@ -74,13 +87,13 @@ class LogUniform:
     def logpdf(self, x: Array) -> Array:
         return -np.log(x * np.log(self.upper / self.lower))
 
-    def ppf(self, q: Any) -> Array:
+    def ppf(self, q: Array | float) -> Array:
         return self.lower * (self.upper / self.lower) ** np.asarray(q)
 
-    def to_pymc(self, name: str, **options: Any) -> Any:
+    def to_pymc(self, name: str, **options: object) -> Tensor:
         import pymc as pm
 
-        def dist(low: Any, high: Any, size: Any) -> Any:
+        def dist(low: Tensor, high: Tensor, size: Tensor) -> Tensor:
             return pm.math.exp(pm.Uniform.dist(low, high, size=size))
 
         options["support_point"] = lambda variable, *_: variable.zeros_like() + self.ppf(0.5)
@@ -90,11 +103,11 @@ class LogUniform:
         return f"LogUniform({self.lower:.3g}, {self.upper:.3g})"
 
 
-def is_prior(value: Hyper) -> bool:
+def is_prior(value: object) -> TypeGuard[Prior]:
     return isinstance(value, LogNormal | LogUniform) or is_preliz(value)
 
 
-def describe(value: Hyper) -> str:
+def describe(value: Tensor) -> str:
     if is_preliz(value):  # its own text holds terminal escape codes
         settings = ", ".join(f"{key}={item}" for key, item in value.params_dict.items())
         return f"{type(value).__name__}({settings})"
@@ -103,12 +116,21 @@ def describe(value: Hyper) -> str:
     return "fixed at " + ", ".join(f"{item:.4g}" for item in np.ravel(value))
 
 
-def check_hyper(value: Hyper, name: str, *, many: bool = False, zero: bool = False) -> None:
+def describe_settings(settings: Mapping[str, object]) -> list[str]:
+    """name=value for each that was given, as in a call."""
+    return [
+        f"{name}={describe(value) if is_prior(value) else repr(value)}"
+        for name, value in settings.items()
+        if value is not None and not name.startswith("_")
+    ]
+
+
+def check_hyper(value: Tensor, name: str, *, many: bool = False, zero: bool = False) -> None:
     """Refuse anything but None, positive numbers or a continuous prior on positive numbers."""
     if value is None:
         return
     if is_prior(value):
-        if is_preliz(value) and not (value.is_frozen and value.kind == "continuous"):
+        if not getattr(value, "is_frozen", True) or getattr(value, "kind", "") == "discrete":
             raise ValueError(f"The prior on {name} must be continuous and have its parameters set.")
         if np.min(value.support[0]) < 0:
             raise ValueError(f"The prior on {name} allows negative values, but {name} is positive.")
@@ -131,7 +153,7 @@ def rescaled(default: Hyper, factor: float) -> Hyper:
         return LogNormal(default.mu + np.log(factor), default.sigma, default.lower * factor)
     if isinstance(default, LogUniform):
         return LogUniform(default.lower * factor, default.upper * factor)
-    return default * factor
+    return np.multiply(cast(float, default), factor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +165,7 @@ class Hyperparameter:
     """
 
     name: str
-    prior: Any
+    prior: Prior
     labels: tuple[str, ...] | None = None
 
     @property
@@ -155,7 +177,7 @@ class Hyperparameter:
         return () if self.labels is None else (f"{self.name}_column",)
 
     @cached_property
-    def bounds(self) -> tuple[Any, Any]:
+    def bounds(self) -> tuple[Array, float]:
         lower, upper = self.prior.support
         # PreliZ writes an open bound at zero as the machine epsilon.
         return np.where(lower <= np.finfo(float).eps, 0.0, lower), upper
@@ -183,11 +205,11 @@ class Hyperparameter:
             jacobian = np.log(width) + special.log_expit(free) + special.log_expit(-free)
         return float((self.prior.logpdf(self.constrain(free)) + jacobian).sum())
 
-    def to_pymc(self) -> Any:
+    def to_pymc(self) -> Tensor:
         from pymc.distributions import transforms
 
         lower, upper = self.bounds
-        transform: Any = transforms.log
+        transform = transforms.log
         if self._bounded or lower.any():
             transform = transforms.Interval(lower, upper if self._bounded else None)
         shape = {"dims": self.dims, "shape": (self.size,)} if self.dims else {}

@@ -2,13 +2,13 @@
 
 import operator
 from functools import reduce
-from typing import Any
 
 import numpy as np
 from scipy.spatial.distance import cdist
 
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
-from bayes_kfam.kernels.base import ColumnChoice, Inputs, Kernel
+from bayes_kfam.kernels.base import Kernel, active_columns
+from bayes_kfam.kernels.inputs import ColumnChoice, Inputs
 from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper, is_prior
 
 
@@ -28,19 +28,19 @@ class Stationary(Kernel):
             Infer a separate length scale for each column.
         """
         check_hyper(lengthscale, "lengthscale", many=True)
-        self.lengthscale = lengthscale
+        self.lengthscale: Tensor = lengthscale
         self.columns = columns
         self.per_column = per_column
 
     def _diagonal(self, x: Array) -> Array:
         return np.ones(len(x))
 
-    def _defaults(self, inputs: Inputs) -> dict[str, Any]:
+    def _defaults(self, inputs: Inputs) -> dict[str, Hyper]:
         if self.lengthscale is None:
             return super()._defaults(inputs)
         prior = is_prior(self.lengthscale)
         value = np.asarray(self.lengthscale.ppf(0.5) if prior else self.lengthscale, dtype=float)
-        width = self._active(inputs.x).shape[1]
+        width = active_columns(self, inputs.x).shape[1]
         if value.ndim and len(value) != width:
             raise ValueError(f"{self!r} has {len(value)} length scales for {width} column(s).")
         return {} if prior else {"lengthscale": value if value.ndim else float(value)}
@@ -136,7 +136,7 @@ class Periodic(Stationary):
         if period is None:
             raise ValueError("A periodic kernel needs a period: a number or a prior.")
         check_hyper(period, "period")
-        self.period = period
+        self.period: Tensor = period
         super().__init__(lengthscale, columns=columns, per_column=per_column)
 
     def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
@@ -149,8 +149,8 @@ class Periodic(Stationary):
 
         return xp.exp(-2 * sum(map(exponent, range(x.shape[1]))))
 
-    def _defaults(self, inputs: Inputs) -> dict[str, Any]:
-        units = self._active(np.nan_to_num(inputs.scale, posinf=0.0)[None])[0]
+    def _defaults(self, inputs: Inputs) -> dict[str, Hyper]:
+        units = active_columns(self, np.nan_to_num(inputs.scale, posinf=0.0)[None])[0]
         if self.lengthscale is None:
             return {"_units": units, "lengthscale": LogNormal(0.0, 1.0)}
         return {"_units": units} | super()._defaults(inputs)

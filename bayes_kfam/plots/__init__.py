@@ -1,1 +1,1 @@
-"""Figures. Importing these modules imports matplotlib, so results do it only when asked."""
+"""Figures of arrays. They know no result class, and import matplotlib only when they draw."""

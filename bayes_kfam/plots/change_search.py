@@ -1,28 +1,33 @@
 """A series with its changes."""
 
-from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from __future__ import annotations
 
-import matplotlib.pyplot as plt
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.change.steps import without_spikes
 from bayes_kfam.data.series import label_text
 from bayes_kfam.plots.style import BLUE, GREY, RED, axes, legend, plain
 
 if TYPE_CHECKING:
-    from bayes_kfam.change.search.changes import Changes
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
-_MOST_COLUMNS = 6
 
+def plot_changes(
+    frame: pd.DataFrame,
+    despiked: list[Array],
+    score: Array,
+    rows: list[int],
+    intervals: list[Array],
+) -> Figure:
+    """Changes at `rows`. Where spikes dwarf a column, its `despiked` values set the scale."""
+    import matplotlib.pyplot as plt
 
-def plot_changes(changes: "Changes") -> Figure:
-    names = changes._names[:_MOST_COLUMNS]
+    names = frame.columns
     figure, panels = plt.subplots(
         len(names) + 1,
         sharex=True,
@@ -31,30 +36,33 @@ def plot_changes(changes: "Changes") -> Figure:
         layout="constrained",
     )
     *series, evidence = map(axes, panels)
-    time = _time_axis(changes, evidence)
-    bounds = [0, *changes._rows, len(time)]
-    for ax, name, column in zip(series, names, changes._values.T, strict=False):
+    time = _time_axis(frame.index, evidence)
+    bounds = [0, *rows, len(time)]
+    for ax, name, column, usual in zip(series, names, frame.to_numpy().T, despiked, strict=True):
         ax.plot(time, column, color=BLUE, linewidth=0.9)
         for start, stop in pairwise(bounds):
             level, label = np.median(column[start:stop]), "" if start else "segment median"
             ax.plot(time[[start, stop - 1]], [level, level], color="black", lw=1.3, label=label)
         ax.set_ylabel(plain(name))
-        _leave_out_spikes(column, ax)
+        if np.ptp(column) > 10 * np.ptp(usual) > 0:
+            margin = 0.3 * np.ptp(usual)
+            ax.set_ylim(usual.min() - margin, usual.max() + margin)
     evidence.axhline(0, color=GREY, linewidth=0.5)
-    evidence.plot(time, changes._score, color=GREY)
+    evidence.plot(time, score, color=GREY)
     evidence.set_ylabel("log Bayes factor")
     for ax in panels:
-        for number, change in enumerate(changes._changes):
+        for number, (row, interval) in enumerate(zip(rows, intervals, strict=True)):
             line, band = ("", "") if number else ("change", "90% interval")
-            ax.axvline(time[change.row], color=RED, linewidth=1.2, label=line)
-            ax.axvspan(*time[change.interval], color=RED, alpha=0.2, linewidth=0, label=band)
+            ax.axvline(time[row], color=RED, linewidth=1.2, label=line)
+            ax.axvspan(*time[interval], color=RED, alpha=0.2, linewidth=0, label=band)
     legend(series[0], loc="lower right", bbox_to_anchor=(1, 1), ncols=3)
     return figure
 
 
-def _time_axis(changes: "Changes", ax: Axes) -> Any:
+def _time_axis(index: pd.Index, ax: Axes) -> Array:
     """Dates and sorted numbers place the rows. Any other labels only name the ticks."""
-    index = changes._index
+    from matplotlib.ticker import FuncFormatter, MaxNLocator
+
     ax.set_xlabel("row" if index.name is None else plain(index.name))
     if isinstance(index, pd.PeriodIndex):
         index = index.to_timestamp()
@@ -68,10 +76,3 @@ def _time_axis(changes: "Changes", ax: Axes) -> Any:
         FuncFormatter(lambda x, _: plain(label_text(index[int(x)])) if 0 <= x < len(index) else "")
     )
     return np.arange(len(index))
-
-
-def _leave_out_spikes(column: Array, ax: Axes) -> None:
-    usual = without_spikes(column)
-    if np.ptp(column) > 10 * np.ptp(usual) > 0:
-        margin = 0.3 * np.ptp(usual)
-        ax.set_ylim(usual.min() - margin, usual.max() + margin)

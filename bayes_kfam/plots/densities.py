@@ -1,92 +1,75 @@
 """The data beside a fitted density or intensity."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm
+import xarray as xr
 
-from bayes_kfam._util.arrays import spread_indices
-from bayes_kfam.plots.fits import Column, scatter_response
-from bayes_kfam.plots.grids import PLOTTED_DRAWS, Grid
-from bayes_kfam.plots.style import BLUE, GREY, SHADES, axes, curve, legend, plain
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.plots.fits import scatter_response
+from bayes_kfam.plots.grids import Grid
+from bayes_kfam.plots.style import BLUE, GREY, axes, curve, legend, plain, shades
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
-def _rug(ax: Axes, grid: Grid, label: str) -> None:
-    heights = np.full(len(grid.rows), 0.02)
+def plot_rate(
+    grid: Grid, draws: xr.DataArray, names: tuple[str, str, str], ax: Axes | None
+) -> Axes:
+    """A curve over a rug of the rows. `names` are those of the curve, the rug and the unit."""
+    ax, heights = axes(ax), np.full(len(grid.rows), 0.02)
+    curve(ax, grid.mesh[0], draws, names[0])
     ax.plot(
-        grid.points[0], heights, "|", color=GREY, transform=ax.get_xaxis_transform(), label=label
+        grid.points[0], heights, "|", color=GREY, transform=ax.get_xaxis_transform(), label=names[1]
     )
+    grid.label(ax, names[2])
+    legend(ax)
+    return ax
 
 
-def _mean_over(fit: Any, grid: Grid) -> Any:
-    return (
-        fit._thinned(PLOTTED_DRAWS // 4)
-        .predict(grid.frame, average=True)
-        .to_numpy()
-        .reshape(grid.shape)
-    )
-
-
-def plot_density(fit: Any, column: Column, ax: Axes | None) -> Axes:
-    ax, grid = axes(ax), Grid.through(fit, column, plane=True, margin=0.1)
+def plot_contours(grid: Grid, density: Array, ax: Axes | None) -> Axes:
+    ax = axes(ax)
     grid.label(ax, "density")
-    if grid.is_plane:
-        filled = ax.contourf(*grid.mesh, _mean_over(fit, grid), 10, cmap=SHADES)
-        ax.figure.colorbar(filled, ax=ax, label="density")
-        ax.scatter(grid.points[0], grid.points[1], s=6, color="black", alpha=0.5)
-        return ax
-    if grid.frame.shape[1] == 1:
-        curve(ax, grid.mesh[0], fit._thinned(PLOTTED_DRAWS).predict(grid.frame), "density")
-        _rug(ax, grid, "data")
-    else:  # a slice through several dimensions is not comparable with the data, but a marginal is
-        few, family = fit._thinned(40), fit._problem.family
-        points = few.sample(8000 // len(few._draws()), random_seed=0).sel(column=grid.names[0])
-        observed = family.observed(fit._problem.data)[1][
-            :, family._columns.names.index(grid.names[0])
-        ]
-        ax.hist(observed, "auto", density=True, color=GREY, alpha=0.4, label="data")
-        ax.hist(np.ravel(points), 50, density=True, histtype="step", color=BLUE, label="model")
-        ax.set(xlabel=plain(grid.names[0]), ylabel="marginal density")
+    filled = ax.contourf(*grid.mesh, density.reshape(grid.shape), 10, cmap=shades())
+    ax.figure.colorbar(filled, ax=ax, label="density")
+    ax.scatter(grid.points[0], grid.points[1], s=6, color="black", alpha=0.5)
+    return ax
+
+
+def plot_marginal(grid: Grid, observed: Array, simulated: Array, ax: Axes | None) -> Axes:
+    ax = axes(ax)
+    grid.label(ax)
+    ax.hist(observed, "auto", density=True, color=GREY, alpha=0.4, label="data")
+    ax.hist(simulated, 50, density=True, histtype="step", color=BLUE, label="model")
+    ax.set(xlabel=plain(grid.names[0]), ylabel="marginal density")
     legend(ax)
     return ax
 
 
-def plot_intensity(fit: Any, ax: Axes | None) -> Axes:
-    family = fit._problem.family
-    ax, grid = axes(ax), Grid.through(fit, None, plane=True, span=family._corners)
-    if grid.is_plane:
-        # The median, since the mean of a few draws of exp θ is blotchy where events are few.
-        draws = fit._thinned(PLOTTED_DRAWS // 2).predict(grid.frame).to_numpy()
-        median = np.median(draws.reshape(-1, *grid.shape), axis=0)
-        colours = LogNorm(max(median.min(), 1e-3 * median.max()), median.max())
-        mesh = ax.pcolormesh(*grid.mesh, median, cmap=SHADES, norm=colours, rasterized=True)
-        ax.figure.colorbar(mesh, ax=ax, label="events per unit area")
-        size = np.clip(3000 / len(grid.rows), 1, 12)
-        ax.scatter(grid.points[0], grid.points[1], s=size, color="black", lw=0)
-        width, height = np.ptp(family._columns.decode(family._corners), axis=0)
-        if set(family._columns.kinds) == {"number"} and 1 / 4 < width / height < 4:
-            ax.set_aspect("equal")
-        grid.label(ax)
-        return ax
-    timed = family._columns.kinds[0] != "number"
-    intensity = fit._thinned(PLOTTED_DRAWS).predict(grid.frame) * (86400 if timed else 1)
-    curve(ax, grid.mesh[0], intensity, "intensity")
-    _rug(ax, grid, "events")
-    ax.set_ylim(bottom=0)
-    grid.label(ax, "events per day" if timed else f"events per unit of {grid.names[0]}")
-    legend(ax)
+def plot_intensity_map(grid: Grid, draws: Array, ax: Axes | None) -> Axes:
+    from matplotlib.colors import LogNorm
+
+    # The median, since the mean of a few draws of exp θ is blotchy where events are few.
+    ax, median = axes(ax), np.median(draws.reshape(-1, *grid.shape), axis=0)
+    colours = LogNorm(max(median.min(), 1e-3 * median.max()), median.max())
+    mesh = ax.pcolormesh(*grid.mesh, median, cmap=shades(), norm=colours, rasterized=True)
+    ax.figure.colorbar(mesh, ax=ax, label="events per unit area")
+    size = np.clip(3000 / len(grid.rows), 1, 12)
+    ax.scatter(grid.points[0], grid.points[1], s=size, color="black", lw=0)
+    width, height = map(np.ptp, grid.mesh)
+    if width.dtype.kind == height.dtype.kind == "f" and 1 / 4 < width / height < 4:
+        ax.set_aspect("equal")
+    grid.label(ax)
     return ax
 
 
-def plot_conditional_density(fit: Any, column: Column, ax: Axes | None) -> Axes:
-    ax, grid = axes(ax), Grid.through(fit, column)
-    response = fit._problem.family.observed(fit._problem.data)[1]
-    pad = 0.1 * np.ptp(response)
-    levels = np.linspace(response.min() - pad, response.max() + pad, 80)
-    rows = spread_indices(len(grid.frame), 60)
-    density = fit._thinned(PLOTTED_DRAWS // 8).density(grid.frame.iloc[rows], levels, average=True)
-    filled = ax.contourf(grid.mesh[0][rows], levels, density.T, 10, cmap=SHADES)
+def plot_conditional_density(grid: Grid, density: xr.DataArray, ax: Axes | None) -> Axes:
+    """`density` is on (obs, y), where "obs" holds positions along the grid."""
+    ax, across = axes(ax), grid.mesh[0][density["obs"]]
+    filled = ax.contourf(across, density["y"], density.T, 10, cmap=shades())
     ax.figure.colorbar(filled, ax=ax, label="conditional density")
-    scatter_response(fit, grid, ax)
+    scatter_response(grid, ax)
     return ax

@@ -1,38 +1,41 @@
 """ArviZ's diagnostic plots, as figures for a report."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import matplotlib as mpl
-import matplotlib.pyplot as plt
 import xarray as xr
-from cycler import cycler
-from matplotlib.text import Text
 
+from bayes_kfam._util.arrays import Array, scalars
+from bayes_kfam._util.arviz_notices import quiet_arviz
 from bayes_kfam.plots.style import COLOURS
-from bayes_kfam.results.arviz_notices import quiet_arviz
-from bayes_kfam.results.summary import scalars
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _MOST_PANELS = 6
 _FEWEST_RANKED_DRAWS = 25
 _STYLE: Any = {
     "text.parse_math": False,
-    "axes.prop_cycle": cycler(color=COLOURS),
+    "axes.prop_cycle": f"cycler(color={list(COLOURS)})",
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
 
 
-def arviz_figure(plot: str, tree: xr.DataTree, **options: Any) -> Any:
+def arviz_figure(plot: str, tree: xr.DataTree, **options: object) -> Figure:
     """The matplotlib figure of an ArviZ plot, in our colours and with labels left as typed."""
     import arviz_plots
+    import matplotlib.pyplot as plt
+    from matplotlib.text import Text
 
     # A notebook's first figure switches display on. Inside rc_context that would be undone on the
     # way out, and no later figure would show.
     plt.close(plt.figure())
-    with mpl.rc_context(_STYLE), quiet_arviz(pareto_k=True):
+    with plt.rc_context(_STYLE), quiet_arviz(pareto_k=True):
         collection = getattr(arviz_plots, plot)(tree, backend="matplotlib", **options)
         figure = collection.viz["figure"].item()
         figure.set_layout_engine("constrained")
@@ -41,13 +44,13 @@ def arviz_figure(plot: str, tree: xr.DataTree, **options: Any) -> Any:
     return figure
 
 
-def panel_layout(count: int) -> dict[str, Any]:
+def panel_layout(count: int) -> dict[str, object]:
     """ArviZ's options for `count` panels, three to a row."""
     size = (5.5, 3.3) if count == 1 else (3.2 * min(count, 3), 2.8 * -(-count // 3))
     return {"col_wrap": 3, "figure_kwargs": {"figsize": size}}
 
 
-def _rank_figure(tree: xr.DataTree) -> Any:
+def _rank_figure(tree: xr.DataTree) -> Figure:
     """Rank plots of thinned chains, since their test takes the draws to be independent."""
     import arviz_stats
 
@@ -63,10 +66,10 @@ def _rank_figure(tree: xr.DataTree) -> Any:
 
 def diagnostic_figures(
     idata: xr.DataTree, var_names: list[str]
-) -> list[tuple[str, Callable[[], Any]]]:
+) -> list[tuple[str, Callable[[], Figure]]]:
     """Traces and rank plots of the first few scalars in `var_names`, or else of the posterior."""
     posterior = idata["posterior"].to_dataset()
-    entries: dict[str, Any] = {}
+    entries: dict[str, Array] = {}
     for name in var_names or [str(list(posterior.data_vars)[-1])]:
         first = posterior.head(dict.fromkeys(posterior[name].dims[2:], 3))
         entries |= list(scalars(first, [name]).items())[:3]
@@ -78,7 +81,7 @@ def diagnostic_figures(
     shown = xr.Dataset(dict(list(named.items())[:_MOST_PANELS]), coords)
     tree, count = xr.DataTree.from_dict({"posterior": shown}), len(shown.data_vars)
     traces = {"figure_kwargs": {"figsize": (9, 0.3 + 1.5 * count)}}
-    figures: list[tuple[str, Callable[[], Any]]] = [
+    figures: list[tuple[str, Callable[[], Figure]]] = [
         (
             "Each chain's distribution and trace. The chains should overlap and look like noise.",
             partial(arviz_figure, "plot_trace_dist", tree, **traces),

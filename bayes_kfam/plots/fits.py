@@ -1,12 +1,14 @@
 """The data beside the fit, for families with independent rows."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.colors import to_rgb
+import xarray as xr
 
-from bayes_kfam.plots.grids import PLOTTED_DRAWS, Grid
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.plots.grids import Grid
 from bayes_kfam.plots.style import (
     BAND,
     BLUE,
@@ -14,50 +16,46 @@ from bayes_kfam.plots.style import (
     MARKERS,
     ORANGE,
     RED,
-    SHADES,
     axes,
     colour,
     curve,
     legend,
     plain,
+    shades,
 )
 
-type Column = str | int | None
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
-def scatter_response(fit: Any, grid: Grid, ax: Axes) -> None:
-    family, data = fit._problem.family, fit._problem.data
-    response, name = family.observed(data)[1], family._response
-    if data.exposure is not None:
-        response, name = response / data.exposure, f"{name} per unit of exposure"
-    ax.scatter(
-        grid.points[0], response[grid.rows], s=10, color=GREY, alpha=0.6, label="data", zorder=2
-    )
-    grid.label(ax, name)
+def scatter_response(grid: Grid, ax: Axes) -> None:
+    ax.scatter(grid.points[0], grid.response, s=10, color=GREY, alpha=0.6, label="data", zorder=2)
+    grid.label(ax, grid.response_name)
 
 
-def plot_expectation(fit: Any, column: Column, ax: Axes | None) -> Axes:
-    ax, grid = axes(ax), Grid.through(fit, column)
-    scatter_response(fit, grid, ax)
-    curve(ax, grid.mesh[0], fit._thinned(PLOTTED_DRAWS).predict(grid.frame), "mean")
+def plot_expectation(grid: Grid, mean: xr.DataArray, ax: Axes | None) -> Axes:
+    ax = axes(ax)
+    scatter_response(grid, ax)
+    curve(ax, grid.mesh[0], mean, "mean")
     legend(ax)
     return ax
 
 
-def plot_regression(fit: Any, column: Column, ax: Axes | None) -> Axes:
-    ax, grid = plot_expectation(fit, column, ax), Grid.through(fit, column)
-    low, high = fit._thinned(PLOTTED_DRAWS).interval(grid.frame, prob=BAND).to_numpy().T
+def plot_regression(grid: Grid, mean: xr.DataArray, interval: Array, ax: Axes | None) -> Axes:
+    ax, (low, high) = plot_expectation(grid, mean, ax), interval.T
     label = f"{BAND:.0%} of new observations"
     ax.fill_between(grid.mesh[0], low, high, color=ORANGE, alpha=0.2, lw=0, zorder=0, label=label)
     legend(ax)
     return ax
 
 
-def plot_classes(fit: Any, column: Column, ax: Axes | None) -> Axes:
-    ax, grid = axes(ax), Grid.through(fit, column, plane=True, margin=0.04)
-    classes, labels = fit.classes_.tolist(), fit._problem.data.y[grid.rows]
+def plot_classes(grid: Grid, predicted: xr.DataArray, ax: Axes | None) -> Axes:
+    """`predicted` holds draws of the probabilities along a line, and their mean over a plane."""
+    from matplotlib.colors import to_rgb
+
+    ax, classes, labels = axes(ax), predicted["class"].to_numpy().tolist(), grid.response
     if grid.is_plane:
-        probability = fit._thinned(PLOTTED_DRAWS // 4).predict(grid.frame, average=True).to_numpy()
+        probability = predicted.to_numpy()
         blend = probability @ [to_rgb(colour(k)) for k in range(len(classes))]
         ax.pcolormesh(
             *grid.mesh, (0.6 + 0.4 * blend).clip(0, 1).reshape(*grid.shape, 3), rasterized=True
@@ -71,39 +69,31 @@ def plot_classes(fit: Any, column: Column, ax: Axes | None) -> Axes:
             across, up = (part[labels == k] for part in grid.points)
             ax.scatter(across, up, s=24, lw=0.4, label=plain(name), **style)
     else:
-        probability = fit._thinned(PLOTTED_DRAWS).predict(grid.frame)
         for k, name in enumerate(classes):
-            curve(ax, grid.mesh[0], probability[..., k], plain(name), colour(k))
+            curve(ax, grid.mesh[0], predicted[..., k], plain(name), colour(k))
             members = grid.points[0][labels == k]
             ax.plot(members, np.full(len(members), -0.04 * (k + 1)), "|", color=colour(k), ms=6)
-    grid.label(ax, f"probability ({fit._problem.family._response})")
+    grid.label(ax, f"probability ({grid.response_name})")
     legend(ax)
     return ax
 
 
-def plot_support(fit: Any, column: Column, ax: Axes | None) -> Axes:
-    ax, grid = axes(ax), Grid.through(fit, column, plane=True, margin=0.15)
-    theta = fit._thinned(PLOTTED_DRAWS // (4 if grid.is_plane else 1)).theta(grid.frame)
-    supports = np.isin(grid.rows, fit.support_vectors)
-    points = grid.points
+def plot_support(
+    grid: Grid, theta: xr.DataArray, rho: float, support: Array, ax: Axes | None
+) -> Axes:
+    ax, supports, points = axes(ax), np.isin(grid.rows, support), grid.points
     if grid.is_plane:
         mean = theta.to_numpy().reshape(-1, *grid.shape).mean(axis=0)
-        ax.figure.colorbar(ax.contourf(*grid.mesh, mean, 12, cmap=SHADES), ax=ax, label="θ")
-        ax.contour(*grid.mesh, mean, [fit.rho], colors=RED)
+        ax.figure.colorbar(ax.contourf(*grid.mesh, mean, 12, cmap=shades()), ax=ax, label="θ")
+        ax.contour(*grid.mesh, mean, [rho], colors=RED)
         ax.plot([], [], color=RED, label="margin ρ")
     else:
         curve(ax, grid.mesh[0], theta, "θ", BLUE)
-        ax.axhline(fit.rho, color=RED, label="margin ρ")
+        ax.axhline(rho, color=RED, label="margin ρ")
         points = [points[0], np.zeros(len(supports))]
     ax.scatter(points[0][~supports], points[1][~supports], s=8, color=GREY, label="data")
-    ax.scatter(
-        points[0][supports],
-        points[1][supports],
-        s=18,
-        color=ORANGE,
-        marker="D",
-        label="support vectors",
-    )
+    across, up = (part[supports] for part in points)
+    ax.scatter(across, up, s=18, color=ORANGE, marker="D", label="support vectors")
     grid.label(ax, "θ")
     legend(ax)
     return ax

@@ -1,20 +1,17 @@
 """The rows at which a fit is drawn, in the data's own units."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from __future__ import annotations
 
-import numpy as np
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
-from bayes_kfam._util.arrays import Array, spread_indices
-from bayes_kfam.kernels.base import column_positions
+from bayes_kfam._util.arrays import Array
 from bayes_kfam.plots.style import plain
 
-PLOTTED_DRAWS = 400
-_PLOTTED_ROWS = 4000
-_SEARCHED_COLUMNS = 200
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 @dataclass(frozen=True)
@@ -26,31 +23,9 @@ class Grid:
     shape: tuple[int, ...]
     training: pd.DataFrame
     rows: Array
-
-    @classmethod
-    def through(
-        cls,
-        fit: Any,
-        column: str | int | None,
-        *,
-        plane: bool = False,
-        margin: float = 0.0,
-        span: Any = None,
-    ) -> Self:
-        """A plane if `plane` is allowed, there are two columns and none was chosen."""
-        columns, x = fit._problem.family._columns, fit._problem.data.x
-        shown = column_positions(column, columns.names) or [_most_telling(fit)]
-        if plane and column is None and len(columns.names) == 2 and not columns.constant.any():
-            shown = [0, 1]
-        low, high = (x.min(axis=0), x.max(axis=0)) if span is None else span
-        pad = margin * (high - low)
-        size = 200 if len(shown) == 1 else 70
-        mesh = np.meshgrid(*(np.linspace(low[i] - pad[i], high[i] + pad[i], size) for i in shown))
-        points = np.tile(np.median(x, axis=0), (mesh[0].size, 1))
-        points[:, shown] = np.stack([axis.ravel() for axis in mesh], axis=1)
-        rows = spread_indices(len(x), _PLOTTED_ROWS)
-        names = [columns.names[i] for i in shown]
-        return cls(columns.to_frame(points), names, mesh[0].shape, columns.to_frame(x[rows]), rows)
+    #: The response at those rows, where there is one, and its name.
+    response: Array
+    response_name: str
 
     @property
     def is_plane(self) -> bool:
@@ -65,6 +40,8 @@ class Grid:
         return [_plottable(self.training[name]) for name in self.names]
 
     def label(self, ax: Axes, vertical: str = "") -> None:
+        from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+
         held = " (other columns at their medians)" if self.frame.shape[1] > len(self.names) else ""
         ax.set_ylabel(plain(vertical))
         for axis, name, note in zip((ax.xaxis, ax.yaxis), self.names, (held, ""), strict=False):
@@ -75,20 +52,6 @@ class Grid:
                 locator = AutoDateLocator()
                 axis.set_major_locator(locator)
                 axis.set_major_formatter(ConciseDateFormatter(locator))
-
-
-def _most_telling(fit: Any) -> int:
-    """The column along which the point estimate's prediction moves most."""
-    family, x = fit._problem.family, fit._problem.data.x
-    varying = np.flatnonzero(~family._columns.constant)[:_SEARCHED_COLUMNS]
-    if len(varying) < 2 or not family.conditional:
-        return int(np.argmin(family._columns.constant))
-    levels = np.quantile(x[:, varying], np.linspace(0.05, 0.95, 9), axis=0)
-    points = np.tile(np.median(x, axis=0), (len(varying), len(levels), 1))
-    points[np.arange(len(varying)), :, varying] = levels.T
-    frame = family._columns.to_frame(points.reshape(-1, x.shape[1]))
-    predictions = replace(fit, method="map").predict(frame).to_numpy()
-    return int(varying[predictions.reshape(*points.shape[:2], -1).var(axis=1).sum(axis=1).argmax()])
 
 
 def _plottable(column: pd.Series) -> Array:

@@ -1,68 +1,76 @@
 """The ArviZ plot that suits each kind of predictive check."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
 
 from bayes_kfam._util.arrays import spread_indices
+from bayes_kfam.data.responses import Counts
+from bayes_kfam.data.schema import Schema
 from bayes_kfam.plots.diagnostics import arviz_figure, panel_layout
-from bayes_kfam.workflow.predictions import has_classes
-from bayes_kfam.workflow.predictive import is_count, pit_method
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _MOST_PANELS = 6
 _MOST_COUNT = 60  # beyond this, a rootogram has more bars than can be read
 
 
-def predictive_figure(check: Any) -> tuple[str, Callable[[], Any]]:
+def predictive_figure(idata: xr.DataTree, schema: Schema) -> tuple[str, Callable[[], Figure]]:
     """A caption that says how to read the figure, and a function that draws it."""
-    family, prior = check._family, check._source == "prior"
-    (observed,) = check.idata["observed_data"].data_vars.values()
-    if has_classes(family) and prior:
+    prior = "prior" in idata.children
+    (observed,) = idata["observed_data"].data_vars.values()
+    if schema.has_classes and prior:
         caption = "Class probabilities under the prior. Mass at 0 and 1 expects separable classes."
         draw = _class_probabilities
-    elif has_classes(family) and observed.ndim > 1:
+    elif schema.has_classes and observed.ndim > 1:
         caption = "Calibration at the training positions. The curve should mostly stay in the band."
         draw = _sequence_calibration
-    elif has_classes(family):
+    elif schema.has_classes:
         caption, draw = (
             "Leave-one-out calibration. The curve should mostly stay in the band.",
             _calibration,
         )
-    elif prior or not family.conditional:
+    elif prior or not schema.conditional:
         caption = "Cumulative distributions of the data (black) and of simulated data sets (blue)."
         draw = _distributions
-    elif is_count(family) and observed.max() <= _MOST_COUNT:
+    elif isinstance(schema.response, Counts) and observed.max() <= _MOST_COUNT:
         caption = "Rootogram: how often each count was seen (black) and simulated (blue)."
         draw = _rootogram
     else:
         caption = "LOO-PIT, as its distance from uniform. Highlighted stretches are miscalibrated."
         draw = _pit
-    return caption, partial(draw, check.idata, family, f"{check._source}_predictive")
+    return caption, partial(
+        draw, idata, schema, "prior_predictive" if prior else "posterior_predictive"
+    )
 
 
-def _label(figure: Any, titles: list[Any], xlabel: str, ylabel: str) -> Any:
+def _label(figure: Figure, titles: Sequence[object], xlabel: str, ylabel: str) -> Figure:
     for ax, title in zip(figure.axes, titles, strict=False):
         ax.set(title=str(title), xlabel=xlabel, ylabel=ylabel)
     return figure
 
 
-def _shown_classes(family: Any) -> list[tuple[int, Any]]:
-    classes = list(enumerate(family.expectation_coords()["class"]))
+def _shown_classes(schema: Schema) -> list[tuple[int, object]]:
+    classes = list(enumerate(schema.classes))
     return classes[1:] if len(classes) == 2 else classes[:_MOST_PANELS]
 
 
-def _class_probabilities(idata: xr.DataTree, family: Any, group: str) -> Any:
-    codes, labels = zip(*_shown_classes(family), strict=True)
+def _class_probabilities(idata: xr.DataTree, schema: Schema, group: str) -> Figure:
+    codes, labels = zip(*_shown_classes(schema), strict=True)
     draws = idata["prior"].to_dataset()["prediction"].isel({"class": list(codes)})
     figure = arviz_figure(
         "plot_dist",
         xr.DataTree.from_dict({"prior": draws.assign_coords({"class": list(codes)}).to_dataset()}),
         group="prior",
         kind="hist",
-        sample_dims=["chain", "draw", family.theta_dim],
+        sample_dims=["chain", "draw", "site" if schema.sequences else "obs"],
         stats={"dist": {"bins": 20}},
         visuals={"point_estimate": False, "point_estimate_text": False, "credible_interval": False},
         **panel_layout(len(codes)),
@@ -70,8 +78,8 @@ def _class_probabilities(idata: xr.DataTree, family: Any, group: str) -> Any:
     return _label(figure, list(labels), "prior probability of the class", "")
 
 
-def _calibration(idata: xr.DataTree, family: Any, group: str) -> Any:
-    codes, labels = zip(*_shown_classes(family), strict=True)
+def _calibration(idata: xr.DataTree, schema: Schema, group: str) -> Figure:
+    codes, labels = zip(*_shown_classes(schema), strict=True)
     # One binary variable for each class shown, which keeps the panels few.
     groups = {"posterior": idata["posterior"].to_dataset()}
     for name in "observed_data", group, "log_likelihood":
@@ -83,8 +91,8 @@ def _calibration(idata: xr.DataTree, family: Any, group: str) -> Any:
     return _label(figure, list(labels), "predicted probability", "observed share")
 
 
-def _sequence_calibration(idata: xr.DataTree, family: Any, group: str) -> Any:
-    codes, labels = zip(*_shown_classes(family), strict=True)
+def _sequence_calibration(idata: xr.DataTree, schema: Schema, group: str) -> Figure:
+    codes, labels = zip(*_shown_classes(schema), strict=True)
     (observed,), (simulated,) = (idata[g].data_vars.values() for g in ("observed_data", group))
     real = np.argwhere(observed.to_numpy() >= 0)
     obs, position = (
@@ -99,13 +107,13 @@ def _sequence_calibration(idata: xr.DataTree, family: Any, group: str) -> Any:
     return _label(figure, list(labels), "predicted probability", "observed share")
 
 
-def _distributions(idata: xr.DataTree, family: Any, group: str) -> Any:
-    columns, groups = family._columns, {}
+def _distributions(idata: xr.DataTree, schema: Schema, group: str) -> Figure:
+    columns, groups = schema.columns, {}
     shown = np.flatnonzero(~columns.constant)[:_MOST_PANELS]
     for name in "observed_data", group:
         (values,) = idata[name].data_vars.values()
         parts = (
-            [values] if family.conditional else [values[..., i].drop_vars("column") for i in shown]
+            [values] if schema.conditional else [values[..., i].drop_vars("column") for i in shown]
         )
         groups[name] = xr.Dataset(
             {f"panel {i}": part.astype(float) for i, part in enumerate(parts)}
@@ -123,8 +131,8 @@ def _distributions(idata: xr.DataTree, family: Any, group: str) -> Any:
         visuals={"observed_dist": {}, "remove_axis": False, "title": False},
         **panel_layout(len(groups[group])),
     )
-    names = [family._response] if family.conditional else [columns.names[i] for i in shown]
-    kinds = ["number"] if family.conditional else [columns.kinds[i] for i in shown]
+    names = [schema.response_name] if schema.conditional else [columns.names[i] for i in shown]
+    kinds = ["number"] if schema.conditional else [columns.kinds[i] for i in shown]
     for ax, name, kind, panel in zip(figure.axes, names, kinds, low, strict=False):
         left, right = ax.get_xlim()
         inside = 0.98 * float(reach[panel])
@@ -135,7 +143,7 @@ def _distributions(idata: xr.DataTree, family: Any, group: str) -> Any:
     return figure
 
 
-def _show_seconds_as_times(ax: Any) -> None:
+def _show_seconds_as_times(ax: Axes) -> None:
     from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 
     epoch, locator = date2num(np.datetime64(0, "s")), AutoDateLocator(maxticks=7)
@@ -143,14 +151,20 @@ def _show_seconds_as_times(ax: Any) -> None:
     ax.set_xticks((days - epoch) * 86400, ConciseDateFormatter(locator).format_ticks(days))
 
 
-def _rootogram(idata: xr.DataTree, family: Any, group: str) -> Any:
+def _rootogram(idata: xr.DataTree, schema: Schema, group: str) -> Figure:
     groups = {name: idata[name].to_dataset() for name in ("observed_data", group)}
     capped = {name: part.clip(max=2 * _MOST_COUNT).astype(int) for name, part in groups.items()}
     tree = xr.DataTree.from_dict(capped)
     figure = arviz_figure("plot_ppc_rootogram", tree, ci_prob=0.9, **panel_layout(1))
-    return _label(figure, [""], family._response, "rows")
+    return _label(figure, [""], schema.response_name, "rows")
 
 
-def _pit(idata: xr.DataTree, family: Any, group: str) -> Any:
+def _pit(idata: xr.DataTree, schema: Schema, group: str) -> Figure:
     figure = arviz_figure("plot_loo_pit", idata, method=pit_method(idata), **panel_layout(1))
-    return _label(figure, [""], f"LOO-PIT of {family._response}", "ECDF − uniform")
+    return _label(figure, [""], f"LOO-PIT of {schema.response_name}", "ECDF − uniform")
+
+
+def pit_method(idata: xr.DataTree) -> str:
+    """ArviZ's default test fits Pareto tails, and raises too many alarms on discrete draws."""
+    (simulated,) = idata["posterior_predictive"].data_vars.values()
+    return "pot_c" if simulated.dtype.kind == "f" else "prit_c"

@@ -1,27 +1,28 @@
 """Plots of chains and graphs."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.axes import Axes
+import pandas as pd
 
-from bayes_kfam.plots.grids import PLOTTED_DRAWS
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.data.observations import SequenceData
 from bayes_kfam.plots.style import BAND, BLUE, GREY, ORANGE, RED, axes, legend, plain
 
-_MOST_POSITIONS = 80
-_MOST_SEQUENCES = 8
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 _MOST_LABELLED_EDGES = 20
 
 
-def _class_ticks(fit: Any) -> tuple[range, list[str]]:
-    return range(len(fit.classes_)), [plain(label) for label in fit.classes_.tolist()]
+def _class_ticks(classes: Array) -> tuple[range, list[str]]:
+    return range(len(classes)), [plain(label) for label in classes.tolist()]
 
 
-def plot_marginals(fit: Any, data: Any, ax: Axes | None) -> Axes:
+def plot_marginals(probability: Array, data: SequenceData, classes: Array, ax: Axes | None) -> Axes:
     ax = axes(ax)
-    shown = np.clip((data.lengths.cumsum() <= _MOST_POSITIONS).sum(), 1, _MOST_SEQUENCES)
-    data = data.take(slice(shown))
-    probability = fit._thinned(PLOTTED_DRAWS)._marginals(data)
     image = ax.imshow(
         probability.T, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none"
     )
@@ -31,7 +32,7 @@ def plot_marginals(fit: Any, data: Any, ax: Axes | None) -> Axes:
     if data.y is not None:
         ax.plot(data.y, "o", color=ORANGE, markersize=3, label="observed label")
         legend(ax, loc="lower right", bbox_to_anchor=(1, 1))
-    ax.set_yticks(*_class_ticks(fit))
+    ax.set_yticks(*_class_ticks(classes))
     ax.set(xlabel="position", ylabel="label")
     if len(data) > 1:
         ax.set_xticks(data.layout.starts + (data.lengths - 1) / 2, map(str, range(len(data))))
@@ -39,24 +40,23 @@ def plot_marginals(fit: Any, data: Any, ax: Axes | None) -> Axes:
     return ax
 
 
-def plot_transitions(fit: Any, ax: Axes | None) -> Axes:
-    ax, size = axes(ax), len(fit.classes_)
-    links = fit.transitions.to_numpy().reshape(-1, size, size).mean(axis=0)
+def plot_transitions(draws: Array, classes: Array, ax: Axes | None) -> Axes:
+    ax, size = axes(ax), len(classes)
+    links = draws.reshape(-1, size, size).mean(axis=0)
     limit = np.abs(links).max() or 1.0
     image = ax.imshow(links, cmap="RdBu", vmin=-limit, vmax=limit)
     ax.figure.colorbar(image, ax=ax, label="log potential")
-    ax.set_xticks(*_class_ticks(fit))
-    ax.set_yticks(*_class_ticks(fit))
+    ax.set_xticks(*_class_ticks(classes))
+    ax.set_yticks(*_class_ticks(classes))
     ax.set(xlabel="to", ylabel="from")
     ax.tick_params(labelsize="x-small" if size > 15 else None)
     return ax
 
 
-def plot_graph(fit: Any, ax: Axes | None) -> Axes:
+def plot_graph(names: tuple[str, ...], edges: pd.DataFrame, ax: Axes | None) -> Axes:
     import networkx as nx
 
-    ax, names, edges = axes(ax), fit._family._columns.names, fit.edges(prob=BAND)
-    graph = nx.empty_graph(names)
+    ax, graph = axes(ax), nx.empty_graph(names)
     graph.add_edges_from(edges.index)
     place = nx.circular_layout(graph)
     if len(names) > 3 and nx.is_connected(graph) and nx.density(graph) < 0.7:
@@ -89,6 +89,6 @@ def plot_graph(fit: Any, ax: Axes | None) -> Axes:
     return ax
 
 
-def _boxed_text(ax: Axes, point: Any, text: str, size: str, outline: str) -> None:
+def _boxed_text(ax: Axes, point: Array, text: str, size: str, outline: str) -> None:
     box = {"boxstyle": "round,pad=0.3", "facecolor": "white", "edgecolor": outline}
     ax.text(point[0], point[1], text, ha="center", va="center", fontsize=size, bbox=box)

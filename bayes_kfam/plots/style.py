@@ -1,12 +1,17 @@
 """One look for every plot."""
 
-from typing import Any
+from __future__ import annotations
 
-import matplotlib.pyplot as plt
+from typing import TYPE_CHECKING, Any
+
 import numpy as np
 import xarray as xr
-from matplotlib.axes import Axes
-from matplotlib.colors import LinearSegmentedColormap
+
+from bayes_kfam._util.arrays import Array
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.colors import Colormap
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
@@ -14,11 +19,16 @@ COLOURS = (BLUE, ORANGE, GREEN, "#CC79A7", "#56B4E9", RED, "#F0E442", "#000000")
 GREY = "#555555"
 MARKERS = "os^Dv<>P"
 BAND = 0.9
-#: The lighter part of "Blues", against which dark points can be seen.
-SHADES = LinearSegmentedColormap.from_list("shades", ["#FFFFFF", "#B5D8EE", "#4A9FD4"])
 
 
-def plain(text: Any) -> str:
+def shades() -> Colormap:
+    """The lighter part of "Blues", against which dark points can be seen."""
+    from matplotlib.colors import LinearSegmentedColormap
+
+    return LinearSegmentedColormap.from_list("shades", ["#FFFFFF", "#B5D8EE", "#4A9FD4"])
+
+
+def plain(text: object) -> str:
     """Users' text, safe from matplotlib's reading of dollar signs as mathematics."""
     return str(text).replace("$", r"\$")
 
@@ -30,6 +40,8 @@ def colour(number: int) -> str:
 def axes(ax: Axes | None = None) -> Axes:
     """The given axes or new ones, in the package's style."""
     if ax is None:
+        import matplotlib.pyplot as plt
+
         _, ax = plt.subplots(figsize=(7, 4.2), layout="constrained")
     ax.spines[["top", "right"]].set_visible(False)
     return ax
@@ -46,7 +58,7 @@ def legend(ax: Axes, **options: Any) -> None:
     ax.legend(artists, labels, **defaults | options)
 
 
-def curve(ax: Axes, x: Any, draws: xr.DataArray, label: str, shade: str = BLUE) -> None:
+def curve(ax: Axes, x: Array, draws: xr.DataArray, label: str, shade: str = BLUE) -> None:
     """The mean over any draws, with their central band."""
     if "draw" not in draws.dims:
         ax.plot(x, draws, color=shade, label=label)

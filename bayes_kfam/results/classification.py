@@ -1,34 +1,49 @@
 """Fits whose response is a class."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import xarray as xr
 
-from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.arrays import Array, Seed
+from bayes_kfam.data.schema import RowValues
+from bayes_kfam.data.tables import TableLike
+from bayes_kfam.families.labels import LabelFamily
+from bayes_kfam.plots.fits import plot_classes
 from bayes_kfam.results.fit import Fit
+from bayes_kfam.results.grids import PLOTTED_DRAWS, grid_through
 from bayes_kfam.storage.registry import stored
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 @stored("classifier_fit")
-class ClassifierFit(Fit):
+class ClassifierFit(Fit[LabelFamily]):
     """A `Fit` of the bernoulli or categorical family."""
 
     @property
     def classes_(self) -> Array:
         """The labels, sorted as along the "class" dimension. `idata` holds positions in this."""
-        return self._problem.family._classes  # type: ignore[attr-defined]
+        return self._problem.family.schema.classes
 
-    def classify(self, X: Any) -> Array:
+    def classify(self, X: TableLike) -> Array:
         """The most probable label for each row."""
         return self.classes_[self.predict(X, average=True).to_numpy().argmax(axis=-1)]
 
-    def sample(self, X: Any, **options: Any) -> xr.DataArray:
+    def sample(
+        self,
+        X: TableLike,
+        *,
+        exposure: RowValues = None,
+        joint: bool = False,
+        random_seed: Seed = None,
+    ) -> xr.DataArray:
         """One posterior predictive label at each row, for each draw of θ."""
-        codes = super().sample(X, **options)
+        codes = super().sample(X, exposure=exposure, joint=joint, random_seed=random_seed)
         return codes.copy(data=self.classes_[codes.to_numpy()])
 
-    def plot(self, column: str | int | None = None, *, ax: Any = None) -> Any:
+    def plot(self, column: str | int | None = None, *, ax: "Axes | None" = None) -> "Axes":
         """Class regions for two columns, and otherwise probabilities along one `column`."""
-        from bayes_kfam.plots.fits import plot_classes
-
-        return plot_classes(self, column, ax)
+        grid = grid_through(self._solution, column, plane=True, margin=0.04)
+        few = self._thinned(PLOTTED_DRAWS // (4 if grid.is_plane else 1))
+        return plot_classes(grid, few.predict(grid.frame, average=grid.is_plane), ax)

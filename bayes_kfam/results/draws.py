@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import xarray as xr
@@ -11,10 +11,14 @@ from bayes_kfam._util.arrays import Array
 from bayes_kfam._util.memory import require_memory
 from bayes_kfam._util.parallel import blas_threads, progress
 from bayes_kfam.checks import warn
+from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.core.terms import BoundTerm
-from bayes_kfam.families.base import Data, Family
+from bayes_kfam.data.observations import Data
+from bayes_kfam.families.base import Family
 from bayes_kfam.families.curvature import Latents
+from bayes_kfam.families.protocols import CoupledSites
+from bayes_kfam.kernels.base import kernel_matrix
 
 _CHUNK_VALUES = 8_000_000
 _DISCARDED_MASS = 0.05  # warn when more of a row's draws than this fall outside the domain
@@ -50,7 +54,7 @@ class Draws:
     def __len__(self) -> int:
         return len(self.weights)
 
-    def _runs(self) -> Iterator[slice]:
+    def runs(self) -> Iterator[slice]:
         """Stretches of draws with the same hyperparameters, which share their features."""
         changes = np.flatnonzero((self.values[1:] != self.values[:-1]).any(axis=1)) + 1
         return map(slice, [0, *changes], [*changes, len(self)])
@@ -63,19 +67,19 @@ class Draws:
         half = stream.standard_normal(((len(self) + 1) // 2, width, size))
         return np.concatenate([half, -half])[: len(self)]
 
-    def theta(self, sites: Array, family: Family, on_progress: Callable[[int], Any]) -> Latents:
+    def theta(self, sites: Array, family: Family, on_progress: Callable[[int], object]) -> Latents:
         problem = self.problem
         theta = [
             np.empty((len(self), 1 if term.latent.shared else len(sites), term.latent.width))
             for term in problem.terms
         ]
         noise: dict[int, Array] = {}
-        for run in self._runs():
+        for run in self.runs():
             blocks = problem.split(self.weights[run])
             for i, bound in enumerate(problem.bind(self.values[run.start])):
                 design = bound.design(sites)
                 values = _product(blocks[i], design)
-                if self.seed is not None and bound.basis is not None:
+                if self.seed is not None and bound.term.kernel is not None:
                     root = self._residual_root(bound, sites, design, family)
                     if i not in noise:
                         noise[i] = self._noise(i, root.shape[1])
@@ -89,28 +93,30 @@ class Draws:
     ) -> Array:
         if not self.joint:
             sd = np.sqrt(bound.residual_variance(sites, design))
-            return sd[:, None] * family.residual_pattern(sites, bound.basis)
+            if isinstance(family, CoupledSites):
+                return sd[:, None] * family.residual_pattern(sites, bound.basis)
+            return sd[:, None]
         features = design[:, : bound.term.rank]
-        covariance = bound.sigma**2 * bound.basis.kernel._gram(sites, sites) - features @ features.T
+        covariance = (
+            bound.sigma**2 * kernel_matrix(bound.basis.kernel, sites, sites) - features @ features.T
+        )
         variances, vectors = np.linalg.eigh(covariance)
         return vectors * np.sqrt(np.maximum(variances, 0))
 
     def chunks(self, data: Data, family: Family) -> Iterator[tuple[Latents, Data]]:
         """θ, inside the family's domain, for successive chunks of the rows."""
         terms = self.problem.terms
-        probe = min(len(data), 50)
-        added = len(family.sites(data.take(slice(probe)))) - len(family.sites(data.take(slice(1))))
         per_site = max(
             len(self) * sum(term.latent.width for term in terms), *(t.rank for t in terms)
         )
-        step = max(int(_CHUNK_VALUES / per_site / max(added / max(probe - 1, 1), 1)), 1)
+        step = max(int(_CHUNK_VALUES / per_site / max(sites_per_row(family, data, 50), 1)), 1)
         if self.joint:
             step, size = len(data), len(family.sites(data))
             require_memory(4 * size**2 + 3 * size * per_site, "A joint draw", "Ask for fewer rows.")
         starts = range(0, len(data), step)
         discarded = []
         # With many small factorisations, a second BLAS thread only gets in the way.
-        threads = 1 if len(list(self._runs())) > 1 else None
+        threads = 1 if len(list(self.runs())) > 1 else None
         with progress(None, "Evaluating draws", total=len(starts) * len(self)) as bar:
             for start in starts:
                 chunk = data.take(slice(start, start + step))
@@ -160,3 +166,27 @@ def _product(weights: Array, design: Array) -> Array:
     """(draws, width, k) with (sites, k) gives (draws, sites, width), as one matrix product."""
     draws, width, size = weights.shape
     return (weights.reshape(draws * width, size) @ design.T).reshape(draws, width, -1).mT
+
+
+def sites_per_row(family: Family, data: Data, probe: int) -> float:
+    """More than 1 where each row brings quadrature nodes or a whole sequence."""
+    probe = min(len(data), probe)
+    added = len(family.sites(data.take(slice(probe)))) - len(family.sites(data.take(slice(1))))
+    return max(added, 1) / max(probe - 1, 1)
+
+
+def affordable_rows(family: Family, data: Data, most_rows: int, most_sites: int) -> int:
+    return int(np.clip(most_sites / sites_per_row(family, data, 20), 10, most_rows))
+
+
+def training_draws(draws: Draws) -> Iterator[tuple[float, Latents]]:
+    """The whole log likelihood and θ at the training sites, draw by draw."""
+    problem = draws.problem
+    with blas_threads(1):
+        for run in progress(list(draws.runs()), "Evaluating draws"):
+            objective = Objective.at(problem, draws.values[run.start])
+            for weights in draws.weights[run]:
+                theta = objective.theta(weights)
+                with np.errstate(all="ignore"):
+                    value = problem.family.value_and_gradient(theta, problem.data)[0]
+                yield value if np.isfinite(value) else -np.inf, theta

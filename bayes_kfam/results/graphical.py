@@ -1,7 +1,7 @@
 """The fit of a Gaussian graphical model: its matrices, partial correlations and deviance."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -9,10 +9,13 @@ import xarray as xr
 
 from bayes_kfam._util.arguments import check_count, check_fraction, read_seed
 from bayes_kfam._util.arrays import Array, Seed
+from bayes_kfam.data.observations import Prepared
 from bayes_kfam.families.curvature import Latents
+from bayes_kfam.families.graphical import GaussianGraphical
+from bayes_kfam.plots.structure import plot_graph
+from bayes_kfam.plots.style import BAND
 from bayes_kfam.results.fit import Fit
 from bayes_kfam.results.page import Page
-from bayes_kfam.results.summary import finding
 from bayes_kfam.storage.registry import stored
 
 if TYPE_CHECKING:
@@ -20,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @stored("graphical_fit")
-class GraphicalFit(Fit):
+class GraphicalFit(Fit[GaussianGraphical]):
     """A `Fit` of a Gaussian graphical model. `predict` gives the density, for each draw.
 
     Matrices are in the data's units, on ("row", "column"), with one for each draw. The variables
@@ -30,23 +33,25 @@ class GraphicalFit(Fit):
     @property
     def precision(self) -> xr.DataArray:
         """K: positive definite, and exactly zero off the edges."""
-        scale = self._family._columns.scale
+        scale = self._family.schema.columns.scale
         precision = self._family.precision(self._parameters()) / np.outer(scale, scale)
         return self._matrix("precision", precision)
 
     @property
     def covariance(self) -> xr.DataArray:
         """The inverse of K."""
-        scale = self._family._columns.scale
+        scale = self._family.schema.columns.scale
         _, covariance = self._family.mean_and_covariance(self._parameters())
         return self._matrix("covariance", covariance * np.outer(scale, scale))
 
     @property
     def mean(self) -> xr.DataArray:
         """The mean of each column."""
-        columns = self._family._columns
+        columns = self._family.schema.columns
         mean = columns.decode(self._family.mean_and_covariance(self._parameters())[0])
-        return self._with_draw_dims(mean, {"column": list(columns.names)}, rows=()).rename("mean")
+        return self._solution.with_draw_dims(mean, {"column": list(columns.names)}, rows=()).rename(
+            "mean"
+        )
 
     @property
     def partial_correlation(self) -> xr.DataArray:
@@ -59,26 +64,26 @@ class GraphicalFit(Fit):
 
         With prior="flat" it is the likelihood-ratio statistic of the graph against the full graph.
         """
-        data: Any = self._problem.data
+        data: Prepared = self._problem.data
         if data.singular:
             raise ValueError("The sample covariance is singular, so the deviance is infinite.")
         rows = len(data) if data.weights is None else data.weights.sum()
         sample = np.atleast_2d(np.cov(data.x.T, aweights=data.weights, bias=True))
         best = -rows / 2 * (np.linalg.slogdet(2 * np.pi * sample)[1] + len(sample))
-        best -= rows * np.log(self._family._columns.scale).sum()
+        best += rows * self._family.log_jacobian
         terms = self._family.pointwise(self._parameters(point=True), data)
         return float(2 * (best - data.total(terms)))
 
     @property
     def degrees_of_freedom(self) -> int:
         """Those of the deviance: the number of pairs of columns with no edge."""
-        size = len(self._family._columns.names)
-        return size * (size - 1) // 2 - len(self._family._edges)
+        size = len(self._family.schema.columns.names)
+        return size * (size - 1) // 2 - len(self._family.edges)
 
     def edges(self, *, prob: float = 0.9) -> pd.DataFrame:
         """Each edge's partial correlation: the MAP, and any draws' mean and central interval."""
         tail = (1 - check_fraction(prob, "prob")) / 2
-        names, (i, j) = np.array(self._family._columns.names), self._family._edges.T
+        names, (i, j) = np.array(self._family.schema.columns.names), self._family.edges.T
         table = {"map": self._partial_correlation(self._parameters(point=True))[0, i, j]}
         if self.method != "map":
             draws = self._partial_correlation(self._parameters())[:, i, j]
@@ -92,13 +97,13 @@ class GraphicalFit(Fit):
         """`size` new rows for each draw, on (obs, column). Times are seconds since 1970."""
         size, rng = check_count(size, "size"), np.random.default_rng(read_seed(random_seed))
         rows = self._family.draw(self._parameters(), size, rng)
-        return self._with_draw_dims(rows, {"column": list(self._family._columns.names)}).rename("x")
+        return self._solution.with_draw_dims(
+            rows, {"column": list(self._family.schema.columns.names)}
+        ).rename("x")
 
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":  # type: ignore[override]
         """The graph, with each edge's partial correlation."""
-        from bayes_kfam.plots.structure import plot_graph
-
-        return plot_graph(self, ax)
+        return plot_graph(self._family.schema.columns.names, self.edges(prob=BAND), ax)
 
     def _repr_page_(self) -> Page:
         page, edges = super()._repr_page_(), self.edges()
@@ -109,7 +114,7 @@ class GraphicalFit(Fit):
         model = model.replace("flat", self._family.prior)
         tables = [(title, model), *[table][: len(edges)], *estimates]
         # What the general page says first, where the density peaks, tells nothing about a graph.
-        paragraphs = [self._graph_in_words(edges)] * self.converged + [finding(self)]
+        paragraphs = [self._graph_in_words(edges)] * self.converged + [self._finding()]
         return replace(page, finding="\n\n".join(paragraphs), tables=tables)
 
     def _graph_in_words(self, edges: pd.DataFrame) -> str:
@@ -126,7 +131,7 @@ class GraphicalFit(Fit):
         return f"{text} The 90% interval leaves out zero for {clear} of them."
 
     def _parameters(self, *, point: bool = False) -> Latents:
-        draws = (replace(self, method="map") if point else self)._draws()
+        draws = (self._solution.at_point() if point else self._solution).draws()
         return draws.theta(self._problem.sites[:1], self._family, lambda _: None)
 
     def _partial_correlation(self, theta: Latents) -> Array:
@@ -135,6 +140,8 @@ class GraphicalFit(Fit):
         scaled = precision / (unit[..., :, None] * unit[..., None, :])
         return np.where(np.eye(len(unit.T), dtype=bool), 1.0, 0.0 - scaled)
 
-    def _matrix(self, name: str, values: Any) -> xr.DataArray:
-        names = list(self._family._columns.names)
-        return self._with_draw_dims(values, {"row": names, "column": names}, rows=()).rename(name)
+    def _matrix(self, name: str, values: Array) -> xr.DataArray:
+        names = list(self._family.schema.columns.names)
+        return self._solution.with_draw_dims(
+            values, {"row": names, "column": names}, rows=()
+        ).rename(name)

@@ -1,23 +1,33 @@
 """Fits of margin losses, whose posteriors are generalised ones."""
 
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.families.labels import class_scores
+from bayes_kfam.families.base import Family
+from bayes_kfam.families.hinge import Hinge
+from bayes_kfam.families.labels import LabelFamily, class_scores
+from bayes_kfam.families.one_class import OneClass
 from bayes_kfam.inference.cross_validation import held_out_theta, sorted_subsample
+from bayes_kfam.plots.fits import plot_support
 from bayes_kfam.results.classification import ClassifierFit
 from bayes_kfam.results.fit import Fit
+from bayes_kfam.results.grids import PLOTTED_DRAWS, grid_through
+from bayes_kfam.results.solution import Solution
 from bayes_kfam.storage.archive import save
 from bayes_kfam.storage.atomic import FilePath
-from bayes_kfam.storage.registry import stored, with_attributes
+from bayes_kfam.storage.registry import stored
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
-class MarginFit(Fit):
+class MarginFit[F: Family](Fit[F]):
     @property
     def support_vectors(self) -> Array:
         """The positions of the training rows whose α is not zero, at the MAP."""
@@ -26,7 +36,7 @@ class MarginFit(Fit):
 
 
 @stored("hinge_fit")
-class HingeFit(MarginFit, ClassifierFit):
+class HingeFit(MarginFit[LabelFamily], ClassifierFit):
     """A `ClassifierFit` of the hinge loss.
 
     Its probabilities are softmax(c θ), with one c > 0 fitted to cross-validated scores. So the most
@@ -34,13 +44,17 @@ class HingeFit(MarginFit, ClassifierFit):
     """
 
     @cached_property
-    def _family(self) -> Any:
+    def _solution(self) -> Solution:
         """Calibrated on first use, since that takes five more fits and θ alone needs none."""
-        family: Any = self._problem.family
-        if "_sharpness" in vars(family):
-            return family
+        solution = Solution(self._problem, self.idata, self.method, self.random_seed)
+        family = cast(Hinge, self._problem.family)
+        if family.is_calibrated:
+            return solution
         problem = sorted_subsample(self._problem)
-        scores, labels = class_scores(held_out_theta(problem, self._point_values)), problem.data.y
+        scores, labels = (
+            class_scores(held_out_theta(problem, solution.point_values)),
+            problem.data.y,
+        )
         # Platt's targets: a little mass on the other classes keeps separable data finite.
         doubt = 1 / (np.bincount(labels)[labels, None] + 2)
         own = np.eye(scores.shape[1])[labels]
@@ -51,16 +65,16 @@ class HingeFit(MarginFit, ClassifierFit):
             return -np.sum(targets * log_softmax(np.exp(log_sharpness) * scores / unit, axis=1))
 
         best = minimize_scalar(loss, bounds=(-3, 5), method="bounded")
-        return with_attributes(family, _sharpness=float(np.exp(best.x) / unit))
+        family = family.with_sharpness(float(np.exp(best.x) / unit))
+        return replace(solution, problem=replace(self._problem, family=family))
 
     def save(self, path: FilePath) -> None:
         """Write one netCDF file, training data included, for `bayes_kfam.load`."""
-        problem = with_attributes(self._problem, family=self._family)
-        save(with_attributes(self, _problem=problem), path)
+        save(replace(self, _problem=self._solution.problem), path)
 
 
 @stored("one_class_fit")
-class OneClassFit(MarginFit):
+class OneClassFit(MarginFit[OneClass]):
     """A `Fit` of the one-class loss. `predict` is 1 where θ(x) ≥ ρ, and 0 where x is novel."""
 
     @property
@@ -68,8 +82,8 @@ class OneClassFit(MarginFit):
         """The margin: as given, or as solved for from `nu`."""
         return self._family.margin
 
-    def plot(self, column: str | int | None = None, *, ax: Any = None) -> Any:
+    def plot(self, column: str | int | None = None, *, ax: "Axes | None" = None) -> "Axes":
         """θ and the margin, over two columns or along one `column`."""
-        from bayes_kfam.plots.fits import plot_support
-
-        return plot_support(self, column, ax)
+        grid = grid_through(self._solution, column, plane=True, margin=0.15)
+        theta = self._thinned(PLOTTED_DRAWS // (4 if grid.is_plane else 1)).theta(grid.frame)
+        return plot_support(grid, theta, self.rho, self.support_vectors, ax)

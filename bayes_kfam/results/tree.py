@@ -1,17 +1,17 @@
 """Assemble a fit's DataTree, with the groups and names that ArviZ expects."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib.metadata import version
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.arrays import Array, Coords, labelled
 from bayes_kfam.core.problem import Problem
-from bayes_kfam.families.base import Coords, Data
+from bayes_kfam.data.observations import Data
 from bayes_kfam.families.curvature import Latents
+from bayes_kfam.families.protocols import Likelihood
 from bayes_kfam.inference.point import PointEstimate
 from bayes_kfam.results.draws import Draws
 
@@ -19,34 +19,14 @@ from bayes_kfam.results.draws import Draws
 STORED_VALUES = 8_000_000
 
 
-def labelled(values: Any, dims: tuple[str, ...], coords: Coords) -> xr.DataArray:
-    known = {
-        dim: coords.get(dim, np.arange(size))
-        for dim, size in zip(dims, np.shape(values), strict=True)
-    }
-    return xr.DataArray(values, dims=dims, coords=known)
-
-
-def variables(
-    problem: Problem, named: Mapping[str, Array], lead: tuple[str, ...] = ()
-) -> xr.Dataset:
-    """Free variables of the PyMC model, on their named dimensions."""
-    return xr.Dataset(
-        {
-            name: labelled(v, (*lead, *problem.dims[name]), problem.coords)
-            for name, v in named.items()
-        }
-    )
-
-
 def build_tree(
     estimate: PointEstimate, posterior: xr.Dataset | None, statistics: xr.Dataset | None, seed: int
 ) -> xr.DataTree:
     problem = estimate.problem
-    family, data, columns = problem.family, problem.data, problem.family._columns
-    name, observed, extra = family.observed(data)
+    family, data, columns = problem.family, problem.data, problem.family.schema.columns
+    name, observed, extra = family.schema.observed(data)
     point = _point_estimate(estimate)
-    constants = family.constants(data)
+    constants = family.schema.constants(data)
     groups = {
         "point_estimate": point,
         "observed_data": xr.Dataset({name: labelled(observed, ("obs", *extra), extra)}),
@@ -68,7 +48,7 @@ def build_tree(
             rows = _row_draws(problem, chunks, posterior.sizes["chain"], seed)
             for group, dataset in rows.items():
                 groups[group] = groups[group].merge(dataset) if group in groups else dataset
-        if not family.normalised:
+        if not isinstance(family, Likelihood):
             groups["posterior"].attrs["kind"] = "generalised posterior: the loss is no likelihood"
     tree = xr.DataTree.from_dict(groups)
     tree.attrs["bayes_kfam_version"] = version("bayes-kfam")
@@ -78,10 +58,10 @@ def build_tree(
 def _point_estimate(estimate: PointEstimate) -> xr.Dataset:
     problem, mode = estimate.problem, estimate.mode
     family, data = problem.family, problem.data
-    point = variables(
-        problem, problem.named_values(estimate.values) | problem.named_weights(mode.weights)
+    point = problem.variables(
+        problem.named_values(estimate.values) | problem.named_weights(mode.weights)
     )
-    dims = (family.theta_dim, *family.theta_coords(data))
+    dims = (data.site_dim, *family.theta_coords(data))
     point["theta"] = labelled(family.theta_at_rows(mode.theta, data), dims, problem.coords)
     bound = problem.bind(estimate.values)
     alpha = [
@@ -102,7 +82,7 @@ def _row_draws(
 ) -> dict[str, xr.Dataset]:
     """θ, the pointwise log likelihood and replicated data, from one pass over the draws."""
     family, data = problem.family, problem.data
-    name, _, extra = family.observed(data)
+    name, _, extra = family.schema.observed(data)
     rng = np.random.default_rng([seed, 1])
     parts: dict[tuple[str, str, tuple[str, ...]], list[Array]] = {}
 
@@ -111,7 +91,7 @@ def _row_draws(
 
     for theta, chunk in chunks:
         keep("posterior", "theta", family.theta_coords(data), family.theta_at_rows(theta, chunk))
-        if family.normalised:
+        if isinstance(family, Likelihood):
             terms = family.pointwise(theta, chunk)
             keep(
                 "log_likelihood",
@@ -125,7 +105,7 @@ def _row_draws(
     for (group, variable, dims), pieces in parts.items():
         values = np.concatenate(pieces, axis=1)
         values = values.reshape(chains, -1, *values.shape[1:])
-        rows = family.theta_dim if group == "posterior" else "obs"
+        rows = data.site_dim if group == "posterior" else "obs"
         array = labelled(values, ("chain", "draw", rows, *dims), problem.coords | extra)
         groups[group] = xr.Dataset({variable: array})
     return groups

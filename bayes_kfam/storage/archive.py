@@ -3,6 +3,8 @@
 Loading runs no code from the file. It only fills in classes that are already registered.
 """
 
+import hashlib
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -12,16 +14,20 @@ import xarray as xr
 from bayes_kfam.storage.atomic import FilePath, atomic_path
 from bayes_kfam.storage.codec import decode, encode
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# A file ends with this mark and the SHA-256 of all before it. netCDF readers ignore both.
+_MARK = b"bayes_kfam sha256:"
 
 
-def save(result: Any, path: FilePath) -> None:
+def save(result: object, path: FilePath) -> None:
     groups: dict[str, xr.DataTree] = {}
     description = json.dumps(encode(result, groups))
     tree = xr.DataTree(children=groups)
     tree.attrs = {"bayes_kfam_format": FORMAT_VERSION, "description": description}
-    with atomic_path(path) as scratch:
-        tree.to_netcdf(scratch, engine="h5netcdf")
+    # In memory, because HDF5 crashes the interpreter when one of its own writes fails.
+    content = tree.to_netcdf(engine="h5netcdf")
+    with atomic_path(path) as scratch, scratch.open("wb") as file:
+        file.writelines([content, _MARK, hashlib.sha256(content).digest()])
 
 
 def load(path: FilePath) -> Any:
@@ -36,8 +42,13 @@ def load(path: FilePath) -> Any:
     """
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no file at {path}.")
+    content = Path(path).read_bytes()
+    end = len(content) - len(_MARK) - hashlib.sha256().digest_size
+    has_checksum = content.startswith(_MARK, end)
+    if has_checksum and not content.endswith(hashlib.sha256(memoryview(content)[:end]).digest()):
+        raise ValueError(f"{path} is damaged: its contents do not match their checksum.")
     try:
-        tree = xr.load_datatree(path, engine="h5netcdf")
+        tree = xr.load_datatree(io.BytesIO(content), engine="h5netcdf")
     except (OSError, ValueError, KeyError, RuntimeError) as error:
         raise ValueError(f"{path} is truncated, damaged or not a netCDF file: {error}") from error
     version = tree.attrs.get("bayes_kfam_format")
@@ -48,6 +59,8 @@ def load(path: FilePath) -> Any:
             f"{path} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade bayes_kfam."
         )
+    if version > 1 and not has_checksum:
+        raise ValueError(f"{path} is truncated, damaged or edited: its checksum is missing.")
     try:
         return decode(json.loads(tree.attrs["description"]), tree)
     except (KeyError, json.JSONDecodeError) as error:

@@ -1,6 +1,9 @@
 """Objects as JSON, with their arrays set aside as groups of a DataTree."""
 
 import datetime
+import json
+import re
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,12 +12,12 @@ import xarray as xr
 
 from bayes_kfam.storage.registry import CLASSES, TAGS, attributes, is_preliz, restore
 
+_ZONE = "bayes_kfam_zone"
 
-def encode(value: Any, groups: dict[str, xr.DataTree]) -> Any:
+
+def encode(value: object, groups: dict[str, xr.DataTree]) -> object:
     """JSON for `value`. Scalars and lists stand as they are; all else is {kind: content}."""
-
-    def inner(item: Any) -> Any:
-        return encode(item, groups)
+    inner = partial(encode, groups=groups)
 
     def group(kind: str, tree: xr.DataTree) -> dict[str, str]:
         name = f"{kind}_{len(groups)}"
@@ -51,13 +54,10 @@ def encode(value: Any, groups: dict[str, xr.DataTree]) -> Any:
         case pd.Index():
             return {"index": inner(_index_parts(value))}
         case pd.DataFrame():
-            return {
-                "frame": inner(
-                    [value.columns, [pd.Index(v) for _, v in value.items()], value.index]
-                )
-            }
+            columns = [pd.Index(column) for _, column in value.items()]
+            return {"frame": inner([value.columns, columns, value.index])}
         case xr.DataTree():
-            return group("tree", value.copy())
+            return group("tree", value.map_over_datasets(_strip_zones))
     raise ValueError(
         f"Cannot save a {type(value).__name__}: only numbers, text, arrays and priors can be "
         "attributes of a saved kernel or family."
@@ -65,9 +65,7 @@ def encode(value: Any, groups: dict[str, xr.DataTree]) -> Any:
 
 
 def decode(node: Any, tree: xr.DataTree) -> Any:
-    def inner(item: Any) -> Any:
-        return decode(item, tree)
-
+    inner = partial(decode, tree=tree)
     if isinstance(node, list):
         return [inner(item) for item in node]
     match node:
@@ -103,13 +101,13 @@ def decode(node: Any, tree: xr.DataTree) -> Any:
             names, columns, index = inner(parts)
             return pd.DataFrame(dict(zip(names, columns, strict=True)), index=index)
         case {"tree": name}:
-            return tree[name].copy()
+            return tree.children[name].copy().map_over_datasets(_restore_zones)
         case dict():
             raise KeyError(*node)
     return node
 
 
-def _preliz_arguments(prior: Any) -> dict[str, Any]:
+def _preliz_arguments(prior: Any) -> dict[str, object]:
     name = type(prior).__name__
     if name in ("Truncated", "Censored"):
         return {"dist": prior.dist, "lower": prior.lower, "upper": prior.upper}
@@ -118,7 +116,7 @@ def _preliz_arguments(prior: Any) -> dict[str, Any]:
     return dict(prior.params_dict)
 
 
-def _index_parts(index: pd.Index) -> list[Any]:
+def _index_parts(index: pd.Index) -> list[object]:
     if isinstance(index, pd.RangeIndex):
         return ["range", index.name, [index.start, index.stop, index.step]]
     if isinstance(index, pd.MultiIndex):
@@ -127,12 +125,12 @@ def _index_parts(index: pd.Index) -> list[Any]:
         return ["periods", index.name, [index.asi8, index.freqstr]]
     if isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex):
         kind = "times" if isinstance(index, pd.DatetimeIndex) else "durations"
-        zone = getattr(index, "tz", None)
-        return [kind, index.name, [index.asi8, index.unit, None if zone is None else str(zone)]]
+        zone = _zone_name(index.tz) if getattr(index, "tz", None) else None
+        return [kind, index.name, [index.asi8, index.unit, zone]]
     return ["values", index.name, index.to_numpy()]
 
 
-def _build_index(kind: str, name: Any, content: Any) -> pd.Index:
+def _build_index(kind: str, name: object, content: Any) -> pd.Index:
     if kind == "range":
         return pd.RangeIndex(*content, name=name)
     if kind == "levels":
@@ -143,4 +141,43 @@ def _build_index(kind: str, name: Any, content: Any) -> pd.Index:
         return pd.Index(content, name=name)
     ticks, unit, zone = content
     index = pd.Index(ticks.view(f"{'M' if kind == 'times' else 'm'}8[{unit}]"), name=name)
-    return index if zone is None else index.tz_localize("UTC").tz_convert(zone)
+    return index if zone is None else _in_zone(index, zone)
+
+
+def _zone_name(zone: datetime.tzinfo) -> str | float:
+    """A name that pandas knows on any machine, or else the seconds of a fixed offset."""
+    if str(zone) in ("tzlocal()", "tzfile('/etc/localtime')"):
+        return "tzlocal()"
+    if file := re.fullmatch(r"tzfile\('(?:.*zoneinfo\W+)?(\w.*)'\)", str(zone)):
+        return "dateutil/" + re.sub(r"\\+", "/", file[1])
+    if name := getattr(zone, "key", None) or getattr(zone, "zone", None):  # zoneinfo, pytz
+        return name
+    if (offset := zone.utcoffset(None)) is not None:
+        return offset.total_seconds()
+    raise ValueError(f"Cannot save the time zone {zone}, which has no name. Use tz_convert first.")
+
+
+def _in_zone(utc: pd.DatetimeIndex, name: str | float) -> pd.DatetimeIndex:
+    zone = name if isinstance(name, str) else datetime.timezone(datetime.timedelta(seconds=name))
+    return utc.tz_localize("UTC").tz_convert(zone)
+
+
+def _strip_zones(data: xr.Dataset) -> xr.Dataset:
+    """netCDF has no zones, so times go in UTC with the zone as an attribute."""
+    for name, variable in data.variables.items():
+        if isinstance(variable.dtype, pd.DatetimeTZDtype):
+            times = pd.DatetimeIndex(variable.data)
+            note = {_ZONE: json.dumps([times.unit, _zone_name(times.tz)])}
+            data = data.assign(
+                {name: (variable.dims, times.tz_convert(None), variable.attrs | note)}
+            )
+    return data
+
+
+def _restore_zones(data: xr.Dataset) -> xr.Dataset:
+    for name, variable in data.variables.items():
+        if _ZONE in (attrs := dict(variable.attrs)):
+            unit, zone = json.loads(attrs.pop(_ZONE))
+            times = _in_zone(pd.DatetimeIndex(variable.data).as_unit(unit), zone)
+            data = data.assign({name: (variable.dims, times, attrs)})
+    return data

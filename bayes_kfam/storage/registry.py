@@ -5,8 +5,6 @@ from functools import cached_property
 from typing import Any
 
 CLASSES: dict[str, type] = {}
-
-
 TAGS: dict[type, str] = {}
 
 
@@ -34,7 +32,7 @@ class StoredByName:
         stored(cls.__name__ if ours else f"user.{cls.__name__}")(cls)
 
 
-def attributes(instance: Any) -> dict[str, Any]:
+def attributes(instance: object) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(instance).items()
@@ -42,7 +40,7 @@ def attributes(instance: Any) -> dict[str, Any]:
     }
 
 
-def with_attributes[T](instance: T, **changes: Any) -> T:
+def with_attributes[T](instance: T, **changes: object) -> T:
     """A shallow copy with some attributes replaced, made without running the constructor."""
     return _assemble(type(instance), attributes(instance) | changes)
 
@@ -52,12 +50,12 @@ def restore(cls: type, state: dict[str, Any]) -> object:
     return _assemble(cls, getattr(cls, "from_older_state", dict)(state))
 
 
-def _assemble(cls: type, state: dict[str, Any]) -> Any:
-    instance: Any = object.__new__(cls)
+def _assemble[T](cls: type[T], state: dict[str, object]) -> T:
+    instance = object.__new__(cls)
     vars(instance).update(state)
     return instance
 
 
-def is_preliz(value: Any) -> bool:
+def is_preliz(value: object) -> bool:
     """Told without importing PreliZ, which takes seconds."""
     return type(value).__module__.startswith("preliz.")

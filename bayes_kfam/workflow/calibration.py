@@ -5,9 +5,9 @@ from contextlib import suppress
 import numpy as np
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.families.base import Data
-from bayes_kfam.results.fit import Fit
-from bayes_kfam.workflow.predictions import Predictions, has_classes, log_density, simulate
+from bayes_kfam.data.observations import Data
+from bayes_kfam.results.solution import Solution
+from bayes_kfam.workflow.predictions import Predictions, log_density, simulate
 
 _LEVELS = np.linspace(0, 1, 21)
 _BINS = 10
@@ -16,12 +16,12 @@ type Curve = tuple[Array, Array]
 
 
 def score(
-    fit: Fit, predicted: Predictions, data: Data, rng: np.random.Generator
+    fit: Solution, predicted: Predictions, data: Data, rng: np.random.Generator
 ) -> tuple[dict[str, float], Curve | None, tuple[str, str]]:
     """Figures by name, the calibration curve (stated, observed), and the names of its axes."""
-    family = fit._problem.family
+    family = fit.family
     figures = {"held-out log density": predicted.log_density.mean()}
-    if has_classes(family):
+    if family.schema.has_classes:
         probabilities = predicted.expectation.mean
         right = probabilities.argmax(axis=-1) == data.y
         error, curve = reliability(probabilities.max(axis=-1), right)
@@ -29,9 +29,9 @@ def score(
         return figures, curve, ("probability of the predicted class", "share that were right")
     # For each observation, the probability of the smallest predictive region that holds it.
     levels, region = None, "central intervals"
-    if predicted.pit is not None:
+    if len(predicted.pit):
         levels = np.abs(2 * predicted.pit - 1)
-    elif not family.conditional:
+    elif not family.schema.conditional:
         with suppress(NotImplementedError):
             typical = np.sort(log_density(fit, simulate(fit, data, rng)))
             levels = 1 - np.searchsorted(typical, predicted.log_density) / len(typical)

@@ -1,11 +1,11 @@
 """Change tests of the same windows by different methods, side by side."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pandas as pd
 
 from bayes_kfam._util.arrays import spread_indices
+from bayes_kfam.change.two_windows.outcome import ChangeTest
+from bayes_kfam.results.fit import solution_of
 from bayes_kfam.workflow.comparison import (
     Comparison,
     Moments,
@@ -16,13 +16,10 @@ from bayes_kfam.workflow.comparison import (
 )
 from bayes_kfam.workflow.importance import laplace_log_weights, pareto_check, pareto_k
 
-if TYPE_CHECKING:
-    from bayes_kfam.change import ChangeTest
-
 _ROWS = 300
 
 
-def compare_tests(tests: "dict[str, ChangeTest]", seed: int) -> Comparison:
+def compare_tests(tests: dict[str, ChangeTest], seed: int) -> Comparison:
     """`tests` runs from the cheapest method to the reference."""
     *others, reference = tests
     best = tests[reference]
@@ -36,9 +33,10 @@ def compare_tests(tests: "dict[str, ChangeTest]", seed: int) -> Comparison:
     names = list(best.summary().index)
     sizes = {m: tests[m].summary()["map" if m == "map" else "mean"].to_dict() for m in others}
     estimates = locate({name: best.idata["posterior"][name].to_numpy() for name in names}, sizes)
-    rows = best._values[spread_indices(len(best._values), _ROWS)]
+    values, best_model, _ = best._pooled_()
+    rows = values[spread_indices(len(values), _ROWS)]
     ratios = {
-        method: Moments.of(test._log_ratio(rows).to_numpy().reshape(-1, len(rows)))
+        method: Moments.of(test._pooled_().log_ratio(rows).to_numpy().reshape(-1, len(rows)))
         for method, test in tests.items()
     }
     columns = {
@@ -63,8 +61,8 @@ def compare_tests(tests: "dict[str, ChangeTest]", seed: int) -> Comparison:
             columns[method]["log_glr: ratio of sds"] = sds[0] / sds[1]
             criteria[method].append(spread_criterion(sds[0] / sds[1]))
     if "laplace" in tests:
-        fit = tests["laplace"]._model.fit  # type: ignore[union-attr]
-        k = pareto_k(laplace_log_weights(fit, np.random.default_rng(seed)))
+        fit = tests["laplace"]._pooled_().model.fit  # type: ignore[union-attr]
+        k = pareto_k(laplace_log_weights(solution_of(fit), np.random.default_rng(seed)))
         columns["laplace"]["Pareto k"] = k
         checks.append(pareto_check(k))
     table = pd.DataFrame(columns, dtype=float).dropna(how="all")
@@ -79,7 +77,7 @@ def compare_tests(tests: "dict[str, ChangeTest]", seed: int) -> Comparison:
         f"Tests of {len(best.before):,} rows against {len(best.after):,}. {outcome} The p-value "
         "does not depend on the method, so what is judged is the size of the change."
     )
-    model = pd.DataFrame({"setting": best._model.settings})
+    model = pd.DataFrame({"setting": best_model.settings})
     return Comparison(
         reference,
         table,

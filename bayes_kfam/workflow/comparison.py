@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bayes_kfam._util.arrays import Array
+from bayes_kfam.change.two_windows.outcome import ChangeTest
 from bayes_kfam.checks import Check
+from bayes_kfam.plots.comparison import plot_comparison
+from bayes_kfam.results.fit import Fit
 from bayes_kfam.results.page import Page, Reportable, cell
 
 NAMES = {"map": "MAP", "laplace": "Laplace", "mcmc": "MCMC"}
@@ -52,7 +54,7 @@ def rms(values: Array) -> float:
     return float(np.sqrt(np.mean(np.square(values))))
 
 
-def _ratio(gap: Any, sd: Any) -> Array:
+def _ratio(gap: float, sd: float) -> Array:
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.where(gap == 0, 0.0, np.divide(gap, sd))
 
@@ -71,7 +73,7 @@ def locate(
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
-def convergence(results: Mapping[str, Any]) -> list[Check]:
+def convergence(results: Mapping[str, Fit | ChangeTest]) -> list[Check]:
     checks = []
     for method, result in results.items():
         failed = [check.name for check in result.checks if check.convergence and not check.passed]
@@ -151,11 +153,16 @@ class Comparison(Reportable):
         """A sentence for each method, with MAP's last."""
         return "\n\n".join(self._sentence(method) for method in reversed(self._criteria))
 
-    def plot(self) -> Any:
+    def plot(self) -> Array:
         """The estimates' z, the predictions and any held-out calibration, as an array of axes."""
-        from bayes_kfam.plots.comparison import plot_comparison
-
-        return plot_comparison(self)
+        return plot_comparison(
+            {method: NAMES[method] for method in self._curves},
+            self.estimates.filter(regex=" z$"),
+            {method: (each.mean, each.sd) for method, each in self._curves.items()},
+            self._curve_name,
+            self._calibration,
+            self._calibration_axes,
+        )
 
     def _unconverged(self, method: str) -> list[str]:
         failed = {check.name for check in self._other_checks if not check.passed}

@@ -5,16 +5,18 @@ Their bases differ, so θ, hyperparameters and predictions are compared, and nev
 
 from collections import defaultdict
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bayes_kfam._util.arrays import Array, spread_indices
+from bayes_kfam._util.arrays import Array, scalars, spread_indices
 from bayes_kfam.checks import Check
-from bayes_kfam.families.base import Data
-from bayes_kfam.results.fit import Fit
-from bayes_kfam.results.summary import headline_names, model_table, scalars
+from bayes_kfam.data.observations import Data
+from bayes_kfam.data.schema import RowValues
+from bayes_kfam.families.base import Family, encoded
+from bayes_kfam.families.protocols import Likelihood, Predictive
+from bayes_kfam.results.fit import Fit, solution_of
+from bayes_kfam.results.summary import headline_names, model_table
 from bayes_kfam.workflow import predictions as at_rows
 from bayes_kfam.workflow.calibration import score
 from bayes_kfam.workflow.comparison import (
@@ -29,7 +31,7 @@ from bayes_kfam.workflow.comparison import (
     spread_criterion,
 )
 from bayes_kfam.workflow.importance import laplace_log_weights, pareto_check, pareto_k
-from bayes_kfam.workflow.predictions import Predictions, has_classes, has_density
+from bayes_kfam.workflow.predictions import Predictions
 from bayes_kfam.workflow.ranking import nearly_equal, same_observations
 
 _TRAINING_ROWS, _TRAINING_SITES = 500, 6000
@@ -37,17 +39,26 @@ _TRAINING_ROWS, _TRAINING_SITES = 500, 6000
 type Figures = defaultdict[str, dict[str, float]]
 
 
-def compare_fits(fits: dict[str, Fit], X: Any, y: Any, exposure: Any, seed: int) -> Comparison:
+def compare_fits(
+    fits: dict[str, Fit], X: RowValues, y: RowValues, exposure: RowValues, seed: int
+) -> Comparison:
     """`fits` runs from the cheapest method to the reference."""
     *others, reference = fits
     checks = convergence(fits) + _check_alike(fits)
-    family, rng = fits[reference]._problem.family, np.random.default_rng([seed, 2])
+    family, rng = solution_of(fits[reference]).problem.family, np.random.default_rng([seed, 2])
     data, rows = _rows(fits[reference], X, y, exposure)
-    scored = X is not None and (y is not None or not family.conditional) and has_density(family)
+    scored = (
+        X is not None
+        and (y is not None or not family.schema.conditional)
+        and isinstance(family, Predictive)
+    )
     # Held-out scores use every draw, so that they agree with each fit's `log_density`.
     predicted = {
         method: at_rows.predict(
-            fit if scored else fit._thinned(at_rows.DRAWS), data, scored=scored, rng=rng
+            solution_of(fit) if scored else solution_of(fit).thinned(at_rows.DRAWS),
+            data,
+            scored=scored,
+            rng=rng,
         )
         for method, fit in fits.items()
     }
@@ -61,75 +72,86 @@ def compare_fits(fits: dict[str, Fit], X: Any, y: Any, exposure: Any, seed: int)
     curves, axes = {}, ("", "")
     if scored:
         for method, fit in fits.items():
-            figures, curves[method], axes = score(fit, predicted[method], data, rng)
+            figures, curves[method], axes = score(solution_of(fit), predicted[method], data, rng)
             for name, value in figures.items():
                 table[name][method] = value
         for method in others:
             pair = predicted[method], predicted[reference]
             criteria[method] += _held_out(method, *pair, len(data.x) / len(data), table)
     if "laplace" in fits:
-        k = table["Pareto k"]["laplace"] = pareto_k(laplace_log_weights(fits["laplace"], rng))
+        k = table["Pareto k"]["laplace"] = pareto_k(
+            laplace_log_weights(solution_of(fits["laplace"]), rng)
+        )
         checks.append(pareto_check(k))
     table["seconds"] = {method: fit.seconds for method, fit in fits.items()}
     subject = (
-        f"The {family.name} model of {len(fits[reference]._problem.data):,} observations, compared "
+        f"The {family.name} model of {len(solution_of(fits[reference]).problem.data):,} "
+        "observations, compared "
         f"at {rows}."
     )
-    if not family.normalised:
+    if not isinstance(family, Likelihood):
         subject += " The loss is not a likelihood, so the reference is a generalised posterior."
-    curve = "expectation" if has_density(family) else "theta"
+    curve = "expectation" if isinstance(family, Predictive) else "theta"
     return Comparison(
         reference,
         pd.DataFrame.from_dict(table, orient="index").reindex(index=table, columns=fits),
         _estimates(fits),
         subject,
-        model_table(fits[reference]),
+        _settings(fits[reference]),
         criteria,
         checks,
         {method: getattr(each, curve) for method, each in predicted.items()},
-        "θ" if curve == "theta" else "class probability" if has_classes(family) else "prediction",
+        "θ"
+        if curve == "theta"
+        else "class probability"
+        if family.schema.has_classes
+        else "prediction",
         seed,
         {method: curve for method, curve in curves.items() if curve is not None},
         axes,
     )
 
 
+def _settings(fit: Fit) -> pd.DataFrame:
+    return model_table(solution_of(fit), fit.model.standardize)
+
+
 def _check_alike(fits: dict[str, Fit]) -> list[Check]:
     first, *rest = fits.values()
     for fit in rest:
-        ours, theirs = first._problem, fit._problem
+        ours, theirs = solution_of(first).problem, solution_of(fit).problem
         if ours.family.name != theirs.family.name:
             raise ValueError(
                 f"One fit is of the {ours.family.name} family and another of {theirs.family.name}. "
                 "To rank different models, use compare_models."
             )
-        constants = [problem.family.constants(problem.data) for problem in (ours, theirs)]
+        constants = [problem.family.schema.constants(problem.data) for problem in (ours, theirs)]
         same = (
             same_observations(first, fit)
-            and ours.family._columns.names == theirs.family._columns.names
+            and ours.family.schema.columns.names == theirs.family.schema.columns.names
             and constants[0].keys() == constants[1].keys()
             and all(nearly_equal(part, constants[1][name]) for name, part in constants[0].items())
         )
         if not same:
             raise ValueError("The fits were made on different data, so they do not compare.")
         if first.model.standardize != fit.model.standardize or (
-            not ours.family.conditional and not nearly_equal(ours.sites, theirs.sites)
+            not ours.family.schema.conditional and not nearly_equal(ours.sites, theirs.sites)
         ):
             raise ValueError(
                 "The fits differ in `standardize`, `window` or `nodes`, so their θ do not compare."
             )
-    settings = pd.concat([model_table(fit) for fit in fits.values()], axis=1)
+    settings = pd.concat([_settings(fit) for fit in fits.values()], axis=1)
     differing = settings.index[settings.nunique(axis=1, dropna=False) > 1]
     detail = f"they differ in {', '.join(differing)}, so the method is not the only difference"
     return [Check("same model", False, detail, convergence=False)] if len(differing) else []
 
 
-def _rows(fit: Fit, X: Any, y: Any, exposure: Any) -> tuple[Data, str]:
-    family, data = fit._problem.family, fit._problem.data
+def _rows(fit: Fit, X: RowValues, y: RowValues, exposure: RowValues) -> tuple[Data, str]:
+    family, data = solution_of(fit).problem.family, solution_of(fit).problem.data
     if X is not None:
         if y is not None:
-            family.check_response(y)
-        data = family.encode(X, y, **({} if exposure is None else {"exposure": exposure}))
+            family.schema.check_response(y)
+        data = encoded(family, X, y, exposure=exposure)
         return data, f"{len(data):,} held-out ones"
     size = at_rows.affordable_rows(family, data, _TRAINING_ROWS, _TRAINING_SITES)
     words = "those same ones" if size >= len(data) else f"{size} of them"
@@ -139,7 +161,7 @@ def _rows(fit: Fit, X: Any, y: Any, exposure: Any) -> tuple[Data, str]:
 def _estimates(fits: dict[str, Fit]) -> pd.DataFrame:
     *others, reference = fits
     posterior = fits[reference].idata["posterior"].to_dataset()
-    names = [name for name in headline_names(fits[reference]) if name in posterior]
+    names = [name for name in headline_names(solution_of(fits[reference])) if name in posterior]
     estimates = {}
     for method in others:
         point = fits[method].idata["point_estimate"].to_dataset()
@@ -157,29 +179,32 @@ def _expected_losses(
 ) -> dict[str, float]:
     """The KL divergence of each method's predictive distribution from the reference's."""
     *others, reference = fits
-    family = fits[reference]._problem.family
-    if has_classes(family):
+    family = solution_of(fits[reference]).problem.family
+    if family.schema.has_classes:
         truth = predicted[reference].expectation.mean
         return {m: at_rows.class_divergence(truth, predicted[m].expectation.mean) for m in others}
-    if has_density(family):
+    if isinstance(family, Predictive):
         with suppress(NotImplementedError):  # a user's family need not have a sampler
-            simulated = at_rows.simulate(fits[reference], data, rng)
-            logs = {method: at_rows.log_density(fit, simulated) for method, fit in fits.items()}
+            simulated = at_rows.simulate(solution_of(fits[reference]), data, rng)
+            logs = {
+                method: at_rows.log_density(solution_of(fit), simulated)
+                for method, fit in fits.items()
+            }
             return {m: at_rows.divergence(logs[reference], logs[m]) for m in others}
     return {}
 
 
-def _decisions(family: Any, expectation: Array) -> Array | None:
-    if has_classes(family):
+def _decisions(family: Family, expectation: Array) -> Array | None:
+    if family.schema.has_classes:
         return expectation.argmax(axis=-1)
-    return None if has_density(family) else expectation >= 0.5  # normal or novel
+    return None if isinstance(family, Predictive) else expectation >= 0.5  # normal or novel
 
 
 def _judge(
     method: str,
     own: Predictions,
     reference: Predictions,
-    family: Any,
+    family: Family,
     losses: dict[str, float],
     table: Figures,
 ) -> list[Criterion]:

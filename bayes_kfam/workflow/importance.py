@@ -8,22 +8,21 @@ from bayes_kfam.core.objective import Objective
 from bayes_kfam.inference.gaussian import PseudoLikelihood
 from bayes_kfam.inference.laplace import laplace_gaussian
 from bayes_kfam.inference.newton import find_mode
-from bayes_kfam.results.draws import Draws
-from bayes_kfam.results.fit import Fit
-from bayes_kfam.workflow.predictions import training_draws
+from bayes_kfam.results.draws import Draws, training_draws
+from bayes_kfam.results.solution import Solution
 
 MAX_PARETO_K = 0.7
 _DRAWS = 2000
 
 
-def laplace_log_weights(fit: Fit, rng: np.random.Generator) -> Array:
+def laplace_log_weights(fit: Solution, rng: np.random.Generator) -> Array:
     """log posterior − log Gaussian, up to a constant, given the fit's hyperparameters.
 
     The draws are fresh, since the fit's own come in mirrored pairs.
     """
-    problem, values = fit._problem, fit._point_values
+    problem, values = fit.problem, fit.point_values
     objective = Objective.at(problem, values)
-    point = problem.flat_weights(fit.idata["point_estimate"].to_dataset(), 1)[0]
+    point = problem.flat_weights(fit.point, 1)[0]
     near = PseudoLikelihood.at(problem, objective.theta(point))
     gaussian = laplace_gaussian(objective, find_mode(objective, near, dense=True))
     weights = gaussian.draw(_DRAWS, rng)

@@ -1,11 +1,12 @@
 """One model fitted by several methods: was the cheaper one enough?"""
 
-from typing import Any
+from typing import cast
 
 from bayes_kfam._util.arguments import quoted, read_seed
 from bayes_kfam._util.arrays import Seed
 from bayes_kfam.change import ChangeTest
-from bayes_kfam.inference.run import METHODS
+from bayes_kfam.data.schema import RowValues
+from bayes_kfam.inference.limits import METHODS
 from bayes_kfam.results.fit import Fit
 from bayes_kfam.workflow.change_tests import compare_tests
 from bayes_kfam.workflow.comparison import Comparison
@@ -13,10 +14,10 @@ from bayes_kfam.workflow.fits import compare_fits
 
 
 def compare(
-    *results: Any,
-    X_test: Any = None,
-    y_test: Any = None,
-    exposure: Any = None,
+    *results: Fit | ChangeTest,
+    X_test: RowValues = None,
+    y_test: RowValues = None,
+    exposure: RowValues = None,
     random_seed: Seed = None,
 ) -> Comparison:
     """Set a MAP or Laplace result beside the posterior, and say whether it was enough.
@@ -65,7 +66,7 @@ def compare(
     reference = list(ordered.values())[-1]
     seed = reference.random_seed if random_seed is None else read_seed(random_seed)
     if are_fits:
-        return compare_fits(ordered, X_test, y_test, exposure, seed)
+        return compare_fits(cast(dict[str, Fit], ordered), X_test, y_test, exposure, seed)
     if X_test is not None:
         raise ValueError("Change tests are compared on their own rows, and take no X_test.")
-    return compare_tests(ordered, seed)
+    return compare_tests(cast(dict[str, ChangeTest], ordered), seed)

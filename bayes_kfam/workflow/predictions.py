@@ -1,20 +1,19 @@
 """What one fit says at a set of rows, gathered in a single pass over its draws."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 from scipy.special import logsumexp, rel_entr
 
 from bayes_kfam._util.arrays import Array, spread_indices
-from bayes_kfam._util.parallel import blas_threads, progress
-from bayes_kfam.core.objective import Objective
-from bayes_kfam.families.base import Data, Family
+from bayes_kfam.data.observations import Data
+from bayes_kfam.families.base import encoded
 from bayes_kfam.families.curvature import Latents
-from bayes_kfam.results.draws import Draws
-from bayes_kfam.results.fit import Fit
+from bayes_kfam.families.protocols import Predictive
+from bayes_kfam.results.draws import affordable_rows
+from bayes_kfam.results.solution import Solution
 from bayes_kfam.workflow.comparison import Moments
 
 #: Enough for a mean to within 0.05 posterior sd. Each draw of the hyperparameters costs a basis.
@@ -26,35 +25,18 @@ _SIMULATED_SITES = 6000
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
-    """`log_density` and `pit` are None unless the rows were scored and the family has them."""
+    """`log_density` and `pit` are empty unless the rows were scored and the family has them."""
 
     theta: Moments
     expectation: Moments
-    log_density: Any
-    pit: Any
+    log_density: Array
+    pit: Array
 
 
-def has_classes(family: Any) -> bool:
-    return "class" in family.expectation_coords()
-
-
-def has_density(family: Any) -> bool:
-    """All but the one-class loss: the hinge loss has calibrated probabilities."""
-    return family.normalised or has_classes(family)
-
-
-def affordable_rows(family: Family, data: Data, most_rows: int, most_sites: int) -> int:
-    """Fewer than `most_rows` where each row brings quadrature nodes or a whole sequence."""
-    probe = min(len(data), 20)
-    added = len(family.sites(data.take(slice(probe)))) - len(family.sites(data.take(slice(1))))
-    return int(np.clip(most_sites * max(probe - 1, 1) / max(added, 1), 10, most_rows))
-
-
-def predict(fit: Fit, data: Data, *, scored: bool, rng: np.random.Generator) -> Predictions:
-    family, parts = fit._family, defaultdict(list)
-    scored = scored and has_density(family)
-    wants_pit = scored and family.conditional and not has_classes(family)
-    for theta, chunk in fit._draws().chunks(data, family):
+def predict(fit: Solution, data: Data, *, scored: bool, rng: np.random.Generator) -> Predictions:
+    family, parts = cast(Predictive, fit.family), defaultdict(list)
+    wants_pit = scored and family.schema.conditional and not family.schema.has_classes
+    for theta, chunk in fit.draws().chunks(data, family):
         for name, function in ("theta", family.theta_at_rows), ("mean", family.expectation):
             moments = Moments.of(function(theta, chunk))
             parts[name].append(np.stack([moments.mean, moments.sd], axis=-1))
@@ -67,16 +49,18 @@ def predict(fit: Fit, data: Data, *, scored: bool, rng: np.random.Generator) -> 
                 wants_pit = False
     joined = {name: np.concatenate(chunks) for name, chunks in parts.items() if chunks}
     theta_moments, mean = (Moments(*np.moveaxis(joined[name], -1, 0)) for name in ("theta", "mean"))
-    return Predictions(theta_moments, mean, joined.get("log_density"), joined.get("pit"))
+    return Predictions(
+        theta_moments, mean, *(joined.get(name, np.empty(0)) for name in ("log_density", "pit"))
+    )
 
 
 def _mixed(log_terms: Array) -> Array:
     return logsumexp(log_terms, axis=0) - np.log(len(log_terms))
 
 
-def _pit(family: Any, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
+def _pit(family: Predictive, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
     """Each response's rank among predictive draws, with ties broken at random: uniform if right."""
-    observed = family.observed(data)[1]
+    observed = family.schema.observed(data)[1]
     below, tied, total = np.zeros(len(data)), np.zeros(len(data)), 0
     while total < _REPLICATES:
         draws = family.replicate(theta, data, rng)
@@ -86,18 +70,18 @@ def _pit(family: Any, theta: Latents, data: Data, rng: np.random.Generator) -> A
     return (below + rng.random(len(data)) * (tied + 1)) / (total + 1)
 
 
-def log_density(fit: Fit, data: Data) -> Array:
-    family = fit._family
+def log_density(fit: Solution, data: Data) -> Array:
+    family = cast(Predictive, fit.family)
     return (
-        fit._thinned(DRAWS)
-        ._draws()
+        fit.thinned(DRAWS)
+        .draws()
         .over_rows(lambda t, rows: _mixed(family.log_probability(t, rows)), data, family, axis=0)
     )
 
 
-def simulate(fit: Fit, data: Data, rng: np.random.Generator) -> Data:
+def simulate(fit: Solution, data: Data, rng: np.random.Generator) -> Data:
     """New observations from the fit's predictive distribution, at rows like these."""
-    family, columns = fit._family, fit._family._columns
+    family, columns = cast(Predictive, fit.family), fit.family.schema.columns
     size = affordable_rows(family, data, _SIMULATED_ROWS, _SIMULATED_SITES)
     rows = data.take(np.resize(spread_indices(len(data), size), size))
 
@@ -105,10 +89,10 @@ def simulate(fit: Fit, data: Data, rng: np.random.Generator) -> Data:
         draws = family.replicate(theta, chunk, rng)
         return draws[rng.integers(len(draws), size=len(chunk)), np.arange(len(chunk))]
 
-    values = fit._thinned(DRAWS // 2)._draws().over_rows(one_each, rows, family, axis=0)
-    if family.conditional:
-        return family.encode(columns.to_frame(rows.x), values, exposure=rows.exposure)
-    return family.encode(columns.to_frame((values - columns.centre) / columns.scale))
+    values = fit.thinned(DRAWS // 2).draws().over_rows(one_each, rows, family, axis=0)
+    if family.schema.conditional:
+        return encoded(family, columns.to_frame(rows.x), values, exposure=rows.exposure)
+    return encoded(family, columns.to_frame((values - columns.centre) / columns.scale))
 
 
 def divergence(log_reference: Array, log_other: Array) -> float:
@@ -119,16 +103,3 @@ def divergence(log_reference: Array, log_other: Array) -> float:
 
 def class_divergence(reference: Array, other: Array) -> float:
     return float(rel_entr(reference, np.maximum(other, 1e-300)).sum(axis=-1).mean())
-
-
-def training_draws(draws: Draws) -> Iterator[tuple[float, Latents]]:
-    """The whole log likelihood and θ at the training sites, draw by draw."""
-    problem = draws.problem
-    with blas_threads(1):
-        for run in progress(list(draws._runs()), "Evaluating draws"):
-            objective = Objective.at(problem, draws.values[run.start])
-            for weights in draws.weights[run]:
-                theta = objective.theta(weights)
-                with np.errstate(all="ignore"):
-                    value = problem.family.value_and_gradient(theta, problem.data)[0]
-                yield value if np.isfinite(value) else -np.inf, theta

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_kfam.results.arviz_notices import quiet_arviz
-from bayes_kfam.results.fit import Fit
+from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.arviz_notices import quiet_arviz
+from bayes_kfam.results.fit import Fit, solution_of
 
 
 def compare_models(fits: Mapping[str, Fit], **options: Any) -> pd.DataFrame:
@@ -40,15 +41,15 @@ def compare_models(fits: Mapping[str, Fit], **options: Any) -> pd.DataFrame:
 
 
 def same_observations(first: Fit, second: Fit) -> bool:
-    def numbers(fit: Fit) -> list[Any]:
-        data = fit._problem.data
+    def numbers(fit: Fit) -> list[Array]:
+        data = solution_of(fit).problem.data
         weights = np.ones(len(data)) if data.weights is None else data.weights
-        return [fit._problem.family.observed(data)[1], weights]
+        return [solution_of(fit).problem.family.schema.observed(data)[1], weights]
 
     return all(map(nearly_equal, numbers(first), numbers(second)))
 
 
-def nearly_equal(first: Any, second: Any) -> bool:
+def nearly_equal(first: Array, second: Array) -> bool:
     """Equal but for the rounding that standardising and undoing it leaves."""
     if np.shape(first) != np.shape(second):
         return False

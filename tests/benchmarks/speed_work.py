@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 import bayes_kfam as bk
+from bayes_kfam.model import problem_of
 
 
 def timed(function, repeats=1):
@@ -89,7 +90,7 @@ def sample_peer(problem, folder, hilbert=None, draws=1000, target_accept=0.8):
     import pymc as pm
 
     model, X, y = problem(folder)
-    ours = model._problem(X, y)
+    ours = problem_of(model, X, y)
     sites, data, rows = ours.sites, ours.data, len(ours.data)
     with pm.Model() as plain:
         scales = {free.name: free.prior.to_pymc(free.name) for free, _ in ours.hyperparameters}

@@ -14,6 +14,7 @@ import xarray as xr
 import bayes_kfam as bk
 from bayes_kfam.core.objective import Objective
 from bayes_kfam.families.base import Family
+from bayes_kfam.families.protocols import Likelihood, NotConcave
 from tests.contract.cases import CASES
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -68,16 +69,21 @@ def test_the_moments_are_the_derivatives_of_g(name):
     direction = [rng.normal(size=part.shape) for part in theta]
 
     symbols = [pt.tensor(shape=part.shape) for part in theta]
-    with pm.Model(coords=problem.coords | family.observed(data)[2]) as model:
+    with pm.Model(coords=problem.coords | family.schema.observed(data)[2]) as model:
         family.observe(symbols, data)
     gradient = pt.grad(model.logp(), symbols)
     slope = sum((g * v).sum() for g, v in zip(gradient, direction, strict=True))
-    second = pt.grad(slope, symbols, disconnected_inputs="ignore") if family.normalised else []
+    second = (
+        pt.grad(slope, symbols, disconnected_inputs="ignore")
+        if isinstance(family, Likelihood)
+        else []
+    )
     expected = pytensor.function(symbols, [*gradient, *second], mode=INTERPRETED)(*theta)
 
     actual = family.value_and_gradient(theta, data)[1]
-    if family.normalised:
-        actual = [*actual, *(-part for part in family.hessian(theta, data).apply(direction))]
+    if isinstance(family, Likelihood):
+        hessian = family.hessian if isinstance(family, NotConcave) else family.curvature
+        actual = [*actual, *(-part for part in hessian(theta, data).apply(direction))]
     for ours, theirs in zip(actual, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-7, atol=1e-8)
 
@@ -125,7 +131,7 @@ def test_the_map_is_the_optimum_of_the_pymc_model(name):
 
 @pytest.mark.parametrize("method", ["map", "laplace", "mcmc"])
 def test_a_saved_fit_round_trips(name, method, tmp_path):
-    if method == "laplace" and not fitted(name)._problem.family.normalised:
+    if method == "laplace" and not isinstance(fitted(name)._problem.family, Likelihood):
         with pytest.raises(ValueError, match="not a likelihood"):
             fitted(name, method)
         return
@@ -158,7 +164,7 @@ def test_the_draws_belong_to_the_pymc_model(name):
 def test_loo_has_one_term_for_each_observation_or_says_why_not(name):
     fit = fitted(name, "mcmc")
     assert len(az.summary(fit.idata, var_names="theta", kind="stats")) > 0
-    if fit._problem.family.normalised:
+    if isinstance(fit._problem.family, Likelihood):
         assert az.loo(fit.idata, pointwise=True).elpd_i.size == len(CASES[name]()[1])
     else:
         assert "generalised" in fit.idata["posterior"].attrs["kind"]

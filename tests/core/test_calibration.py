@@ -8,10 +8,13 @@ import pytest
 from scipy import stats
 
 import bayes_kfam as bk
+from bayes_kfam.families.base import encoded
+from bayes_kfam.families.integrated import for_sampling
 from bayes_kfam.inference.mcmc import Sampling, prepare
 from bayes_kfam.inference.point import choose_hyperparameters
 from bayes_kfam.inference.transport import TransportSampler
 from bayes_kfam.kernels.priors import LogNormal
+from bayes_kfam.model import problem_of
 from tests.contract.cases import CASES
 
 RUNS, KEPT, THINNING = 150, 19, 8
@@ -26,12 +29,12 @@ def template(name):
         model = bk.KernelModel(name, sigma=LogNormal(0.0, 0.7))
     if name == "conditional_density":
         X, y, model = X[:10], y[:10], bk.KernelModel(model.family, sigma=LogNormal(0.0, 0.5))
-    return model._problem(X, y)
+    return problem_of(model, X, y)
 
 
 def simulate(problem, rng):
     """The true values, θ as a function, and data from them. Refused draws are redrawn whole."""
-    family, data = problem.family.refined(), problem.data
+    family, data = for_sampling(problem.family), problem.data
     while True:
         values = np.array([free.prior.ppf(rng.uniform()) for free, _ in problem.hyperparameters])
         truth = problem.with_pivots(values, 1e-9, 1000)
@@ -39,9 +42,9 @@ def simulate(problem, rng):
         theta = truth.theta_at(family.sites(data), values, weights)
         if np.any(family.outside_domain(theta)):
             continue
-        if family.conditional:
-            simulated = family.encode(
-                family._columns.to_frame(data.x), response(family, theta, data, rng)
+        if family.schema.conditional:
+            simulated = encoded(
+                family, family.schema.columns.to_frame(data.x), response(family, theta, data, rng)
             )
         else:
             size = len(data)
@@ -50,13 +53,13 @@ def simulate(problem, rng):
             # A choice made on the data alone leaves the ranks uniform.
             if not 2 <= size <= 1000:
                 continue
-            simulated = family.encode(family.draw(theta, data, size, rng))
+            simulated = encoded(family, family.draw(theta, data, size, rng))
         return values, truth.theta_at(problem.family.sites(simulated), values, weights), simulated
 
 
 def response(family, theta, data, rng):
     y = family.replicate(theta, data, rng)
-    return family._classes[y] if hasattr(family, "_classes") else y
+    return family.schema.classes[y] if family.schema.has_classes else y
 
 
 def quantities(problem, values, theta):

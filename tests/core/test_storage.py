@@ -1,14 +1,20 @@
+import datetime
 import json
+import os
 import subprocess
 import sys
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
 import preliz as pz
 import pytest
 import xarray as xr
+from dateutil import tz
 
 import bayes_kfam as bk
+from bayes_kfam.storage.archive import save
+from bayes_kfam.storage.atomic import atomic_path
 from tests.contract.cases import CASES
 
 HOSTILE = ["<script>alert(1)</script>", "$x$ \"a/b\" 'é'"]
@@ -54,11 +60,10 @@ def test_an_interrupted_save_leaves_the_earlier_file_whole(fit, tmp_path, monkey
     fit[0].save(path)
     before = path.read_bytes()
 
-    def interrupted(self, target, **options):
-        target.write_bytes(b"half")
+    def interrupted(descriptor):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(xr.DataTree, "to_netcdf", interrupted)
+    monkeypatch.setattr(os, "fsync", interrupted)
     with pytest.raises(KeyboardInterrupt):
         fit[0].save(path)
     assert path.read_bytes() == before
@@ -93,3 +98,78 @@ def test_a_missing_class_of_the_user_is_named(tmp_path):
     command = [sys.executable, "-c", "import bayes_kfam; bayes_kfam.load('fit.nc')"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert "needs the class WaitingTime" in done.stderr
+
+
+ZONES = {
+    "zoneinfo": lambda: ZoneInfo("Europe/Oslo"),
+    "dateutil": lambda: tz.gettz("America/Argentina/Buenos_Aires"),
+    "dateutil by name": lambda: "dateutil/Europe/Oslo",
+    "dateutil UTC": tz.tzutc,
+    "dateutil local": tz.tzlocal,
+    "dateutil offset": lambda: tz.tzoffset("IST", 19800),
+    "pytz": lambda: pytest.importorskip("pytz").timezone("Europe/Oslo"),
+    "pytz offset": lambda: pytest.importorskip("pytz").FixedOffset(-210),
+    "UTC": lambda: datetime.UTC,
+    "offset with a zone's name": lambda: datetime.timezone(datetime.timedelta(hours=1), "CET"),
+}
+
+
+@pytest.mark.parametrize("zone", ZONES)
+def test_times_keep_their_zone_wherever_they_are(tmp_path, zone):
+    # Across a change of the clocks, so that a fixed offset cannot pass for a named zone.
+    times = pd.date_range("2024-03-30", periods=3, tz=ZONES[zone]())
+    data = xr.Dataset({"v": ("t", [1, 2, 3]), "end": ("t", times)}, {"t": times}, {"seed": 1})
+    tree = xr.DataTree.from_dict({"posterior": data})
+    held = [times, list(times), times.to_numpy(object), pd.DataFrame({"t": times}), tree]
+    save(held, tmp_path / "a.nc")
+    *plain, frame, loaded = bk.load(tmp_path / "a.nc")
+    posterior = loaded["posterior"].to_dataset()
+    for found in *plain, frame["t"], posterior.indexes["t"], posterior["end"].data:
+        assert [time.isoformat() for time in found] == [time.isoformat() for time in times]
+    assert (list(posterior.coords), posterior.attrs, posterior["t"].attrs) == (
+        ["t"],
+        {"seed": 1},
+        {},
+    )
+    assert tree["posterior"]["t"].dtype == times.dtype
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs file modes")
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o666, 0o444], ids=oct)
+def test_a_replaced_file_keeps_its_mode_and_is_private_meanwhile(tmp_path, mode):
+    path = tmp_path / "a"
+    path.touch()
+    path.chmod(mode)
+    with atomic_path(path) as scratch:
+        scratch.write_text("secret")
+        assert scratch.stat().st_mode & 0o077 == 0
+    assert (path.stat().st_mode & 0o777, path.read_text()) == (mode, "secret")
+
+
+def test_a_new_file_has_the_usual_mode(tmp_path):
+    (tmp_path / "usual").touch()
+    save(1, tmp_path / "a.nc")
+    assert (tmp_path / "a.nc").stat().st_mode == (tmp_path / "usual").stat().st_mode
+
+
+def test_a_changed_byte_anywhere_is_detected(fit, tmp_path):
+    path = tmp_path / "fit.nc"
+    fit[0].save(path)
+    whole = path.read_bytes()
+    draw = next(iter(fit[0].idata["posterior"].values())).to_numpy().flat[0]
+    places = [
+        whole.index(draw.tobytes()),
+        whole.index(b"Matern32"),
+        len(whole) - 1,
+        len(whole) - 40,
+    ]
+    for place in [*places, *np.random.default_rng(0).integers(len(whole), size=100)]:
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with pytest.raises(ValueError, match=r"damaged.*checksum"):
+            bk.load(path)
+
+
+def test_xarray_reads_the_draws_directly(fit, tmp_path):
+    save(fit[0].idata, tmp_path / "a.nc")
+    found = xr.load_datatree(tmp_path / "a.nc", engine="h5netcdf")["tree_0/posterior"]
+    xr.testing.assert_equal(found.to_dataset(), fit[0].idata["posterior"].to_dataset())

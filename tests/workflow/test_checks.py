@@ -7,7 +7,7 @@ import preliz as pz
 import pytest
 
 import bayes_kfam as bk
-from bayes_kfam.workflow.sensitivity import log_priors
+from bayes_kfam.results.sensitivity import log_priors
 from tests.workflow.examples import FAMILIES, data, fitted, methods, model
 
 LIKELIHOODS = [family for family in FAMILIES if "laplace" in methods(family)]

@@ -1,7 +1,7 @@
 """What a monitor returns."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
 
 import pandas as pd
 
@@ -27,7 +27,7 @@ class Alarm:
     position: int
     onset: int
     score: float
-    label: Any = field(compare=False)
+    label: Hashable = field(compare=False)
     _names: tuple[str, ...] = field(compare=False, repr=False)
     _before: Array = field(compare=False, repr=False)
     _after: Array = field(compare=False, repr=False)

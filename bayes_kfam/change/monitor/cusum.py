@@ -13,7 +13,7 @@ from scipy.linalg import block_diag
 from bayes_kfam._util.arrays import Array
 from bayes_kfam._util.parallel import progress
 from bayes_kfam.change.score import in_value_order, log_mean_exp, principal_axes, typical_distance
-from bayes_kfam.change.signals import robust_scaling, tame
+from bayes_kfam.change.signals import robust_scaling, soft_clip
 from bayes_kfam.kernels import RBF
 from bayes_kfam.storage.registry import stored
 
@@ -55,7 +55,7 @@ class Alternatives:
     def learn(cls, rows: Array, rng: np.random.Generator) -> tuple["Alternatives", Array]:
         """The alternatives, and the rows that are left to calibrate them."""
         centre, scale = robust_scaling(rows)
-        x = tame((rows - centre) / scale)
+        x = soft_clip((rows - centre) / scale)
         # A landmark is nearer to itself than any new row will be, so it is not used again.
         count = min(len(x) // 5, _MOST_LANDMARKS) if x.shape[1] > 1 else 0
         landmarks, x, rows = x[:count], x[count:], rows[count:]
@@ -82,7 +82,7 @@ class Alternatives:
 
     def log_ratios(self, rows: Array) -> Array:
         """By (row, alternative)."""
-        x = tame((rows - self.centre) / self.scale)
+        x = soft_clip((rows - self.centre) / self.scale)
         values = _kernel_values(
             x, self.grid, self.grid_lengthscale, self.landmarks, self.lengthscale
         )

@@ -1,7 +1,6 @@
 """Watch a stream for a departure from a reference sample."""
 
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,7 +16,8 @@ from bayes_kfam.change.signals import Signals
 from bayes_kfam.change.steps import MIN_SEGMENT
 from bayes_kfam.change.wording import caveats, dependence_note
 from bayes_kfam.checks import Check, warn_of_failures
-from bayes_kfam.data.series import read_series
+from bayes_kfam.data.series import as_batch, read_series
+from bayes_kfam.data.tables import TableLike
 from bayes_kfam.results.page import Page, Reportable
 from bayes_kfam.storage.archive import save
 from bayes_kfam.storage.atomic import FilePath
@@ -85,7 +85,7 @@ class Monitor(Reportable):
 
     def __init__(
         self,
-        reference: Any,
+        reference: TableLike,
         *,
         run_length: float = 1000,
         dependence: str = "auto",
@@ -131,13 +131,14 @@ class Monitor(Reportable):
         """The largest CUSUM now. An alarm is raised when it passes `threshold`."""
         return float(self._sums.max(initial=0))
 
-    def update(self, rows: Any) -> list[Alarm]:
+    def update(self, rows: TableLike) -> list[Alarm]:
         """Feed one row or many, and return the alarms that they raise.
 
         The alarms do not depend on how the stream is cut into batches. If any row is refused, none
         is taken.
         """
-        rows = self._as_batch(rows)
+        labelled = isinstance(rows, pd.Series | pd.DataFrame)
+        rows = as_batch(rows, self._signals.columns.names)
         if isinstance(rows, list | tuple | np.ndarray | pd.Series | pd.DataFrame) and not len(rows):
             return []
         table, kept, fed = read_series(rows, "rows", min_rows=0, missing=self._missing)
@@ -145,7 +146,6 @@ class Monitor(Reportable):
         history = np.vstack([self._recent, values])
         history_positions = np.append(self._recent_positions, positions)
         sums, onsets, alarms = self._sums.copy(), self._onsets.copy(), []
-        labelled = isinstance(rows, pd.Series | pd.DataFrame)
         for row, onset, score in self._advance(values, positions, sums, onsets):
             stop = len(self._recent) + row + 1
             start = min(int(np.searchsorted(history_positions, onset)), stop - MIN_SEGMENT)
@@ -159,24 +159,6 @@ class Monitor(Reportable):
         self._recent = history[-_REMEMBERED:].copy()
         self._recent_positions = history_positions[-_REMEMBERED:].copy()
         return alarms
-
-    def _as_batch(self, rows: Any) -> Any:
-        """One row may be a number, a flat list, a dict or a row of a frame."""
-        names = self._signals.columns.names
-        if isinstance(rows, dict) and all(np.ndim(value) == 0 for value in rows.values()):
-            return {name: [value] for name, value in rows.items()}
-        if isinstance(rows, pd.Series):
-            if len(names) > 1 or [str(label) for label in rows.index[:2]] == list(names):
-                return rows.to_frame().T.infer_objects() if len(rows) else rows
-            return rows
-        if rows is None or np.isscalar(rows) or getattr(rows, "ndim", 1) == 0:
-            return [rows]
-        if isinstance(rows, list | tuple | np.ndarray) and len(rows):
-            if isinstance(rows[0], dict):
-                return pd.DataFrame(rows).to_dict("list")
-            if len(names) > 1 and np.ndim(rows[0]) == 0:
-                return [list(rows)]
-        return rows
 
     def _advance(
         self, values: Array, positions: Array, sums: Array, onsets: Array

@@ -110,8 +110,8 @@ def _notes_on_tied(column: Array, setting: _Setting) -> dict[str, str]:
         designs.append(("season", f"repeats every {season[0]:.3g} rows", season[1], 3 * np.log(n)))
     return {
         kind: f"{text}, which may come out as changes; add the rows up in blocks"
-        for kind, text, design, price in designs
-        if Regression.fit(column, design, none, setting.stationary).cost + price < plain.cost
+        for kind, text, design, penalty in designs
+        if Regression.fit(column, design, none, setting.stationary).cost + penalty < plain.cost
     }
 
 
@@ -137,20 +137,20 @@ def _explain(column: Array, waves: Array, setting: _Setting) -> _Account:
         rest = column - waves @ Regression.fit(column, waves, none, setting.drifting).coefficients
     jumps = fit_jumps(rest, setting.drifting).cuts
     sloped = np.column_stack([setting.times / setting.times[-1], waves])
-    # A trend is priced above one step, which a faint trend is therefore reported as.
+    # A trend is penalised above one step, which a faint trend is therefore reported as.
     accounts = []
-    for trend, design, price in ("none", waves, 0.0), ("line", sloped, np.log(n) + 8):
+    for trend, design, penalty in ("none", waves, 0.0), ("line", sloped, np.log(n) + 8):
         first = Regression.fit(column, design, jumps, setting.stationary)
         cuts = fit_steps(column - design @ first.coefficients).bounds()[1:-1]
         second = first
         if not np.array_equal(cuts, jumps):
             second = Regression.fit(column, design, cuts, setting.stationary)
         fit = min(first, second, key=lambda each: each.cost)
-        accounts.append(_Account(trend, fit, fit.cost + price, design @ fit.coefficients))
+        accounts.append(_Account(trend, fit, fit.cost + penalty, design @ fit.coefficients))
     fit = Regression.fit(column, waves, jumps, setting.drifting)
     # Many steps can mimic any drift, so each one makes the drift a little cheaper.
-    price = np.log(n) + 7 - min(len(accounts[0].fit.cuts), 8)
-    drift = _Account("drift", fit, fit.cost + price, waves @ fit.coefficients)
+    penalty = np.log(n) + 7 - min(len(accounts[0].fit.cuts), 8)
+    drift = _Account("drift", fit, fit.cost + penalty, waves @ fit.coefficients)
     best, line = min(*accounts, drift, key=lambda account: account.cost), accounts[1]
     straight = best is drift and line.fit.cost < drift.fit.cost + 4
     return replace(line, cost=drift.cost) if straight else best
@@ -171,7 +171,7 @@ def _explain_with_seasons(column: Array, setting: _Setting) -> _Account:
                 more = np.hstack([waves, season[1]])
                 account = _explain(column, more, setting)
                 periods = (*best.periods, season[0])
-                cost = account.cost + 3 * np.log(n) * len(periods)  # the price of the periods
+                cost = account.cost + 3 * np.log(n) * len(periods)  # the penalty of the periods
                 options.append((replace(account, cost=cost, periods=periods), more))
         if not options or min(account.cost for account, _ in options) >= best.cost:
             break

@@ -1,5 +1,6 @@
 """The result of searching a series."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ import pandas as pd
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.change.search.segmentation import shortest_interval
+from bayes_kfam.change.steps import without_spikes
 from bayes_kfam.change.wording import (
     INTERVAL,
     caveats,
@@ -20,6 +22,7 @@ from bayes_kfam.change.wording import (
 )
 from bayes_kfam.checks import Check
 from bayes_kfam.data.series import json_label, label_text
+from bayes_kfam.plots.change_search import plot_changes
 from bayes_kfam.results.page import Page, Reportable
 from bayes_kfam.storage.archive import save
 from bayes_kfam.storage.atomic import FilePath
@@ -28,7 +31,7 @@ from bayes_kfam.storage.registry import stored
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_DESCRIBED = 10
+_MOST_DESCRIBED, _MOST_PLOTTED = 10, 6
 
 
 def _p_text(p_value: float) -> str:
@@ -100,7 +103,7 @@ class Changes(Reportable):
         return self._positions[self._rows].tolist()
 
     @property
-    def labels(self) -> list[Any]:
+    def labels(self) -> list[Hashable]:
         """The index labels of those rows."""
         return self._index[self._rows].tolist()
 
@@ -173,9 +176,10 @@ class Changes(Reportable):
 
     def plot(self) -> "Figure":
         """The series (its first 6 columns) with the changes and their intervals, and the score."""
-        from bayes_kfam.plots.change_search import plot_changes
-
-        return plot_changes(self)
+        shown = pd.DataFrame(self._values, self._index, list(self._names)).iloc[:, :_MOST_PLOTTED]
+        intervals = [change.interval for change in self._changes]
+        usual = [without_spikes(column) for column in shown.to_numpy().T]
+        return plot_changes(shown, usual, self._score, self._rows, intervals)
 
     def save(self, path: FilePath) -> None:
         """Write one netCDF file, the series included, for `bayes_kfam.load`."""
@@ -208,7 +212,7 @@ class Changes(Reportable):
         )
 
     def _repr_page_(self) -> Page:
-        def span(low: Any, high: Any) -> str:
+        def span(low: Hashable, high: Hashable) -> str:
             return f"{label_text(low)} to {label_text(high)}"
 
         changes = pd.DataFrame(

@@ -1,12 +1,12 @@
 """The search of a series, from the user's data to the result."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from narwhals.typing import IntoFrame
 
 from bayes_kfam._util.arguments import check_fraction, choose, read_seed
 from bayes_kfam._util.arrays import Seed
@@ -21,13 +21,14 @@ from bayes_kfam.change.signals import Signals, standardise
 from bayes_kfam.change.steps import MIN_SEGMENT
 from bayes_kfam.checks import warn, warn_of_failures
 from bayes_kfam.data.series import read_series
+from bayes_kfam.data.tables import TableLike, as_pandas_or_numpy
 
 MIN_ROWS = 2 * MIN_SEGMENT + 2
 _SIZE_DRAWS = 400
 
 
 def detect_changes(
-    series: Any,
+    series: TableLike,
     *,
     alpha: float = 0.05,
     dependence: str = "auto",
@@ -69,8 +70,8 @@ def detect_changes(
     return changes
 
 
-def detect_each(
-    many: Mapping[Any, Any] | pd.DataFrame,
+def detect_each[Name: Hashable](
+    many: Mapping[Name, TableLike] | IntoFrame,
     *,
     alpha: float = 0.05,
     dependence: str = "auto",
@@ -78,16 +79,17 @@ def detect_each(
     n_jobs: int | None = None,
     random_seed: Seed = None,
     progressbar: bool = True,
-) -> dict[Any, Changes]:
+) -> dict[Name, Changes]:
     """`detect_changes` on each entry of a dict, or on each column of a frame, by name.
 
     `alpha` applies to each series: divide it by their number to bound any false change at all.
     `n_jobs` is as in joblib, and the results do not depend on it.
     """
-    if not isinstance(many, Mapping | pd.DataFrame):
+    columns = as_pandas_or_numpy(many)
+    if not isinstance(columns, Mapping | pd.DataFrame):
         raise ValueError(f"detect_each needs a dict or a DataFrame, not a {type(many).__name__}.")
-    named = dict(many.items())
-    if len(named) < len(many.keys()):
+    named = dict(columns.items())
+    if len(named) < len(columns.keys()):
         raise ValueError("The columns' names must differ, since they name the results.")
     seeds = np.random.SeedSequence(read_seed(random_seed)).generate_state(len(named)).tolist()
     results = run_tasks(
@@ -104,13 +106,15 @@ def detect_each(
     return dict(zip(named, results, strict=True))
 
 
-def _detect_named(alpha: float, dependence: str, missing: str, task: tuple[Any, ...]) -> Changes:
+def _detect_named(
+    alpha: float, dependence: str, missing: str, task: tuple[Hashable, TableLike, int]
+) -> Changes:
     name, series, seed = task
     return _detect(series, alpha, dependence, missing, seed, False, f"series {name!r}")
 
 
 def _detect(
-    series: Any,
+    series: TableLike,
     alpha: float,
     dependence: str,
     missing: str,

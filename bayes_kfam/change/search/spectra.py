@@ -11,7 +11,7 @@ import numpy as np
 from scipy import fft
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.change.steps import MIN_SEGMENT, MOST_STEPS, centre_segments, step_price
+from bayes_kfam.change.steps import MIN_SEGMENT, MOST_STEPS, centre_segments, step_penalty
 
 
 def _forward(values: Array) -> Array:
@@ -84,7 +84,7 @@ class Spectra:
 
 @dataclass(frozen=True, eq=False)
 class Regression:
-    """A column as a design, steps at `cuts` and noise. `cost` is its deviance plus their prices."""
+    """A column as a design, steps at `cuts` and noise. `cost` is its penalised deviance."""
 
     spectra: Spectra
     which: int
@@ -106,7 +106,7 @@ class Regression:
         heights, coefficients = np.split(_solve_gram(gram), [len(cuts)])
         residual = column - design @ coefficients - np.bincount(cuts, heights, n).cumsum()
         which, deviance = spectra.best(residual)
-        cost = deviance + step_price(n, len(cuts)) + size * np.log(n)
+        cost = deviance + step_penalty(n, len(cuts)) + size * np.log(n)
         return cls(spectra, which, cuts, coefficients, residual, cost)
 
     def whitened(self) -> Array:

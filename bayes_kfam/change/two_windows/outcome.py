@@ -1,7 +1,8 @@
 """The result of a change test."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,21 +10,39 @@ import xarray as xr
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.change.ratio import Ratio
-from bayes_kfam.change.signals import Signals, tame
+from bayes_kfam.change.signals import Signals, soft_clip
 from bayes_kfam.change.two_windows.permutation import Calibration
 from bayes_kfam.change.two_windows.support import Supports
-from bayes_kfam.change.two_windows.verdict import outcome_page, verdict
-from bayes_kfam.change.wording import INTERVAL, checks_as_dicts
+from bayes_kfam.change.two_windows.verdict import how_much, one_class_note, whether
+from bayes_kfam.change.wording import (
+    INTERVAL,
+    caveats,
+    checks_as_dicts,
+    dependence_note,
+    describe_columns,
+    largest_difference,
+    percent,
+)
 from bayes_kfam.checks import Check
-from bayes_kfam.data.tables import read_table
-from bayes_kfam.results.fit import _row_labels
+from bayes_kfam.data.tables import TableLike, read_table, row_labels
+from bayes_kfam.plots.change_test import Samples, plot_null, plot_samples, plot_size
+from bayes_kfam.plots.diagnostics import diagnostic_figures
 from bayes_kfam.results.page import Page, Reportable
+from bayes_kfam.results.summary import METHOD_NAMES
 from bayes_kfam.storage.archive import save
 from bayes_kfam.storage.atomic import FilePath
 from bayes_kfam.storage.registry import stored
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+
+class Pooled(NamedTuple):
+    """What comparing tests needs: both windows' rows, the model, and the log ratio at such rows."""
+
+    values: Array
+    model: Ratio | Supports
+    log_ratio: Callable[[Array], xr.DataArray]
 
 
 @stored("change_test")
@@ -115,13 +134,13 @@ class ChangeTest(Reportable):
         """The rows and columns that were tested."""
         return pd.DataFrame(self._values[self._later], columns=list(self._signals.names))
 
-    def log_ratio(self, X: Any) -> xr.DataArray:
+    def log_ratio(self, X: TableLike) -> xr.DataArray:
         """log p_after(x) − log p_before(x), by (chain, draw, obs); for a MAP, by obs alone."""
         values = self._signals.select(read_table(X), "X")
-        return self._log_ratio(values).assign_coords(_row_labels(X))
+        return self._log_ratio(values).assign_coords(row_labels(X))
 
     def _log_ratio(self, values: Array, *, point: bool = False) -> xr.DataArray:
-        x = tame(self._signals.scale(values))
+        x = soft_clip(self._signals.scale(values))
         return self._model.log_ratio(x, point=point).rename("log_ratio")
 
     def summary(self) -> pd.DataFrame:
@@ -145,7 +164,7 @@ class ChangeTest(Reportable):
             "permutations": len(self.null_distribution),
             "size": self.summary().to_dict("index"),
             "checks": checks_as_dicts(self.checks),
-            "verdict": verdict(self),
+            "verdict": repr(self),
         }
 
     def plot(self, column: str | int | None = None) -> "Figure":
@@ -154,16 +173,71 @@ class ChangeTest(Reportable):
         With several columns, `column` chooses the one to show. By default it is the one or two
         that matter most.
         """
-        from bayes_kfam.plots.change_test import plot_test
-
-        return plot_test(self, column)
+        samples = Samples(self._values, self._later, self._signals.names, self._log_ratio)
+        figure, left, right = plot_samples(samples, column)
+        decision = self.statistic, self.threshold, self.p_value
+        plot_null(self.null_distribution, *decision, self.statistic_name, left)
+        name, label = "log_glr", "log likelihood ratio of the later window"
+        if self.statistic_name == "novelty":
+            name, label = "novelty", "novelty statistic"
+        draws = None if self.method == "map" else self.idata["posterior"][name].to_numpy()
+        plot_size(self.summary().loc[name], draws, label, right)
+        return figure
 
     def save(self, path: FilePath) -> None:
         """Write one netCDF file, the data included, for `bayes_kfam.load`."""
         save(self, path)
 
+    def _pooled_(self) -> Pooled:
+        """For the package's other layers, as `_repr_page_` is."""
+        return Pooled(self._values, self._model, self._log_ratio)
+
     def __repr__(self) -> str:
-        return verdict(self)
+        later, log_factor = self._later, self.log_bayes_factor
+        finding = whether(later, self._calibration, self.alpha, log_factor, self.inflation)
+        if self.statistic_name == "evidence":
+            moved = largest_difference(
+                self._values[~later], self._values[later], self._signals.names
+            )
+            size = how_much(self.summary().loc["kl"], self.changed, moved)
+        else:
+            size = one_class_note(self.statistic_name, self.statistic, self.threshold, self.method)
+        return "\n\n".join([finding, size, *dependence_note(self.inflation), *caveats(self.checks)])
 
     def _repr_page_(self) -> Page:
-        return outcome_page(self)
+        caption = (
+            "Top: the two samples, and where the density rose and fell. Bottom: the statistic "
+            "against what chance gives, which says whether there is a change, and the posterior "
+            "of its size, which stays a little above zero even with no change."
+        )
+        figures: list[tuple[str, Callable[[], Figure]]] = [(caption, self.plot)]
+        if self.method == "mcmc":
+            free = [name for name in ("lengthscale", "sigma") if name in self.idata["posterior"]]
+            figures += diagnostic_figures(self.idata, [*self.summary().index, *free])
+        windows = {"before": self._values[~self._later], "after": self._values[self._later]}
+        described = {window: describe_columns(values) for window, values in windows.items()}
+        columns = {f"{k} {w}": described[w][k] for k in described["before"] for w in windows}
+        decision = {
+            "statistic": self.statistic,
+            "threshold": self.threshold,
+            "p-value": self.p_value,
+            "log Bayes factor": self.log_bayes_factor,
+        }
+        settings = self._model.settings | {
+            "inference": f"{METHOD_NAMES[self.method]}, in {self.seconds:.2g} s",
+            "permutations": f"{len(self.null_distribution):,}",
+        }
+        ends = {"low": percent((1 - INTERVAL) / 2), "high": percent((1 + INTERVAL) / 2)}
+        return Page(
+            title="Change test",
+            finding=repr(self),
+            tables=[
+                ("Is there a change?", pd.DataFrame(decision, index=[self.statistic_name])),
+                ("How large is it?", self.summary().rename(columns=ends)),
+                ("The columns", pd.DataFrame(columns, index=list(self._signals.names))),
+                ("The model and its priors", pd.DataFrame({"setting": settings})),
+            ],
+            figures=figures,
+            checks=self.checks,
+            random_seed=self.random_seed,
+        )

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -41,7 +40,7 @@ class Calibration:
         return float(np.sort(self.null)[-np.count_nonzero(possible <= alpha)])
 
 
-def count_permutations(permutations: Any, alpha: float) -> int:
+def count_permutations(permutations: int | None, alpha: float) -> int:
     if permutations is None:
         permutations = min(max(999, int(np.ceil(10 / alpha)) - 1), _MOST_PERMUTATIONS)
     count = check_count(permutations, "permutations")
@@ -77,7 +76,9 @@ class Shuffling:
         )
 
 
-def _run_batch(statistic: Statistic, later: Array, task: tuple[int, Any]) -> Array:
+def _run_batch(
+    statistic: Statistic, later: Array, task: tuple[int, np.random.SeedSequence]
+) -> Array:
     size, seed = task
     return statistic(np.random.default_rng(seed).permuted(np.tile(later, (size, 1)), axis=1))
 

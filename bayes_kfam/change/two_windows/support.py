@@ -8,13 +8,12 @@ so g(θ) = log mean exp θ over both windows, and the sums run over the later wi
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.change.ratio import quiet_fit
+from bayes_kfam.change.ratio import FitOptions, quiet_fit
 from bayes_kfam.change.score import in_value_order, log_mean_exp, typical_distance
 from bayes_kfam.change.two_windows.permutation import Calibration, Shuffling
 from bayes_kfam.checks import Check
@@ -72,19 +71,18 @@ class Supports:
         return second.theta(x) - first.theta(x) - group.to_dataset()["log_normaliser"]
 
 
-def fit_supports(
-    x: Array, later: Array, name: str, max_rank: int, options: dict[str, Any]
-) -> Supports:
+def fit_supports(x: Array, later: Array, name: str, max_rank: int, options: FitOptions) -> Supports:
     kernel = _kernel(x)
     model = KernelModel(
         OneClass(nu=NU), kernel=kernel, sigma=1.0, standardize=False, max_rank=max_rank
     )
     seeds = np.random.SeedSequence(options["random_seed"]).generate_state(2).tolist()
     fits = tuple(
-        quiet_fit(model, x[rows], **options | {"random_seed": seed})
+        quiet_fit(model, options | {"random_seed": seed}, x[rows])
         for rows, seed in zip((~later, later), seeds, strict=True)
     )
-    groups = {"point_estimate": _sizes([_point_theta(fit, x) for fit in fits], later, name)}
+    modes = [replace(fit, method="map").theta(x) for fit in fits]
+    groups = {"point_estimate": _sizes(modes, later, name)}
     checks = [check for fit in fits for check in fit.checks if check.convergence]
     if options["method"] == "mcmc":
         posterior = _sizes([fit.theta(x, joint=True) for fit in fits], later, name)
@@ -102,10 +100,6 @@ def fit_supports(
         "length scale and σ": f"fixed at {kernel.lengthscale:.3g} (the median distance) and 1",
     }
     return Supports(fits, xr.DataTree.from_dict(groups), tuple(checks), settings)
-
-
-def _point_theta(fit: Fit, x: Array) -> xr.DataArray:
-    return replace(fit, method="map").theta(x)
 
 
 def _sizes(thetas: list[xr.DataArray], later: Array, name: str) -> xr.Dataset:

@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -11,8 +10,8 @@ from bayes_kfam._util.arrays import Array, Seed
 from bayes_kfam._util.memory import require_memory
 from bayes_kfam.change.dependence import Dependence, allow_for_dependence, trend_checks
 from bayes_kfam.change.monitor.alarm import Alarm
-from bayes_kfam.change.ratio import Ratio, default_rank, fit_ratio
-from bayes_kfam.change.signals import Signals, data_check, standardise, tame
+from bayes_kfam.change.ratio import FitOptions, Ratio, default_rank, fit_ratio
+from bayes_kfam.change.signals import Signals, data_check, soft_clip, standardise
 from bayes_kfam.change.steps import MIN_SEGMENT
 from bayes_kfam.change.two_windows.outcome import ChangeTest
 from bayes_kfam.change.two_windows.permutation import Shuffling, calibrate_score, count_permutations
@@ -25,15 +24,16 @@ from bayes_kfam.change.two_windows.support import (
 from bayes_kfam.checks import Check, warn_of_failures
 from bayes_kfam.data.columns import Columns
 from bayes_kfam.data.series import read_series
-from bayes_kfam.inference.run import METHODS
+from bayes_kfam.data.tables import TableLike
+from bayes_kfam.inference.limits import METHODS
 
 STATISTICS = ("evidence", "glr", "novelty")
 _COARSE_BASIS = 0.25  # of the prior variance left out
 
 
 def change_test(
-    before: Any,
-    after: Any = None,
+    before: TableLike | Alarm,
+    after: TableLike | None = None,
     *,
     statistic: str = "evidence",
     alpha: float = 0.05,
@@ -98,7 +98,7 @@ def change_test(
         )
     alpha, seed = check_fraction(alpha, "alpha"), read_seed(random_seed)
     shuffling = Shuffling(count_permutations(permutations, alpha), seed, n_jobs, progressbar)
-    options = {
+    options: FitOptions = {
         "method": method,
         "draws": None if draws is None else check_count(draws, "draws", 4),
         "chains": check_count(chains, "chains"),
@@ -117,13 +117,13 @@ def change_test(
     if statistic == "evidence":
         rows, labels = _filtered(scaled, later, serial)
         calibration = calibrate_score(rows, labels, serial.remaining, shuffling, rank)
-        model = fit_ratio(tame(scaled), later, serial.inflation, rank, options)
+        model = fit_ratio(soft_clip(scaled), later, serial.inflation, rank, options)
         if calibration.p_value <= alpha and model.fit.basis_error > _COARSE_BASIS:
             detail = f"{model.settings['basis']}, so the size may be too small; raise `max_rank`"
             checks.append(data_check("basis", False, detail))
     else:
         kept = _thinned(bounds, serial.inflation)
-        rows, labels = tame(scaled[kept]), later[kept]
+        rows, labels = soft_clip(scaled[kept]), later[kept]
         calibration = calibrate_support(rows, labels, statistic, shuffling)
         model = fit_supports(rows, labels, statistic, rank, options)
         model.settings["rows used"] = f"{len(kept):,} of {len(later):,}"
@@ -145,14 +145,16 @@ def change_test(
 
 
 def _read_windows(
-    before: Any, after: Any, missing: str
+    before: TableLike | Alarm, after: TableLike | None, missing: str
 ) -> tuple[Signals, Array, Array, list[Check]]:
     """The tested columns, their pooled rows, and which of those are in the later window."""
     notes = []
     if isinstance(before, Alarm) and after is None:
-        before, after = before.before, before.after
+        after, before = before.after, before.before
         detail = "the monitor chose these rows for looking different, so the p-value is too small"
         notes.append(data_check("selection", False, f"{detail} and the size too large"))
+    if isinstance(before, Alarm):
+        raise ValueError("An alarm holds both windows, so pass it without `after`.")
     if after is None:
         raise ValueError("change_test needs two windows. To search a series, use detect_changes.")
     first, *_ = read_series(before, "before", min_rows=MIN_SEGMENT, missing=missing)
@@ -181,7 +183,7 @@ def _refuse_too_large(rows: int, rank: int, statistic: str) -> None:
 def _filtered(scaled: Array, later: Array, serial: Dependence) -> tuple[Array, Array]:
     """Each window is filtered alone, since the two need not be adjacent."""
     if not serial.carry.any():
-        return tame(scaled), later
+        return soft_clip(scaled), later
     first, second = serial.filter(scaled[~later]), serial.filter(scaled[later])
     return standardise(np.vstack([first, second])), later[1:-1]
 

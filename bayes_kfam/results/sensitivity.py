@@ -5,25 +5,27 @@ the intercepts. The whitened weights' N(0, I) is left alone. It is part of the d
 Gaussian process, a power of it would only restate σ, and it would grow with the basis's rank.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayes_kfam._util.arrays import spread_indices
-from bayes_kfam.results.arviz_notices import quiet_arviz
-from bayes_kfam.results.fit import Fit
-from bayes_kfam.results.summary import headline_names, scalars
-from bayes_kfam.workflow.predictions import has_classes, training_draws
+from bayes_kfam._util.arrays import Array, scalars, spread_indices
+from bayes_kfam._util.arviz_notices import quiet_arviz
+from bayes_kfam.families.protocols import ConjugatePrior
+from bayes_kfam.results.draws import training_draws
+from bayes_kfam.results.solution import Solution
+from bayes_kfam.results.summary import headline_names
 
 _DRAWS = 2000
 _ROWS = 5
 
 
-def log_priors(fit: Fit) -> xr.Dataset:
+def log_priors(fit: Solution) -> xr.Dataset:
     """Hyperparameters' densities are those of their logs, so a power widens and does not shift."""
-    problem, posterior = fit._problem, fit.idata["posterior"].to_dataset()
+    problem, posterior = fit.problem, fit.posterior
     terms = {}
     for free, _ in problem.hyperparameters:
         draws = posterior[free.name]
@@ -36,16 +38,16 @@ def log_priors(fit: Fit) -> xr.Dataset:
     return xr.Dataset(terms)
 
 
-def prior_sensitivity(fit: Fit, **options: Any) -> pd.DataFrame:
+def prior_sensitivity(fit: Solution, options: Mapping[str, Any]) -> pd.DataFrame:
     from arviz_stats import psense_summary
 
     if fit.method != "mcmc":
         raise ValueError(
             "Prior sensitivity needs draws of the hyperparameters. Fit with method='mcmc'."
         )
-    fit = fit._thinned(_DRAWS)
-    priors, posterior = log_priors(fit), fit.idata["posterior"].to_dataset()
-    has_conjugate_prior = bool(getattr(fit._problem.family, "prior_rows", None))
+    fit = fit.thinned(_DRAWS)
+    priors, posterior = log_priors(fit), fit.posterior
+    has_conjugate_prior = isinstance(fit.family, ConjugatePrior) and bool(fit.family.prior_rows)
     if not (priors or has_conjugate_prior):
         raise ValueError(
             "This model has no prior to scale: it has no intercept with one, and its "
@@ -57,7 +59,7 @@ def prior_sensitivity(fit: Fit, **options: Any) -> pd.DataFrame:
         real_rows = fit.log_likelihood().sum("obs").to_numpy().ravel()
         priors["conjugate"] = lead, (log_likelihood - real_rows).reshape(shape)
         log_likelihood = real_rows
-    free = [each.name for each, _ in fit._problem.hyperparameters]
+    free = [each.name for each, _ in fit.problem.hyperparameters]
     targets = {f"log {name}": np.log(draws) for name, draws in scalars(posterior, free).items()}
     targets |= scalars(posterior, [name for name in headline_names(fit) if name not in free])
     targets |= predictions
@@ -77,17 +79,17 @@ def prior_sensitivity(fit: Fit, **options: Any) -> pd.DataFrame:
         return psense_summary(tree, **options).set_axis(list(targets))
 
 
-def _likelihood_and_predictions(fit: Fit) -> tuple[Any, dict[str, Any]]:
+def _likelihood_and_predictions(fit: Solution) -> tuple[Array, dict[str, Array]]:
     """The whole likelihood, which a point process's pointwise terms are not, and a few rows."""
-    family, data = fit._family, fit._problem.data
+    family, data = fit.family, fit.problem.data
     totals, kept = [], []
-    for total, theta in training_draws(fit._draws()):
+    for total, theta in training_draws(fit.draws()):
         expectation = family.expectation([part[None] for part in theta], data)[0]
         rows = spread_indices(len(expectation), _ROWS)
         totals.append(total)
         kept.append(expectation[rows].reshape(len(rows), -1))
     draws, predictions = np.array(kept), {}
     for i, row in enumerate(rows):
-        column = draws[:, i].mean(axis=0).argmax() if has_classes(family) else 0
+        column = draws[:, i].mean(axis=0).argmax() if family.schema.has_classes else 0
         predictions[f"prediction at row {row}"] = draws[:, i, column]
     return np.array(totals), predictions

@@ -1,39 +1,33 @@
 """Draws from the prior, made in NumPy since compiling the PyMC model would take far longer."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
 
 from bayes_kfam._util.arguments import check_count, read_seed
-from bayes_kfam._util.arrays import Array, Seed, spread_indices
+from bayes_kfam._util.arrays import Array, Seed, labelled, spread_indices
 from bayes_kfam._util.memory import require_memory
 from bayes_kfam._util.parallel import blas_threads, progress
 from bayes_kfam.core.problem import Problem
-from bayes_kfam.inference.run import basis_limits
-from bayes_kfam.results.draws import Draws
-from bayes_kfam.results.tree import labelled, variables
-from bayes_kfam.workflow.predictions import affordable_rows
-from bayes_kfam.workflow.predictive import (
+from bayes_kfam.inference.limits import basis_limits
+from bayes_kfam.results.draws import Draws, affordable_rows
+from bayes_kfam.results.predictive import (
     FEWEST_DRAWS,
     MOST_ROWS,
     MOST_SITES,
     PredictiveCheck,
-    require_likelihood,
+    as_likelihood,
 )
-
-if TYPE_CHECKING:
-    from bayes_kfam.model import KernelModel
 
 _BATCH = 50
 _LEAST_VALID_SHARE = 0.01
 
 
 def check_prior(
-    model: "KernelModel", problem: Problem, draws: int, random_seed: Seed
+    problem: Problem, tolerance: float | None, max_rank: int | None, draws: int, random_seed: Seed
 ) -> PredictiveCheck:
-    require_likelihood(problem.family)
+    as_likelihood(problem.family)
     count, seed = check_count(draws, "draws", FEWEST_DRAWS), read_seed(random_seed)
     if any(term.flat_intercept for term in problem.terms):
         raise ValueError(
@@ -46,7 +40,7 @@ def check_prior(
     family, data = problem.family, problem.data
     require_memory(8 * count * data.x.size, f"Keeping {count:,} data sets", "Lower `draws`.")
     low, middle = problem.prior_quantile(0.025), problem.prior_quantile(0.5)
-    limits = basis_limits(problem, "mcmc", model.tolerance or 1e-3, model.max_rank)
+    limits = basis_limits(problem, "mcmc", tolerance or 1e-3, max_rank)
     problem = problem.with_pivots(np.where(problem.is_lengthscale, low, middle), *limits)
 
     batches: list[list[Array]] = []
@@ -63,14 +57,14 @@ def check_prior(
         np.concatenate(parts)[None, :count] for parts in zip(*batches, strict=True)
     )
 
-    lead, (name, observed, extra) = ("chain", "draw"), family.observed(data)
-    coords = problem.coords | extra | family.expectation_coords() | {"obs": rows}
-    prior = variables(problem, problem.named_values(values) | problem.named_weights(weights), lead)
-    sites = (*lead, family.theta_dim)
+    lead, (name, observed, extra) = ("chain", "draw"), family.schema.observed(data)
+    coords = problem.coords | extra | family.schema.class_coords | {"obs": rows}
+    prior = problem.variables(problem.named_values(values) | problem.named_weights(weights), lead)
+    sites = (*lead, data.site_dim)
     unread = [term.weights_name for term in problem.terms]
     prior = prior.drop_vars(unread, errors="ignore").assign(
         theta=labelled(theta, (*sites, *family.theta_coords(data)), coords),
-        prediction=labelled(expectation, (*sites, *family.expectation_coords()), coords),
+        prediction=labelled(expectation, (*sites, *family.schema.class_coords), coords),
     )
     groups = {
         "prior": prior,
@@ -84,7 +78,7 @@ def check_prior(
 
 def _valid_draws(problem: Problem, rng: np.random.Generator) -> list[Array]:
     """One batch, less the draws outside the domain: the sampler's prior is truncated likewise."""
-    family, data = problem.family, problem.data
+    family, data = as_likelihood(problem.family), problem.data
     values = np.empty((_BATCH, len(problem.is_lengthscale)))
     for free, place in problem.hyperparameters:
         values[:, place] = free.prior.ppf(rng.random((_BATCH, free.size)))

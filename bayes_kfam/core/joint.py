@@ -1,0 +1,65 @@
+"""The joint kernel of a family with its terms."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.core.terms import BoundTerm
+from bayes_kfam.data.observations import SequenceData
+from bayes_kfam.data.schema import RowValues
+from bayes_kfam.data.tables import TableLike
+from bayes_kfam.families.base import Family, encoded
+from bayes_kfam.families.graphical import GaussianGraphical
+from bayes_kfam.families.protocols import Separable
+from bayes_kfam.kernels.base import kernel_matrix
+from bayes_kfam.kernels.joint import JointKernel
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ModelKernel(JointKernel):
+    _family: Family
+    _terms: list[BoundTerm]
+
+    def _matrix(self, *pairs: tuple[TableLike, RowValues], scaled: bool) -> Array:
+        family, terms = self._family, self._terms
+        for _, y in pairs:
+            family.schema.check_response(y)
+        left, right = (encoded(family, *pair) for pair in pairs)
+        if isinstance(family, GaussianGraphical):
+            if scaled and terms[0].term.flat_intercept:
+                raise ValueError(
+                    "Only with prior='normal' is θ a Gaussian process with a covariance."
+                )
+            variance = terms[0].term.intercept_unit ** 2 if scaled else 1.0
+            return variance * np.inner(family.statistic(left.x), family.statistic(right.x))
+        if scaled and any(bound.term.flat_intercept for bound in terms):
+            raise ValueError("The intercept has a flat prior, so θ has no prior covariance.")
+        if isinstance(left, SequenceData) and isinstance(right, SequenceData):
+            return self._over_sequences(left, right, scaled)
+        if not isinstance(family, Separable):
+            raise ValueError(
+                f"The {family.name} family is not in natural form: it has no joint kernel."
+            )
+        (x, first), (z, second) = family.joint_features(left), family.joint_features(right)
+        parts = zip(terms, first, second, strict=True)
+        return np.sum([_gram(term, x, z, scaled) * np.inner(a, b) for term, a, b in parts], axis=0)
+
+    def _over_sequences(self, left: SequenceData, right: SequenceData, scaled: bool) -> Array:
+        """Σₛ Σₜ k(xₛ, x′ₜ) δ(yₛ, y′ₜ), plus the number of pairs of transitions that match."""
+        nodes, *links = self._terms
+        sites = _gram(nodes, left.x, right.x, scaled) * (left.y[:, None] == right.y)
+        sites = np.add.reduceat(sites, left.layout.starts)
+        classes = len(self._family.schema.classes)
+        pairs = np.inner(left.pair_counts(classes), right.pair_counts(classes))
+        variance = sum(bound.term.intercept_unit**2 if scaled else 1.0 for bound in links)
+        return np.add.reduceat(sites, right.layout.starts, axis=1) + variance * pairs
+
+    def __repr__(self) -> str:
+        kernels = ", ".join(repr(bound.basis.kernel) for bound in self._terms if bound.term.kernel)
+        return f"JointKernel({self._family.name}: {kernels})"
+
+
+def _gram(bound: BoundTerm, x: Array, z: Array, scaled: bool) -> Array:
+    gram, term = kernel_matrix(bound.basis.kernel, x, z), bound.term
+    return bound.sigma**2 * gram + term.intercept * term.intercept_unit**2 if scaled else gram

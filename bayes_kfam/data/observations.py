@@ -1,0 +1,83 @@
+"""Observations in model units."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self, cast
+
+import numpy as np
+
+from bayes_kfam._util.arrays import Array, Tensor
+from bayes_kfam.data.sequences import Layout
+from bayes_kfam.storage.registry import attributes, stored, with_attributes
+
+# None, typed as an array: only rows to predict lack y, and no likelihood is taken of those.
+_ABSENT = cast(Array, None)
+
+
+@stored("data")
+@dataclass(frozen=True, eq=False)
+class Data:
+    """Observations in model units. Every field has one entry for each, or is None."""
+
+    x: Array
+    y: Array = _ABSENT
+    weights: Array | None = None
+    exposure: Array | None = None
+
+    #: The dimension along which θ has its rows.
+    site_dim: ClassVar[str] = "obs"
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def take(self, rows: Array | slice) -> Self:
+        fields = {name: part[rows] for name, part in attributes(self).items() if part is not None}
+        return with_attributes(self, **fields)
+
+    def total(self, terms: Tensor) -> Tensor:
+        """The sum of one term for each observation, weighted."""
+        return terms.sum() if self.weights is None else (terms * self.weights).sum()
+
+    def weighted(self, values: Array) -> Array:
+        return values if self.weights is None else (values.T * self.weights).T
+
+
+#: The subclass of `Data` that a family's own `prepare` or schema gives it.
+type Prepared = Any
+
+
+@stored("sequence_data")
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SequenceData(Data):
+    """An observation is a sequence. `x` and `y` hold the positions of all of them, end to end."""
+
+    lengths: Array
+    #: Kept by `take`, so that all parts of the data pad to one width.
+    longest: int
+
+    site_dim = "site"
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def take(self, rows: Array | slice) -> Self:
+        part, sites = self.layout.take(rows)
+        return replace(
+            self,
+            x=self.x[sites],
+            y=_ABSENT if self.y is None else self.y[sites],
+            weights=None if self.weights is None else self.weights[rows],
+            lengths=part.lengths,
+        )
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.lengths)
+
+    def pair_counts(self, classes: int) -> Array:
+        """How often each sequence makes each transition, as (sequences, from × to)."""
+        later = np.flatnonzero(self.layout.position)
+        cells = (self.layout.sequence[later] * classes + self.y[later - 1]) * classes + self.y[
+            later
+        ]
+        return np.bincount(cells, minlength=len(self) * classes**2).reshape(len(self), -1)

@@ -1,0 +1,46 @@
+"""A latent function, as a family declares it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bayes_kfam._util.arrays import Array, Coords
+from bayes_kfam.kernels.priors import Hyper, LogNormal
+from bayes_kfam.storage.registry import stored
+
+
+@stored("latent")
+@dataclass(frozen=True, eq=False)
+class Latent:
+    """θ(x) = centre + 2 log(level) + intercept + σ φ(x) · w, once for each label in `coords`.
+
+    Attributes
+    ----------
+    coords
+        At most one dimension, such as the classes. Its functions share a kernel and σ.
+    sigma
+        The default for σ, for a kernel with k(x, x) = 1. None if the latent has no kernel.
+    intercept_sd
+        Zero for no intercept, infinite for a flat prior.
+    level
+        The name and the value or prior of a scale, such as a noise level.
+    shared
+        A plain parameter vector with a single site. It is its intercept, which is always kept.
+    start
+        Where PyMC's samplers begin the intercept, if a jitter about its mean could leave the
+        family's domain.
+    """
+
+    name: str = "theta"
+    coords: Coords = field(default_factory=dict)
+    centre: float = 0.0
+    sigma: Hyper = field(default_factory=lambda: LogNormal(0.0, 1.0))
+    intercept_mean: Array | float = 0.0
+    intercept_sd: float = 2.0
+    level: tuple[str, Hyper] | None = None
+    shared: bool = False
+    start: Array | None = None
+
+    @property
+    def width(self) -> int:
+        return int(np.prod([len(labels) for labels in self.coords.values()]))

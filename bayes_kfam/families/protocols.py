@@ -1,0 +1,94 @@
+"""What only some families can do. `MarginFamily` (a dual) and `IntegratedFamily` have own files."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from bayes_kfam._util.arrays import Array, Tensor
+from bayes_kfam.data.observations import Data
+from bayes_kfam.families.base import Family
+from bayes_kfam.families.curvature import Curvature, Latents
+from bayes_kfam.kernels.basis import Basis
+
+
+class Predictive(Family):
+    """Gives a distribution of the observations, which can be scored and drawn from."""
+
+    @abstractmethod
+    def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
+        """A draw of the observed variable for each draw of θ."""
+
+    def log_probability(self, theta: Latents, data: Data) -> Array:
+        return self.pointwise(theta, data)
+
+
+class Likelihood(Predictive):
+    """Normalised, so that the evidence, the Laplace approximation and LOO have a meaning."""
+
+    def observe(self, theta: list[Tensor], data: Data) -> Tensor:
+        import pymc as pm
+        import pytensor.tensor as pt
+
+        name, value, coords = self.schema.observed(data)
+        # The observations reach `pointwise` through `data`, since the sites depend on them.
+        shapes = ",".join(f"(s{i},j{i})" for i in range(len(theta)))
+
+        def own(parameters: Sequence[Tensor]) -> list[Tensor]:
+            return [part[(0,) * (part.ndim - 2)] for part in parameters[:-1]]
+
+        def logp(_: Tensor, *parameters: Tensor) -> Tensor:
+            terms = self.pointwise(own(parameters), data, pt)
+            return pt.where(pt.isnan(terms), -np.inf, terms)
+
+        def random(*parameters: Array, rng: np.random.Generator, size: object) -> Array:
+            return self.replicate(own(parameters), data, rng)
+
+        return pm.CustomDist(
+            name,
+            *theta,
+            np.zeros(value.shape[1:]),  # tells PyMC the shape of one observation
+            logp=logp,
+            random=random,
+            signature=f"{shapes},(d)->(d)" if coords else f"{shapes},()->()",
+            observed=value,
+            dims=("obs", *coords),
+        )
+
+
+class NotConcave(Family):
+    """Not in natural form, so that the Fisher information is not the Hessian."""
+
+    @abstractmethod
+    def hessian(self, theta: Latents, data: Data) -> Curvature:
+        """Minus the log likelihood's second derivative."""
+
+
+class Separable(Family):
+    """Has the joint kernel Σⱼ kⱼ(x, x′) Tⱼ(y) Tⱼ(y′)."""
+
+    def joint_features(self, data: Data) -> tuple[Array, list[Array]]:
+        """Kernel inputs and, for each latent, T(y) such that θ(x, y) = Σ T(y) · θ(x)."""
+        return self.sites(data)[: len(data)], [np.ones((len(data), 1))]
+
+
+class Exponentiated(Family):
+    """Its g sums exp θ over the sites of a single latent."""
+
+    def convexity_offset(self, theta: Latents, spread: Array, data: Data) -> Array:
+        """v / 2 at each site, where θ + spread · ε has variance v: E exp θ is exp(θ + v / 2)."""
+        return np.einsum("ij,ij->i", spread, spread)[:, None] / 2
+
+
+class CoupledSites(Family):
+    """One prediction draws on θ at several sites, so their errors' correlation matters."""
+
+    @abstractmethod
+    def residual_pattern(self, sites: Array, basis: Basis) -> Array:
+        """Unit rows A such that A ε, for a standard normal ε, is like what the basis leaves out."""
+
+
+class ConjugatePrior(Family):
+    """Its objective may include `prior_rows` imaginary rows, and its prior is not normalised."""
+
+    prior_rows: float | None

@@ -1,0 +1,57 @@
+"""What a kernel may learn from the data."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+import numpy as np
+from scipy.spatial.distance import pdist
+
+from bayes_kfam._util.arguments import quoted
+from bayes_kfam._util.arrays import Array, spread_indices
+from bayes_kfam.kernels.priors import Hyper, LogNormal
+
+type ColumnChoice = str | int | Sequence[str | int] | None
+
+
+def median_distance(x: Array) -> float:
+    """The median distance between distinct rows, of at most 1,000; 1 if all rows are equal."""
+    distances = pdist(x[spread_indices(len(x), 1000)])
+    if not distances.any():  # the subsample may have missed the few rows that differ
+        distinct = np.unique(x, axis=0)
+        distances = pdist(distinct[spread_indices(len(distinct), 1000)])
+    return float(np.median(distances[distances > 0])) if distances.any() else 1.0
+
+
+def default_lengthscale(distance: float) -> Hyper:
+    return LogNormal(np.log(distance), 1.0)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a kernel may learn from the data: the scaled rows, their names and their units.
+
+    `lengthscale` gives the default for a length scale from the median distance between rows.
+    """
+
+    x: Array
+    names: tuple[str, ...]
+    scale: Array
+    lengthscale: Callable[[float], Hyper] = default_lengthscale
+
+
+def column_positions(columns: ColumnChoice, names: tuple[str, ...]) -> list[int] | None:
+    if columns is None:
+        return None
+    chosen = np.array(columns, dtype=object, ndmin=1).tolist()
+    unknown = [
+        column
+        for column in chosen
+        if column not in (range(-len(names), len(names)) if isinstance(column, Integral) else names)
+    ]
+    if unknown or not chosen:
+        raise ValueError(
+            f"The kernel asks for column(s) {quoted(unknown) or '[]'}, but the columns are "
+            f"{quoted(names)}."
+        )
+    return [int(c) % len(names) if isinstance(c, Integral) else names.index(c) for c in chosen]

@@ -1,0 +1,55 @@
+"""Choose the rows at which a fit is drawn."""
+
+import numpy as np
+
+from bayes_kfam._util.arrays import Array, spread_indices
+from bayes_kfam.data.observations import Data
+from bayes_kfam.kernels.inputs import column_positions
+from bayes_kfam.plots.grids import Grid
+from bayes_kfam.results.solution import Solution
+
+PLOTTED_DRAWS = 400
+_PLOTTED_ROWS = 4000
+_SEARCHED_COLUMNS = 200
+
+
+def grid_through(
+    solution: Solution,
+    column: str | int | None,
+    *,
+    plane: bool = False,
+    margin: float = 0.0,
+    span: Array | None = None,
+) -> Grid:
+    """A plane if `plane` is allowed, there are two columns and none was chosen."""
+    schema, data = solution.schema, solution.problem.data
+    columns, x = schema.columns, data.x
+    shown = column_positions(column, columns.names) or [_most_telling(solution)]
+    if plane and column is None and len(columns.names) == 2 and not columns.constant.any():
+        shown = [0, 1]
+    low, high = (x.min(axis=0), x.max(axis=0)) if span is None else span
+    pad = margin * (high - low)
+    size = 200 if len(shown) == 1 else 70
+    mesh = np.meshgrid(*(np.linspace(low[i] - pad[i], high[i] + pad[i], size) for i in shown))
+    points = np.tile(np.median(x, axis=0), (mesh[0].size, 1))
+    points[:, shown] = np.stack([axis.ravel() for axis in mesh], axis=1)
+    rows, names = spread_indices(len(x), _PLOTTED_ROWS), [columns.names[i] for i in shown]
+    response, name = schema.observed(data)[1], schema.response_name
+    if data.exposure is not None:
+        response, name = response / data.exposure, f"{name} per unit of exposure"
+    frame, training = columns.to_frame(points), columns.to_frame(x[rows])
+    return Grid(frame, names, mesh[0].shape, training, rows, response[rows], name)
+
+
+def _most_telling(solution: Solution) -> int:
+    """The column along which the point estimate's prediction moves most."""
+    family, columns, x = solution.family, solution.schema.columns, solution.problem.data.x
+    varying = np.flatnonzero(~columns.constant)[:_SEARCHED_COLUMNS]
+    if len(varying) < 2 or not family.schema.conditional:
+        return int(np.argmin(columns.constant))
+    levels = np.quantile(x[:, varying], np.linspace(0.05, 0.95, 9), axis=0)
+    points = np.tile(np.median(x, axis=0), (len(varying), len(levels), 1))
+    points[np.arange(len(varying)), :, varying] = levels.T
+    rows = Data(points.reshape(-1, x.shape[1]))
+    predictions = solution.at_point().draws().over_rows(family.expectation, rows, family)
+    return int(varying[predictions.reshape(*points.shape[:2], -1).var(axis=1).sum(axis=1).argmax()])

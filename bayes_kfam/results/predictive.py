@@ -1,0 +1,241 @@
+"""Predictive checks: could the model have produced this data?"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import combinations, product
+from typing import Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.stats import pearsonr
+
+from bayes_kfam._util.arrays import Array, labelled, spread_indices
+from bayes_kfam._util.arviz_notices import quiet_arviz
+from bayes_kfam.checks import Check
+from bayes_kfam.data.responses import Counts
+from bayes_kfam.families.base import Family
+from bayes_kfam.families.point_process import PointProcess
+from bayes_kfam.families.protocols import Likelihood
+from bayes_kfam.plots.predictive import pit_method, predictive_figure
+from bayes_kfam.results.draws import affordable_rows
+from bayes_kfam.results.page import Page, Reportable, cell
+from bayes_kfam.results.solution import Solution
+
+MOST_ROWS, MOST_SITES = 1000, 10_000
+#: Low, since a check looks at several statistics.
+SURPRISE = 0.01
+FEWEST_DRAWS = 100
+_DRAWS = 2000
+_MOST_COLUMNS = 8
+_MEASURES: dict[str, Callable[..., Array]] = {
+    "mean": np.mean,
+    "sd": np.std,
+    "minimum": np.min,
+    "maximum": np.max,
+}
+
+
+def as_likelihood(family: Family) -> Likelihood:
+    if not isinstance(family, Likelihood):
+        raise ValueError(
+            f"The {family.name} loss is not a likelihood, so it simulates no data. Score it on "
+            "held-out data with `compare`."
+        )
+    return family
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PredictiveCheck(Reportable):
+    """The data beside data sets simulated from the prior or the posterior, at up to 1,000 rows.
+
+    Attributes
+    ----------
+    idata : xarray.DataTree
+        For ArviZ's `plot_ppc_*` functions.
+    table : pandas.DataFrame
+        Statistics of the data, their quantiles in the simulations, and the probability
+        of a value as far out.
+    checks : tuple of Check
+        Each warns at a probability under 1%, or less where there are many statistics.
+    """
+
+    idata: xr.DataTree
+    table: pd.DataFrame
+    checks: tuple[Check, ...]
+    _family: Family
+    _random_seed: int
+
+    @classmethod
+    def of(cls, idata: xr.DataTree, family: Family, seed: int) -> Self:
+        group = "prior_predictive" if "prior" in idata.children else "posterior_predictive"
+        (observed,), (simulated,) = (idata[g].data_vars.values() for g in ("observed_data", group))
+        data_sets = np.concatenate([[observed], simulated.to_numpy().reshape(-1, *observed.shape)])
+        spreads = {}
+        if "constant_data" in idata.children:
+            x = idata["constant_data"].to_dataset()["x"].to_numpy()
+            spreads = _spread_statistics(family, data_sets, x)
+        rows = {}
+        for name, values in (_statistics(family, data_sets) | spreads).items():
+            value, draws = values[0], values[1:]
+            below, above = (np.sum([draws <= value, draws >= value], axis=1) + 0.5) / (
+                len(draws) + 1
+            )
+            # Errors of unusually even size are no fault.
+            probability = above if name in spreads else min(1, 2 * below, 2 * above)
+            rows[name] = [value, *np.quantile(draws, [0.05, 0.5, 0.95]), probability]
+        columns = ["observed", "5%", "median", "95%", "tail probability"]
+        table = pd.DataFrame.from_dict(rows, orient="index", columns=columns)
+        # Lower still for many statistics, but never below what this many draws can show.
+        limit = max(min(SURPRISE, 5 * SURPRISE / len(table)), 1 / len(draws))
+        odd = table.index[table["tail probability"] < limit]
+        detail = f"the simulations rarely match the data's {', '.join(odd)}"
+        if odd.empty:
+            detail = f"none of {len(table)} has a tail probability under {limit:.2g}"
+        checks = [Check("statistics", odd.empty, detail, convergence=False)]
+        if "log_likelihood" in idata.children and observed.ndim == 1:
+            checks.append(_loo_pit_check(idata, seed))
+        return cls(idata, table, tuple(checks), family, seed)
+
+    @property
+    def passed(self) -> bool:
+        """Whether nothing in the data surprised the model. That does not prove the model right."""
+        return all(check.passed for check in self.checks)
+
+    def plot(self) -> Array:
+        """The ArviZ plot that suits the family, as an array of matplotlib axes."""
+        return np.array(predictive_figure(self.idata, self._family.schema)[1]().axes)
+
+    @property
+    def _source(self) -> str:
+        return "prior" if "prior" in self.idata.children else "posterior"
+
+    def _finding(self) -> str:
+        opening = f"Data simulated from the {self._source} of the {self._family.name} model"
+        if self.passed:
+            verb = "spans" if self._source == "prior" else "looks like"
+            return f"{opening} {verb} the real data."
+        faults = "; ".join(check.detail for check in self.checks if not check.passed)
+        return f"{opening} differs from the real data: {faults}."
+
+    def __repr__(self) -> str:
+        return f"{self._finding()}\n\n{self.table.to_string(float_format=cell)}"
+
+    def _repr_page_(self) -> Page:
+        return Page(
+            title=f"{self._source.capitalize()} predictive check: {self._family.name}",
+            finding=self._finding(),
+            tables=[("The data and the simulations", self.table)],
+            figures=[predictive_figure(self.idata, self._family.schema)],
+            checks=self.checks,
+            random_seed=self._random_seed,
+        )
+
+
+def _statistics(family: Family, data_sets: Array) -> dict[str, Array]:
+    """One value for each data set, by name."""
+    if family.schema.has_classes:
+        return _label_statistics(family.schema.class_coords["class"], data_sets)
+    if not family.schema.conditional:
+        return _column_statistics(family, data_sets)
+    named = {name: measure(data_sets, axis=1) for name, measure in _MEASURES.items()}
+    return named | (
+        {"share of zeros": (data_sets == 0).mean(axis=1)}
+        if isinstance(family.schema.response, Counts)
+        else {}
+    )
+
+
+def _label_statistics(classes: Array, data_sets: Array) -> dict[str, Array]:
+    real = data_sets[0] >= 0  # sequences are padded with −1
+    labels = data_sets[:, real]
+    named = {f"share of {label}": (labels == k).mean(axis=1) for k, label in enumerate(classes)}
+    if data_sets.ndim > 2 and real[:, 1:].any():
+        switches = np.diff(data_sets, axis=-1)[:, real[:, 1:]] != 0
+        named["share of steps that switch label"] = switches.mean(axis=1)
+    return named
+
+
+def _column_statistics(family: Family, data_sets: Array) -> dict[str, Array]:
+    columns, named = family.schema.columns, {}
+    varying = np.flatnonzero(~columns.constant)[:_MOST_COLUMNS]
+    # A window may end at the outermost events, which then say nothing about the fit.
+    measures = ["mean", "sd"] if isinstance(family, PointProcess) else list(_MEASURES)
+    for i, name in product(varying, measures):
+        unit = "" if columns.kinds[i] == "number" else ", in seconds"
+        named[f"{name} of {columns.names[i]}{unit}"] = _MEASURES[name](data_sets[..., i], axis=1)
+    for i, j in combinations(varying, 2):
+        correlation = pearsonr(data_sets[..., i], data_sets[..., j], axis=1).statistic
+        named[f"correlation of {columns.names[i]} and {columns.names[j]}"] = correlation
+    return named
+
+
+def _spread_statistics(family: Family, data_sets: Array, x: Array) -> dict[str, Array]:
+    """Whether the errors are larger than stated in some places and smaller in others.
+
+    Pooled checks such as LOO-PIT miss this, since the two faults cancel.
+    """
+    simulated, named = data_sets[1:], {}
+    errors = (data_sets - simulated.mean(axis=0)) ** 2 / (simulated.var(axis=0) + 1e-300)
+    for name, column in zip(family.schema.columns.names[:_MOST_COLUMNS], x.T, strict=False):
+        quarter = np.searchsorted(np.quantile(column, [0.25, 0.5, 0.75]), column)
+        parts = [quarter == k for k in range(4) if np.sum(quarter == k) >= 5]
+        if len(parts) > 1:
+            sds = np.sqrt([errors[:, part].mean(axis=1) for part in parts])
+            named[f"variation in error size along {name}"] = np.ptp(sds, axis=0)
+    return named
+
+
+def _loo_pit_check(idata: xr.DataTree, seed: int) -> Check:
+    from arviz_stats import loo, loo_pit
+    from arviz_stats.base import array_stats
+
+    # Its own stream: ties broken by the numbers that also simulated a user's X are not uniform.
+    rng, method = np.random.default_rng([seed, 4]), pit_method(idata)
+    with quiet_arviz(pareto_k=True):
+        (pit,) = loo_pit(idata, random_state=rng, pareto_pit=method == "pot_c").data_vars.values()
+        scores = loo(idata, pointwise=True)
+    p_value = float(array_stats.uniformity_test(pit.to_numpy(), method=method)[0])
+    passed = p_value >= SURPRISE
+    detail = (
+        f"the ranks of left-out rows in their predictions are {'' if passed else 'not '}uniform "
+        f"(p = {p_value:.2g})"
+    )
+    if rough := int((scores.pareto_k > scores.good_k).sum()):
+        detail += f"; {rough} row(s) with a large Pareto k are left out only roughly"
+    return Check("LOO-PIT", passed, detail, convergence=False)
+
+
+def check_predictions(fit: Solution, seed: int) -> PredictiveCheck:
+    family = as_likelihood(fit.family)
+    if len(fit.with_draws().draws()) < FEWEST_DRAWS:
+        raise ValueError(f"A predictive check needs at least {FEWEST_DRAWS} draws. Raise `draws`.")
+    fit, rng = fit.thinned(_DRAWS), np.random.default_rng([seed, 3])
+    stored = "posterior_predictive" in fit.idata.children
+    size = affordable_rows(family, fit.problem.data, MOST_ROWS, MOST_SITES)
+    rows = spread_indices(len(fit.problem.data), MOST_ROWS if stored else size)
+    data = fit.problem.data.take(rows)
+    name, observed, extra = family.schema.observed(data)
+    arrays = {"observed_data": labelled(observed, ("obs", *extra), extra)}
+    if stored:
+        for group in "posterior_predictive", "log_likelihood":
+            arrays[group] = fit.idata[group].to_dataset()[name].isel(obs=rows)
+    else:  # too large to have been stored
+        draws = fit.draws(residual=False)
+        simulated = draws.over_rows(lambda t, chunk: family.replicate(t, chunk, rng), data, family)
+        terms = draws.over_rows(family.pointwise, data, family)
+        arrays["posterior_predictive"] = fit.with_draw_dims(simulated, extra)
+        weights = 1.0 if data.weights is None else data.weights
+        arrays["log_likelihood"] = fit.with_draw_dims(terms * weights, {})
+    groups = {
+        key: part.assign_coords(obs=rows).to_dataset(name=name) for key, part in arrays.items()
+    }
+    if family.schema.conditional and not family.schema.has_classes:
+        x = labelled(family.schema.columns.decode(data.x), ("obs", "column"), {"obs": rows})
+        groups["constant_data"] = x.assign_coords(
+            column=list(family.schema.columns.names)
+        ).to_dataset(name="x")
+    # ArviZ takes the efficiency of the draws from the posterior, and this is what LOO averages.
+    total = groups["log_likelihood"][name].sum("obs")
+    groups["posterior"] = total.to_dataset(name="total_log_likelihood")
+    return PredictiveCheck.of(xr.DataTree.from_dict(groups), family, seed)

@@ -1,0 +1,68 @@
+"""The stated error rates, by simulation. `tests.rates` sets the runs and the bounds."""
+
+import numpy as np
+import pytest
+
+import bayes_kfam as bk
+from tests.benchmarks.change_scenarios import QUIET, steps
+from tests.rates import assert_mean_rate, assert_rate
+
+pytestmark = [
+    pytest.mark.calibration,
+    # Among hundreds of runs, some noise looks like a trend or a season.
+    pytest.mark.filterwarnings("ignore:The (trend|season) check"),
+]
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    ("statistic", "noise"),
+    [
+        ("evidence", "normal"),
+        ("evidence", "AR(1) 0.8"),
+        ("glr", "normal"),
+        ("glr", "AR(1) 0.5"),
+        ("novelty", "normal"),
+        ("novelty", "AR(1) 0.5"),
+    ],
+)
+def test_false_alarms_of_the_test(statistic, noise, rng):
+    # The one-class statistics refit for each permutation, and 19 give a level of exactly 5%.
+    options = {"method": "map", "permutations": None if statistic == "evidence" else 19}
+
+    def false_alarm():
+        windows = np.split(QUIET[noise](rng, 100), 2)
+        test = bk.change_test(*windows, statistic=statistic, random_seed=rng, **options)
+        assert test.p_value > 0
+        return test.changed
+
+    assert_rate(false_alarm, 0.05)
+
+
+@pytest.mark.parametrize("noise", ["normal", "AR(1) 0.5"])
+def test_false_changes_of_the_search(noise, rng):
+    assert_rate(lambda: bk.detect_changes(QUIET[noise](rng, 150), random_seed=rng).changed, 0.05)
+
+
+def test_the_interval_covers_the_position(rng):
+    def missed():
+        """Finding no change counts as a miss."""
+        at = rng.integers(50, 100)
+        series = steps(150, [at], [0, 1.5]) + rng.normal(size=150)
+        found = bk.detect_changes(series, random_seed=rng).to_frame()
+        return not ((found.location_low <= at) & (at <= found.location_high)).any()
+
+    assert_rate(missed, 0.1)
+
+
+@pytest.mark.parametrize("noise", ["normal", "Poisson counts", "AR(1) 0.8"])
+def test_false_alarms_of_the_monitor(noise, rng):
+    def alarms_per_row():
+        monitor = bk.Monitor(QUIET[noise](rng, 1000), run_length=1000, random_seed=rng)
+        return len(monitor.update(QUIET[noise](rng, 5000))) / 5000
+
+    assert_mean_rate([alarms_per_row() for _ in range(40)], 1 / 1000)

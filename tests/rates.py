@@ -1,0 +1,42 @@
+"""Bounds on simulated error rates that tell a stated rate from twice that rate.
+
+A method whose true rate is the stated one passes with probability at least 99%. One whose true rate
+is twice that fails with probability at least 95%. So a failure is a finding: never change a seed to
+make it pass.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy import stats
+
+WRONGLY_FAILS, WRONGLY_PASSES = 0.01, 0.05
+
+
+def plan(stated: float) -> tuple[int, int]:
+    """The fewest runs that give both guarantees, and the most errors allowed in them."""
+    for runs in itertools.count(1):
+        most = int(stats.binom.isf(WRONGLY_FAILS, runs, stated))
+        if stats.binom.cdf(most, runs, 2 * stated) <= WRONGLY_PASSES:
+            return runs, most
+
+
+def assert_rate(errs: Callable[[], bool], stated: float) -> None:
+    """`errs` makes one independent run, and says whether it ended in an error."""
+    runs, most = plan(stated)
+    errors = sum(bool(errs()) for _ in range(runs))
+    found = f"{errors} errors in {runs} runs ({errors / runs:.1%}), with {most} allowed"
+    print(found)
+    assert errors <= most, found
+
+
+def assert_mean_rate(rates: Sequence[float], stated: float) -> None:
+    """For independent fits that each have a rate of their own, by the normal approximation."""
+    mean, error, most = np.mean(rates), stats.sem(rates), 1.4 * stated
+    found = f"a mean rate of {mean:.3g} ± {error:.2g}, with {most:.3g} allowed"
+    print(found)
+    assert mean <= most, found
+    # Doubling a rate at most doubles its standard error.
+    assert stated + stats.norm.isf(WRONGLY_FAILS) * error <= most, f"too few fits: {found}"
+    assert 2 * (stated - stats.norm.isf(WRONGLY_PASSES) * error) >= most, f"too few fits: {found}"
