@@ -207,7 +207,7 @@ class KernelModel[R: Fit]:
         tune, chains : int
             Warm-up draws for each chain, and the number of chains.
         sampler : {"transport", "nuts"}
-            The package's own PyMC step method, or nutpie's NUTS, which is the slower reference.
+            The package's own sampler, or nutpie's NUTS, which is the slower reference.
         n_jobs : int, optional
             Workers for the chains, as in joblib. The draws do not depend on it.
         random_seed : int or Generator, optional

@@ -12,7 +12,7 @@ def arma(rng, rows, ar=(), ma=(), noise=None):
 
 
 def garch(rng, rows):
-    """Uncorrelated, with spells of high spread."""
+    """Uncorrelated, with volatility clustering."""
     values, variance = rng.standard_normal(rows + 200), 1.0
     for t in range(len(values)):
         values[t] *= np.sqrt(variance)

@@ -184,13 +184,11 @@ def test_a_step_between_the_windows_is_not_dependence():
 
 @pytest.mark.filterwarnings("ignore:The trend check")
 @pytest.mark.parametrize("name", ["normal", "AR(1) 0.8"])
-@pytest.mark.parametrize(
-    ("runs", "most"), [(50, 0.14), pytest.param(1000, 0.07, marks=pytest.mark.slow)]
-)
-def test_false_alarms(name, runs, most):
+@pytest.mark.slow
+def test_false_alarms(name):
     rng = np.random.default_rng(8)
-    p = [quick(*np.split(QUIET[name](rng, 100), 2), random_seed=rng).p_value for _ in range(runs)]
-    assert np.mean(np.array(p) <= 0.05) <= most and min(p) > 0
+    p = [quick(*np.split(QUIET[name](rng, 100), 2), random_seed=rng).p_value for _ in range(1000)]
+    assert np.mean(np.array(p) <= 0.05) <= 0.07 and min(p) > 0
 
 
 def test_a_map_test_imports_no_heavy_package():

@@ -17,14 +17,15 @@ from bayes_kfam.families.base import Family
 from bayes_kfam.families.protocols import Likelihood, NotConcave
 from tests.contract.cases import CASES
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error")
 INTERPRETED = pytensor.compile.Mode(linker="py", optimizer="fast_compile")
 
 
 @cache
 def fitted(name, method="map"):
     model, X, y = CASES[name]()
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="error"):
+        warnings.filterwarnings("ignore", "The (R-hat|ESS) check")  # the chains are short
         return model.fit(X, y, method=method, draws=60, tune=60, chains=2, random_seed=1)
 
 

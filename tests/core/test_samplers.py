@@ -87,7 +87,7 @@ ONE_WEIGHT = {
 }
 
 
-@pytest.mark.parametrize("unstable", [20.0, 0.03], ids=["usual", "often refined"])
+@pytest.mark.parametrize("unstable", [hamiltonian._UNSTABLE, 0.03], ids=["usual", "often refined"])
 @pytest.mark.parametrize("case", ONE_WEIGHT)
 @pytest.mark.filterwarnings("ignore::bayes_kfam.ConvergenceWarning")
 def test_a_single_weight_follows_its_integrated_posterior(case, unstable, monkeypatch):

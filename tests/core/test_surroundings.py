@@ -3,8 +3,10 @@
 import io
 import sys
 
+import numpy as np
 import pytest
 
+import bayes_kfam as bk
 from bayes_kfam._util import memory
 from bayes_kfam._util.parallel import progress
 
@@ -62,3 +64,15 @@ def test_bars_show_only_where_someone_watches(monkeypatch, stream, show, shown):
     with progress(None, "Working", show) as bar:
         bar.refresh()
     assert ("Working" in sys.stderr.getvalue()) == shown
+
+
+def test_threaded_chains_leave_pytensor_as_it_was():
+    import joblib
+    import pytensor
+
+    before = pytensor.config.mode, pytensor.config.cxx
+    x = np.linspace(0, 1, 30)
+    with joblib.parallel_config(backend="threading"):
+        fit = bk.KernelModel("bernoulli").fit(x, np.arange(30) % 2, n_jobs=4, random_seed=0)
+    assert fit.converged
+    assert (pytensor.config.mode, pytensor.config.cxx) == before
