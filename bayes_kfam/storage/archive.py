@@ -25,7 +25,8 @@ def save(result: object, path: FilePath) -> None:
     tree = xr.DataTree(children=groups)
     tree.attrs = {"bayes_kfam_format": FORMAT_VERSION, "description": description}
     # In memory, because HDF5 crashes the interpreter when one of its own writes fails.
-    content = tree.to_netcdf(engine="h5netcdf")
+    # Copied, because so does a view of that memory which an exception keeps alive until exit.
+    content = bytes(tree.to_netcdf(engine="h5netcdf"))
     with atomic_path(path) as scratch, scratch.open("wb") as file:
         file.writelines([content, _MARK, hashlib.sha256(content).digest()])
 

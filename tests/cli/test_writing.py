@@ -76,8 +76,9 @@ print(main(["predict", "fit.nc", "data.csv", "--output", "earlier"]))
 """
     Path("earlier").write_text("whole")
     done = subprocess.run(
-        [sys.executable, "-Bc", script], capture_output=True, text=True, check=True
+        [sys.executable, "-Bc", script], capture_output=True, text=True, check=False
     )
+    assert done.returncode == 0, done.stderr
     message = "Cannot write (File too large). Any earlier file is unchanged"
     assert done.stdout.count(message) == 2
     assert done.stdout.endswith("\n1\n")

@@ -26,6 +26,8 @@ def fitted(name, method="map"):
     model, X, y = CASES[name]()
     with warnings.catch_warnings(action="error"):
         warnings.filterwarnings("ignore", "The (R-hat|ESS) check")  # the chains are short
+        if model.max_rank:
+            warnings.filterwarnings("ignore", "The basis check")
         return model.fit(X, y, method=method, draws=60, tune=60, chains=2, random_seed=1)
 
 
@@ -162,6 +164,7 @@ def test_the_draws_belong_to_the_pymc_model(name):
     assert not any("_dim_" in str(dim) for node in fit.idata.subtree for dim in node.dims)
 
 
+@pytest.mark.filterwarnings("ignore:Estimated shape parameter")  # ArviZ, of the few draws
 def test_loo_has_one_term_for_each_observation_or_says_why_not(name):
     fit = fitted(name, "mcmc")
     assert len(az.summary(fit.idata, var_names="theta", kind="stats")) > 0

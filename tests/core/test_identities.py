@@ -97,7 +97,7 @@ def test_many_rows_in_many_columns_give_the_same_map_by_either_solver(family, tm
     rng = np.random.default_rng(0)
     X, new = rng.normal(size=(700, 6)), rng.normal(size=(20, 6))
     X[:20] = X[20:40]
-    y = X[:, 0] + rng.normal(size=700) > 0.5 if family.schema.conditional else None
+    y = X[:, 0] + rng.normal(size=700) > 0.5 if family.reader.response else None
     settings = {"kernel": bk.kernels.Matern52(2.0), "sigma": SIGMA}
     exact, dual = (
         bk.KernelModel(family, max_rank=rank, **settings).fit(X, y, method="map")

@@ -34,6 +34,7 @@ def assert_has_mean(draws, expected):
     assert abs(np.mean(draws) - expected) < 4.5 * error < 0.25 * np.std(draws)
 
 
+@pytest.mark.calibration
 def test_bernoulli_agrees_with_a_hand_written_latent_gp():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(20, 2))
@@ -119,6 +120,7 @@ def against_nuts(name):
     return reference
 
 
+@pytest.mark.calibration
 @pytest.mark.filterwarnings("ignore::bayes_kfam.ConvergenceWarning")
 def test_the_default_sampler_agrees_with_nuts():
     reference = against_nuts("poisson")

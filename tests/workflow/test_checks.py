@@ -7,6 +7,7 @@ import preliz as pz
 import pytest
 
 import bayes_kfam as bk
+from bayes_kfam.results.fit import solution_of
 from bayes_kfam.results.sensitivity import log_priors
 from tests.workflow.examples import FAMILIES, data, fitted, methods, model
 
@@ -137,7 +138,7 @@ def test_sensitivity_tells_a_conflicting_prior_from_a_weak_one():
     weak, tight = (with_noise_prior(pz.LogNormal(*p)) for p in [(0, 2), (-1, 0.1)])
     assert weak.prior_sensitivity().at["log noise", "diagnosis"] == "✓"
     assert "conflict" in tight.prior_sensitivity().at["log noise", "diagnosis"]
-    priors = log_priors(weak)
+    priors = log_priors(solution_of(weak))
     assert set(priors) == {"noise", "intercept_mean"}  # and not the weights
     log_noise = np.log(weak.idata["posterior"]["noise"].to_numpy())
     np.testing.assert_allclose(priors["noise"], pz.Normal(0, 2).logpdf(log_noise))
