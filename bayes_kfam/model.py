@@ -1,6 +1,7 @@
 """The model that users write down: a family, a kernel and their hyperparameters."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, cast, overload
 
@@ -25,18 +26,19 @@ from bayes_kfam.families.density import Density
 from bayes_kfam.families.gaussian import GaussianFamily
 from bayes_kfam.families.graphical import GaussianGraphical
 from bayes_kfam.families.hinge import Hinge
-from bayes_kfam.families.margin import MarginFamily
 from bayes_kfam.families.one_class import OneClass
 from bayes_kfam.families.point_process import PointProcess
-from bayes_kfam.inference.limits import METHODS, basis_limits
+from bayes_kfam.inference.limits import METHODS
 from bayes_kfam.inference.mcmc import Sampling
-from bayes_kfam.inference.point import solve_point
+from bayes_kfam.inference.start import for_any_sampler
 from bayes_kfam.kernels import Kernel
+from bayes_kfam.kernels.base import leaves_of
 from bayes_kfam.kernels.joint import JointKernel
 from bayes_kfam.kernels.priors import (
     check_hyper,
     describe_settings,
 )
+from bayes_kfam.kernels.stationary import Periodic
 from bayes_kfam.results.chain import ChainFit
 from bayes_kfam.results.classification import ClassifierFit
 from bayes_kfam.results.density import ConditionalDensityFit, DensityFit, PointProcessFit
@@ -160,15 +162,11 @@ class KernelModel[R: Fit]:
     ) -> "pm.Model":
         """The PyMC model, to sample or to extend. The arguments are those of `fit`.
 
-        Its basis serves length scales down to the 2.5% quantile of their prior.
+        Its basis serves the posterior that `fit` samples, whose modes are searched for first, and
+        length scales down to the 2.5% quantile of their prior.
         """
         problem = problem_of(self, X, y, weights=weights, exposure=exposure)
-        limits = basis_limits(problem, "mcmc", self.tolerance, self.max_rank)
-        low, middle = problem.prior_quantile(0.025), problem.prior_quantile(0.5)
-        problem = problem.with_pivots(np.where(problem.is_lengthscale, low, middle), *limits)
-        if isinstance(problem.family, MarginFamily) and problem.family.has_free_margin:
-            problem = solve_point(problem, middle).problem
-        return build_model(problem)
+        return build_model(for_any_sampler(problem, self.tolerance, self.max_rank))
 
     def fit(
         self,
@@ -231,11 +229,9 @@ class KernelModel[R: Fit]:
             read_seed(random_seed),
             progressbar,
             doublings=3 if draws is None else 0,
-            default_tolerance=self.tolerance is None,
         )
         problem = problem_of(self, X, y, weights=weights, exposure=exposure)
-        limits = basis_limits(problem, method, self.tolerance, self.max_rank)
-        fields = infer(problem, method, *limits, sampling, any_rank=self.max_rank is None)
+        fields = infer(problem, method, self.tolerance, self.max_rank, sampling)
         fit = cast(R, fit_class(problem.family)(model=self, **fields))
         warn_of_failures(fit.checks)
         return replace(fit, seconds=time.perf_counter() - started)
@@ -269,5 +265,7 @@ class KernelModel[R: Fit]:
 
 
 def problem_of(model: KernelModel, X: TableLike, y: RowValues, **rows: RowValues) -> Problem:
-    family, data = train(model.family, X, y, model.standardize, **rows)
+    kernels = model.kernel if isinstance(model.kernel, Sequence) else [model.kernel]
+    periodic = any(isinstance(leaf, Periodic) for k in kernels if k for leaf in leaves_of(k))
+    family, data = train(model.family, X, y, model.standardize, periodic, **rows)
     return assemble(family, data, model.kernel, model.sigma, model.intercept)

@@ -1,6 +1,8 @@
 """A problem from the user's settings: defaults filled in, and no pivots yet."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from bayes_kfam._util.arguments import quoted
@@ -12,6 +14,7 @@ from bayes_kfam.families.base import Family
 from bayes_kfam.families.integrated import IntegratedFamily
 from bayes_kfam.families.latent import Latent
 from bayes_kfam.kernels.base import Kernel, free_parameters, kernel_diagonal, resolved, with_values
+from bayes_kfam.kernels.inputs import default_lengthscale
 from bayes_kfam.kernels.priors import Hyper, rescaled
 from bayes_kfam.kernels.stationary import RBF
 
@@ -32,7 +35,8 @@ def assemble(
         suffix = f"_{latent.name}" if sum(not each.shared for each in latents) > 1 else ""
         own, scale = None, sigmas.get(latent.name)
         if latent.name in kernels:
-            own = resolved(kernels[latent.name] or default, inputs)
+            narrow = replace(inputs, lengthscale=partial(default_lengthscale, log_sd=0.5))
+            own = resolved(kernels[latent.name] or default, narrow if latent.smooth else inputs)
             scale = _default_sigma(latent, own, inputs.x) if scale is None else scale
         constant = latent.shared or (intercept and latent.intercept_sd > 0)
         terms.append(Term(latent, suffix, own, scale, constant, inputs.names, inputs.x[:0]))

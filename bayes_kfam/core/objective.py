@@ -8,6 +8,7 @@ import numpy as np
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.families.curvature import Curvature, Latents
+from bayes_kfam.families.protocols import NotConcave
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +22,8 @@ class Objective:
     @classmethod
     def at(cls, problem: Problem, values: Array) -> Self:
         bound = problem.bind(values)
-        designs = [term.design(problem.sites) for term in bound]
+        pairs = zip(bound, problem.interpolators, strict=True)
+        designs = [term.design(problem.sites, interpolator) for term, interpolator in pairs]
         return cls(problem, designs, [term.prior_mean for term in bound])
 
     def push(self, weights: Array) -> Latents:
@@ -41,16 +43,27 @@ class Objective:
             mean + part for mean, part in zip(self.prior_means, self.push(weights), strict=True)
         ]
 
+    def likelihood(self, theta: Latents) -> tuple[float, Latents]:
+        return self.problem.family.value_and_gradient(theta, self.problem.data)
+
+    def curvature(self, theta: Latents) -> Curvature:
+        return self.problem.family.curvature(theta, self.problem.data)
+
+    def hessian(self, theta: Latents) -> Curvature:
+        """Minus the log likelihood's second derivative, which may be indefinite."""
+        family, data = self.problem.family, self.problem.data
+        return (family.hessian if isinstance(family, NotConcave) else family.curvature)(theta, data)
+
     def evaluate(self, weights: Array) -> tuple[float, Array, Latents]:
         """The value (−∞ outside the family's domain), its gradient, and θ."""
         theta = self.theta(weights)
-        value, gradient = self.problem.family.value_and_gradient(theta, self.problem.data)
+        value, gradient = self.likelihood(theta)
         shrinkage = self.problem.precision * weights
         value -= 0.5 * (shrinkage @ weights)
         return value if value < np.inf else -np.inf, self.pull(gradient) - shrinkage, theta
 
     def information(self, curvature: Curvature) -> Array:
         """The prior precision plus Dᵀ W D."""
-        matrix = curvature.gram(self.designs, [term.shape[0] for term in self.problem.terms])
+        matrix = curvature.gram(self.designs, self.problem.widths)
         matrix.reshape(-1)[:: len(matrix) + 1] += self.problem.precision
         return matrix

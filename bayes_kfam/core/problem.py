@@ -17,8 +17,9 @@ from bayes_kfam.data.observations import Data
 from bayes_kfam.families.base import Family
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.integrated import IntegratedFamily
+from bayes_kfam.kernels.base import Average
 from bayes_kfam.kernels.basis import choose_pivots
-from bayes_kfam.kernels.priors import Hyperparameter
+from bayes_kfam.kernels.priors import Hyperparameter, LogNormal
 from bayes_kfam.storage.registry import stored
 
 
@@ -39,6 +40,14 @@ class Problem:
     def basis_sites(self) -> Array:
         family = self.family
         return family.basis_sites(self.data) if isinstance(family, IntegratedFamily) else self.sites
+
+    @cached_property
+    def interpolators(self) -> list[Array | None]:
+        return [term.interpolator(self.sites) for term in self.terms]
+
+    @cached_property
+    def widths(self) -> list[int]:
+        return [term.latent.width for term in self.terms]
 
     @cached_property
     def hyperparameters(self) -> list[tuple[Hyperparameter, slice]]:
@@ -71,7 +80,39 @@ class Problem:
 
     def log_prior(self, point: Array) -> float:
         """The hyperparameters' log prior density on the unconstrained scale."""
-        return sum(free.log_density(point[place]) for free, place in self.hyperparameters)
+        return sum(free.log_density(point[at]).sum() for free, at in self.hyperparameters)
+
+    def constrained_with_prior(self, point: Array) -> tuple[Array, float]:
+        """`constrain` and `log_prior`, in few calls for the defaults, as each draw needs them."""
+        if self._log_normal is None:
+            return self.constrain(point), self.log_prior(point)
+        mu, sigma, lower, constant = self._log_normal
+        values = np.exp(point) + lower
+        logs = np.log(values)
+        return values, (point - logs - 0.5 * ((logs - mu) / sigma) ** 2).sum() + constant
+
+    @cached_property
+    def _log_normal(self) -> tuple[Array, Array, Array, float] | None:
+        rows, constant = [np.empty((3, 0))], 0.0
+        for free, _ in self.hyperparameters:
+            if not isinstance(prior := free.prior, LogNormal):
+                return None
+            rows.append(
+                np.array(
+                    np.broadcast_arrays(prior.mu, prior.sigma, prior.lower, np.ones(free.size))[:3]
+                )
+            )
+            constant -= np.broadcast_to(prior.log_normaliser, free.size).sum()
+        mu, sigma, lower = np.hstack(rows)
+        return mu, sigma, lower, constant
+
+    def log_prior_gradient(self, point: Array) -> Array:
+        """The entries are independent, so one difference serves them all."""
+        above, below = (
+            self._joined(free.log_density(at[place]) for free, place in self.hyperparameters)
+            for at in (point + 1e-6, point - 1e-6)
+        )
+        return (above - below) / 2e-6
 
     def named_values(self, values: Array) -> dict[str, Array]:
         return {
@@ -83,21 +124,60 @@ class Problem:
         named = self.named_values(values)
         return [term.bind(named) for term in self.terms]
 
-    def with_pivots(self, values: Array, tolerance: float, max_rank: int) -> Self:
-        """A copy whose bases meet the tolerance at these hyperparameters."""
+    def with_pivots(
+        self, values: Array, tolerance: float | Array, max_rank: int, chances: Array | None = None
+    ) -> Self:
+        """A copy whose bases meet the tolerance, or one for each term, at these hyperparameters.
+
+        Given rows of `values` with their `chances`, the bases meet it on average, and interpolate
+        by the average kernel. The tolerance is then a share of the first row's prior variance.
+        """
         terms, sites = [], self.basis_sites
-        for bound in self.bind(values):
-            term = bound.term
-            if bound.term.kernel is not None:
-                kernel = bound.basis.kernel
-                rows = choose_pivots(kernel, sites, tolerance=tolerance, max_rank=max_rank)
-                term = replace(term, pivots=sites[rows])
+        bound_terms = zip(*map(self.bind, np.atleast_2d(values)), strict=True)
+        allowances = np.broadcast_to(tolerance, len(self.terms))
+        for term, bound, allowed in zip(self.terms, bound_terms, allowances, strict=True):
+            if term.kernel is not None:
+                kernel, reference = bound[0].basis.kernel, None
+                if chances is not None and term.kernel_slots:
+                    shares = chances * [(each.sigma / bound[0].sigma) ** 2 for each in bound]
+                    kernel = reference = Average([each.basis.kernel for each in bound], shares)
+                rows = choose_pivots(kernel, sites, tolerance=allowed, max_rank=max_rank)
+                term = replace(term, pivots=sites[rows], reference=reference)
             terms.append(term)
         return replace(self, terms=tuple(terms))
 
+    def subsample(self, rows: int) -> Self:
+        """At most this many observations, and always the same ones: a MAP has no seed."""
+        if rows >= len(self.data):
+            return self
+        # A shuffle, since evenly spaced rows could fall in step with a pattern in the data.
+        order = np.random.default_rng(0).permutation(len(self.data))
+        return replace(self, data=self.data.take(order[:rows]))
+
+    def fixed_at(self, values: Array) -> Self:
+        """A copy with no free hyperparameter."""
+        terms, named = [], self.named_values(values)
+        for bound in self.bind(values):
+            term, level = bound.term, bound.term.latent.level
+            level = level and (level[0], named.get(level[0], level[1]))
+            kernel = term.kernel and bound.basis.kernel
+            latent = replace(term.latent, level=level)
+            terms.append(replace(term, latent=latent, kernel=kernel, sigma=bound.sigma))
+        return replace(self, terms=tuple(terms))
+
+    def basis_errors(self, values: Array) -> Array:
+        """For each term, the share of the prior variance that the likelihood does not see."""
+        return np.array(
+            [
+                bound.basis.error(self.basis_sites, bound.term.reference)
+                if bound.term.rank
+                else 0.0
+                for bound in self.bind(values)
+            ]
+        )
+
     def basis_error(self, values: Array) -> float:
-        bases = [bound.basis for bound in self.bind(values) if bound.term.kernel is not None]
-        return max((basis.error(self.basis_sites) for basis in bases), default=0.0)
+        return float(self.basis_errors(values).max())
 
     def theta_at(self, sites: Array, values: Array, weights: Array) -> Latents:
         """θ at any sites for one set of weights, a few thousand sites at a time."""

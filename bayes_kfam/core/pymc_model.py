@@ -47,7 +47,10 @@ def _latent(bound: BoundTerm, problem: Problem, transforms: Mapping[str, object]
         theta += _intercept(term, **options(term.intercept_name))
     if term.rank:
         weights = pm.Normal(term.weights_name, **options(term.weights_name))
-        if term.kernel_slots:
+        if (interpolator := term.interpolator(problem.sites)) is not None:
+            at_pivots = bound.basis.symbolic_factor(pt) @ weights.T
+            varying = pt.as_tensor(interpolator) @ at_pivots
+        elif term.kernel_slots:
             varying = bound.basis.symbolic_features(problem.sites, pt) @ weights.T
         else:
             varying = pt.as_tensor(bound.basis.features(problem.sites)) @ weights.T

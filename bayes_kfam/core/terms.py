@@ -42,6 +42,9 @@ class Term:
 
     `suffix` tells apart the variables of a family's several latents. The weights of a term have
     shape (width, rank + intercept), with the intercept last and in units of its prior sd.
+
+    With a `reference` kernel, the likelihood sees the latent's values at the pivots as that kernel
+    interpolates them. One matrix then serves all values of the hyperparameters.
     """
 
     latent: Latent
@@ -51,12 +54,13 @@ class Term:
     intercept: bool
     input_names: tuple[str, ...]
     pivots: Array
+    reference: Kernel | None = None
 
-    @property
+    @cached_property
     def rank(self) -> int:
         return len(self.pivots)
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         return self.latent.width, self.rank + self.intercept
 
@@ -72,11 +76,11 @@ class Term:
     def intercept_name(self) -> str:
         return self.latent.name if self.latent.shared else f"intercept{self.suffix}"
 
-    @property
+    @cached_property
     def flat_intercept(self) -> bool:
         return self.intercept and bool(np.isinf(self.latent.intercept_sd))
 
-    @property
+    @cached_property
     def intercept_unit(self) -> float:
         return 1.0 if self.flat_intercept else self.latent.intercept_sd
 
@@ -128,6 +132,14 @@ class Term:
         )
         return BoundTerm(self, Basis(kernel, self.pivots), scales[f"sigma{self.suffix}"], offset)
 
+    def interpolator(self, sites: Array) -> Array | None:
+        """The matrix from values at the pivots to values at the sites, given a `reference`."""
+        return (
+            None
+            if self.reference is None
+            else Basis(self.reference, self.pivots).interpolator(sites)
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class BoundTerm:
@@ -145,14 +157,20 @@ class BoundTerm:
     def prior_mean(self) -> Tensor:
         return self.offset + (self.term.latent.intercept_mean if self.term.intercept else 0.0)
 
-    def design(self, sites: Array) -> Array:
+    def design(self, sites: Array, interpolator: Array | None = None) -> Array:
         """The matrix D such that θ = prior_mean + D wᵀ."""
         term = self.term
         design = np.empty((1 if term.latent.shared else len(sites), term.shape[1]))
-        if term.kernel is not None:
+        if interpolator is not None:
+            design[:, : term.rank] = interpolator @ (self.sigma * self.basis.factor)
+        elif term.kernel is not None:
             self.basis.features(sites, scale=self.sigma, out=design[:, : term.rank])
         design[:, term.rank :] = term.intercept_unit
         return design
+
+    def at_pivots(self, weights: Array) -> Array:
+        """The latent's varying part at the pivots, for weights (..., width, columns)."""
+        return self.sigma * weights[..., : self.term.rank] @ self.basis.factor.T
 
     def residual_variance(self, sites: Array, design: Array) -> Array:
         """The prior variance at each site that the basis leaves out."""

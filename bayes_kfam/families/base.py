@@ -102,12 +102,15 @@ class Family(StoredByName, ABC):
 
 
 def train[F: Family](
-    family: F, X: TableLike, y: RowValues, standardize: bool, **rows: RowValues
+    family: F, X: TableLike, y: RowValues, standardize: bool, periodic: bool, **rows: RowValues
 ) -> tuple[F, Data]:
-    """A copy of the family that knows this training data, and the data as it needs it."""
+    """A copy of the family that knows this training data, and the data as it needs it.
+
+    Under a `periodic` kernel the columns may be scaled, but the family must not warp them.
+    """
     family = with_attributes(family, schema=family.reader.learn(family.name, X, y, standardize))
     data = family.schema.encode(X, y, **rows)
-    family = with_attributes(family, **family.learn(data, standardize))
+    family = with_attributes(family, **family.learn(data, standardize and not periodic))
     return family, family.prepare(data)
 
 

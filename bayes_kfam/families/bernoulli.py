@@ -4,7 +4,7 @@ import numpy as np
 
 from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
-from bayes_kfam.data.observations import Data
+from bayes_kfam.data.observations import Data, Prepared
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.exponential import ExponentialFamily
 from bayes_kfam.families.labels import LabelFamily
@@ -47,6 +47,13 @@ class Bernoulli(LabelFamily, ExponentialFamily):
     def moments(self, theta: Array) -> tuple[Array, Array]:
         mean = np.tanh(theta)
         return mean, (1 - mean**2)[..., None]
+
+    def value_and_gradient(self, theta: Latents, data: Prepared) -> tuple[float, Latents]:
+        # With one exponential and one logarithm, which are most of a sampler's work on many rows.
+        margin = theta[0] * data.statistic
+        tail = np.exp(-2 * np.abs(margin))
+        value = data.total(np.minimum(2 * margin, 0)[:, 0] - np.log(total := 1 + tail)[:, 0])
+        return value, [data.weighted(2 * data.statistic * np.where(margin > 0, tail, 1) / total)]
 
     def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
         # A softmax along an axis of two would cost as much as the sampling did.

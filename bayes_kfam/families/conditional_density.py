@@ -16,17 +16,20 @@ from bayes_kfam._util.arrays import (
 from bayes_kfam.data.observations import Data
 from bayes_kfam.data.responses import Measurements
 from bayes_kfam.data.schema import Reader
+from bayes_kfam.families.axes import Axis
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.gaussian import RealFamily
 from bayes_kfam.families.integrated import IntegratedFamily
 from bayes_kfam.families.latent import Latent
 from bayes_kfam.families.protocols import CoupledSites
-from bayes_kfam.families.quadrature import Quadrature, normal_log_density, resolvable
+from bayes_kfam.families.quadrature import Quadrature, node_spacing, resolvable
 from bayes_kfam.kernels import RBF, Kernel
 from bayes_kfam.kernels.basis import Basis
 from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.kernels.priors import LogNormal
 from bayes_kfam.storage.registry import with_attributes
+
+_NODES = 40
 
 
 class ConditionalDensity(RealFamily, IntegratedFamily, CoupledSites):
@@ -46,6 +49,7 @@ class ConditionalDensity(RealFamily, IntegratedFamily, CoupledSites):
 
     #: The mean, standard deviation, minimum and maximum of the encoded response, as a column.
     _summary: Array
+    _axis = Axis()
     #: Values of y that are paired with every row, where the data has no response.
     _extra_levels = np.empty(0)
 
@@ -55,12 +59,18 @@ class ConditionalDensity(RealFamily, IntegratedFamily, CoupledSites):
             raise ValueError(f"y is constant at {given[0]:g}, so it has no density. Use `normal`.")
         if name in self.schema.columns.names:
             raise ValueError(f"X has a column named {name!r}, as the response is.")
-        return {"_summary": np.array([[y.mean()], [y.std()], [y.min()], [y.max()]])}
+        axis = Axis.learn(y, name, self.nodes or _NODES, standardize)
+        return {"_axis": axis, "_summary": np.array(axis.summary(y))[:, None]}
 
     def build_quadrature(self) -> Quadrature:
-        mean, sd, low, high = self._summary
-        count = (self.nodes or 40) * (4 if self._refinement else 1)
-        return Quadrature.normal_grid(mean, sd, low, high, count)
+        count = (self.nodes or _NODES) * (4 if self._refinement else 1)
+        return Quadrature.normal_grid([self._axis], self._summary, count)
+
+    def _joined(self, data: Data) -> Array:
+        return np.column_stack([data.x, self._axis.forward(data.y)])
+
+    def _decoded(self, u: Array) -> Array:
+        return self.response.decode(self._axis.backward(u))
 
     def sites(self, data: Data) -> Array:
         def pairs(levels: Array) -> Array:
@@ -68,7 +78,9 @@ class ConditionalDensity(RealFamily, IntegratedFamily, CoupledSites):
                 [np.repeat(data.x, len(levels), axis=0), np.tile(levels, len(data))]
             )
 
-        first = pairs(self._extra_levels) if data.y is None else np.column_stack([data.x, data.y])
+        first = (
+            pairs(self._axis.forward(self._extra_levels)) if data.y is None else self._joined(data)
+        )
         return np.vstack([first, pairs(self.quadrature.nodes[:, 0])])
 
     def with_extra_levels(self, levels: Array) -> Self:
@@ -91,11 +103,13 @@ class ConditionalDensity(RealFamily, IntegratedFamily, CoupledSites):
             (*self.schema.columns.names, self.response.name),
             np.append(self.schema.columns.scale, self.response.unit),
         )
-        inputs = Inputs(np.column_stack([data.x, data.y]), names, scale)
-        return resolvable(inputs, 1.5 * self.quadrature.widths.min(), typical=0.7)
+        inputs = Inputs(self._joined(data), names, scale)
+        return resolvable(
+            inputs, 1.5 * node_spacing(self._summary, self.nodes or _NODES), typical=0.7
+        )
 
     def log_base(self, data: Data) -> Array:
-        return normal_log_density(data.y[:, None], *self._summary[:2]) - np.log(self.response.unit)
+        return self._axis.log_base(data.y, *self._summary[:2, 0]) - np.log(self.response.unit)
 
     def residual_pattern(self, sites: Array, basis: Basis) -> Array:
         # Noise that is the same for all y would cancel in g. Borrow θ's shape in y at a known x.
@@ -106,7 +120,7 @@ class ConditionalDensity(RealFamily, IntegratedFamily, CoupledSites):
         return (features / (np.linalg.norm(features, axis=1, keepdims=True) + 1e-300))[position]
 
     def _grid(self) -> Array:
-        return self.response.decode(self.quadrature.nodes[:, 0])
+        return self._decoded(self.quadrature.nodes[:, 0])
 
     def theta_coords(self, data: Data) -> Coords:
         return {"y": self._grid()} if data.y is None else {}
@@ -125,12 +139,15 @@ class ConditionalDensity(RealFamily, IntegratedFamily, CoupledSites):
 
     def predictive_quantiles(self, theta: Latents, data: Data, levels: Array) -> Array:
         masses = softmax(self.node_terms(theta, data)).mean(axis=0)
-        upper_edges = self._grid() + self.response.unit * self.quadrature.widths[:, 0] / 2
-        return np.array([np.interp(levels, row.cumsum(), upper_edges) for row in masses])
+        totals = masses.cumsum(axis=1)
+        if self._axis.step:
+            return self._grid()[(totals[:, None, :-1] < levels[:, None]).sum(axis=-1)]
+        upper_edges = (self.quadrature.nodes + self.quadrature.widths / 2)[:, 0]
+        return self._decoded(np.array([np.interp(levels, row, upper_edges) for row in totals]))
 
     def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
         chosen = draw_index(softmax(self.node_terms(theta, data)), rng)
-        return self.response.decode(self.quadrature.scatter(chosen, rng)[..., 0])
+        return self._decoded(self.quadrature.scatter(chosen, rng)[..., 0])
 
     def joint_features(self, data: Data) -> tuple[Array, list[Array]]:
-        return np.column_stack([data.x, data.y]), [np.ones((len(data), 1))]
+        return self._joined(data), [np.ones((len(data), 1))]

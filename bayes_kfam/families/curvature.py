@@ -4,9 +4,11 @@ Latent values are a list with one array (sites, width) for each latent. A latent
 maps weights (width, columns) to its values, and all weights are laid end to end in that order.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import combinations_with_replacement
 from typing import Self
 
@@ -45,6 +47,26 @@ def weighted_gram(left: Array, weights: Array, right: Array) -> Array:
     return total
 
 
+def latent_functions(designs: list[Array], widths: list[int]) -> tuple[list[Array], list[slice]]:
+    """The design of each latent function, and the place of its weights."""
+    each = [design for design, width in zip(designs, widths, strict=True) for _ in range(width)]
+    edges = np.cumsum([0, *(design.shape[1] for design in each)])
+    return each, [slice(*pair) for pair in itertools.pairwise(edges)]
+
+
+def site_covariances(designs: list[Array], widths: list[int], covariance: Array) -> Array:
+    """(sites, functions, functions), from the covariance of the weights."""
+    each, places = latent_functions(designs, widths)
+    blocks = np.empty((len(each[0]), len(each), len(each)))
+    for j, k in combinations_with_replacement(range(len(each)), 2):
+        part = np.ascontiguousarray(covariance[places[j], places[k]])
+        for start in range(0, len(blocks), _BLOCK_ROWS):
+            rows = slice(start, start + _BLOCK_ROWS)
+            products = np.einsum("ij,ij->i", each[j][rows] @ part, each[k][rows])
+            blocks[rows, j, k] = blocks[rows, k, j] = products
+    return blocks
+
+
 class Curvature(ABC):
     @abstractmethod
     def apply(self, vector: Latents) -> Latents:
@@ -54,16 +76,13 @@ class Curvature(ABC):
     def gram(self, designs: list[Array], widths: list[int]) -> Array:
         """Dᵀ W D, over all the weights."""
 
-    def averaged(self, draws: Iterator[Self]) -> Self:
-        """Roughly the mean of `draws`. This one, taken at the mean of θ, serves by default."""
+    def averaged(self, draws: Iterator[Self], shares: Array) -> Self:
+        """Roughly the weighted mean of `draws`. By default this one, taken at the mean of θ."""
         return self
 
 
-def _mean(arrays: Iterator[Array]) -> Array:
-    total, count = next(arrays).copy(), 1
-    for array in arrays:
-        total, count = total + array, count + 1
-    return total / count
+def _mean(arrays: Iterator[Array], shares: Array) -> Array:
+    return reduce(np.add, (share * array for share, array in zip(shares, arrays, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -72,23 +91,21 @@ class RowCurvature(Curvature):
 
     blocks: Array
 
-    def averaged(self, draws: Iterator[Self]) -> Self:
-        return replace(self, blocks=_mean(each.blocks for each in draws))
+    def averaged(self, draws: Iterator[Self], shares: Array) -> Self:
+        return replace(self, blocks=_mean((each.blocks for each in draws), shares))
 
     def apply(self, vector: Latents) -> Latents:
         return split_like(np.einsum("ijk,ik->ij", self.blocks, side_by_side(vector)), vector)
 
     def gram(self, designs: list[Array], widths: list[int]) -> Array:
-        each = [design for design, width in zip(designs, widths, strict=True) for _ in range(width)]
+        each, places = latent_functions(designs, widths)
         if len(each) == 1:
             return weighted_gram(each[0], self.blocks[:, 0, 0], each[0])
-        edges = np.cumsum([0, *(design.shape[1] for design in each)])
-        total = np.zeros((edges[-1], edges[-1]))
+        total = np.zeros((places[-1].stop, places[-1].stop))
         for j, k in combinations_with_replacement(range(len(each)), 2):
             if self.blocks[:, j, k].any():
                 block = weighted_gram(each[j], self.blocks[:, j, k], each[k])
-                total[edges[j] : edges[j + 1], edges[k] : edges[k + 1]] = block
-                total[edges[k] : edges[k + 1], edges[j] : edges[j + 1]] = block.T
+                total[places[j], places[k]], total[places[k], places[j]] = block, block.T
         return total
 
 
@@ -102,8 +119,8 @@ class SoftmaxCurvature(Curvature):
     probabilities: Array
     counts: Array
 
-    def averaged(self, draws: Iterator[Self]) -> Self:
-        return replace(self, probabilities=_mean(each.probabilities for each in draws))
+    def averaged(self, draws: Iterator[Self], shares: Array) -> Self:
+        return replace(self, probabilities=_mean((each.probabilities for each in draws), shares))
 
     def apply(self, vector: Latents) -> Latents:
         p = self.probabilities
@@ -119,6 +136,12 @@ class SoftmaxCurvature(Curvature):
         means = (p[:, None] @ nodes.reshape(*p.shape, -1))[:, 0]
         second_moment = weighted_gram(nodes, (self.counts[:, None] * p).ravel(), nodes)
         return second_moment - weighted_gram(means, self.counts, means)
+
+    def centred(self, design: Array) -> Array:
+        """The nodes' rows of a design, less their group's mean, which its normaliser cancels."""
+        p = self.probabilities
+        nodes = design[-p.size :].reshape(*p.shape, -1)
+        return (nodes - p[:, None] @ nodes).reshape(p.size, -1)
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,22 @@
 """Density estimation."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import numpy as np
 from scipy.spatial import KDTree
 
 from bayes_kfam._util.arrays import Array, softmax, spread_indices
 from bayes_kfam.data.observations import Data
+from bayes_kfam.families.axes import Axis
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.integrated import IntegratedFamily
 from bayes_kfam.families.latent import Latent
-from bayes_kfam.families.quadrature import Quadrature, normal_log_density, resolvable
+from bayes_kfam.families.quadrature import Quadrature, node_spacing, resolvable
 from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.kernels.priors import LogNormal
+
+_SCATTERED_CELLS = 20  # along a column, that quasi-Monte Carlo nodes can tell apart
 
 
 class Density(IntegratedFamily):
@@ -18,6 +24,8 @@ class Density(IntegratedFamily):
 
     g comes from a grid in one and two dimensions, and from quasi-Monte Carlo above that. A constant
     column is a point mass: it adds nothing to the log density, and any other value has density 0.
+    A column with long tails or outliers is modelled on an asinh scale, unless the model has
+    `standardize=False`. In a coarsely rounded one, the density is constant over each value's cell.
 
     Parameters
     ----------
@@ -33,28 +41,54 @@ class Density(IntegratedFamily):
     _fixed: Array
     #: Some of the rows, around which quasi-Monte Carlo places half its nodes.
     _landmarks: Array
+    _axes: tuple[Axis, ...] = ()
 
     def learn(self, data: Data, standardize: bool) -> dict[str, object]:
         if self.schema.columns.constant.all():
             raise ValueError("All rows of X are identical, so it has no density. Use `one_class`.")
         x = data.x[:, ~self.schema.columns.constant]
         fixed = data.x[0] * self.schema.columns.constant
-        summary = np.array([x.mean(axis=0), x.std(axis=0), x.min(axis=0), x.max(axis=0)])
-        return {"_summary": summary, "_fixed": fixed, "_landmarks": x[spread_indices(len(x), 500)]}
+        names = np.array(self.schema.columns.names, dtype=object)[~self.schema.columns.constant]
+        nodes = self._nodes_a_side(x.shape[1]) if x.shape[1] <= 2 else _SCATTERED_CELLS
+        axes = [Axis.learn(*each, nodes, standardize) for each in zip(x.T, names, strict=True)]
+        pairs, some = list(zip(axes, x.T, strict=True)), spread_indices(len(x), 500)
+        return {
+            "_axes": tuple(axes),
+            "_summary": np.column_stack([axis.summary(column) for axis, column in pairs]),
+            "_fixed": fixed,
+            "_landmarks": np.column_stack([axis.forward(column[some]) for axis, column in pairs]),
+        }
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return self._axes or (Axis(),) * self._summary.shape[1]
+
+    def _on_axes(self, function: Callable[[Axis, Array], Array], points: Array) -> Array:
+        return np.stack([function(a, points[..., i]) for i, a in enumerate(self.axes)], axis=-1)
+
+    def _warped(self, data: Data) -> Array:
+        x, varying = data.x.copy(), ~self.schema.columns.constant
+        x[:, varying] = self._on_axes(Axis.forward, x[:, varying])
+        return x
 
     @property
     def _on_grid(self) -> bool:
         return self._summary.shape[1] <= 2
 
-    def _node_count(self) -> int:
-        return self.nodes or {1: 256, 2: 1600}.get(self._summary.shape[1], 4096)
+    def _node_count(self, columns: int) -> int:
+        return self.nodes or {1: 256, 2: 1600}.get(columns, 4096)
+
+    def _nodes_a_side(self, columns: int) -> int:
+        return round((self._node_count(columns) * (4 if self._refinement else 1)) ** (1 / columns))
 
     def build_quadrature(self) -> Quadrature:
-        mean, sd, low, high = self._summary
-        count = self._node_count() * (4 if self._refinement else 1)
-        if not self._on_grid:
-            return Quadrature.normal_sobol(mean, sd, self._landmarks, count, self._refinement)
-        return Quadrature.normal_grid(mean, sd, low, high, round(count ** (1 / len(mean))))
+        mean, sd = self._summary[:2]
+        if self._on_grid:
+            return Quadrature.normal_grid(self.axes, self._summary, self._nodes_a_side(len(sd)))
+        count = self._node_count(len(sd)) * (4 if self._refinement else 1)
+        rule = Quadrature.normal_sobol(mean, sd, self._landmarks, count, self._refinement)
+        snapped = self._on_axes(lambda a, u: a.warp(a.backward(u)) if a.step else u, rule.nodes)
+        return replace(rule, nodes=snapped)
 
     def _with_constants(self, points: Array) -> Array:
         whole = np.broadcast_to(self._fixed, (*points.shape[:-1], len(self._fixed))).copy()
@@ -62,13 +96,15 @@ class Density(IntegratedFamily):
         return whole
 
     def sites(self, data: Data) -> Array:
-        return np.vstack([data.x, self._with_constants(self.quadrature.nodes)])
+        return np.vstack([self._warped(data), self._with_constants(self.quadrature.nodes)])
 
     def basis_sites(self, data: Data) -> Array:
         """The nodes around the observations, and enough others to cover the base measure."""
         nodes, weights = self.quadrature.nodes, np.exp(self.quadrature.log_weights)
-        rows = data.x[spread_indices(len(data), 5000)][:, ~self.schema.columns.constant]
-        near = KDTree(nodes).query(rows, k=6)[1]
+        rows = self._warped(data.take(spread_indices(len(data), 5000)))[
+            :, ~self.schema.columns.constant
+        ]
+        near = KDTree(nodes).query(rows, k=min(6, len(nodes)))[1]
         cover = np.arange(len(nodes) // 32)
         if self._on_grid:  # whose far corners hold next to no mass, and would take most of the rank
             order = np.argsort(weights, kind="stable")
@@ -78,7 +114,7 @@ class Density(IntegratedFamily):
     @property
     def largest_rank(self) -> float:
         # Scattered nodes can only keep watch on far fewer features than there are nodes.
-        return np.inf if self._on_grid else max(self._node_count() // 8, 16)
+        return np.inf if self._on_grid else max(self._node_count(len(self.axes)) // 8, 16)
 
     def latents(self, data: Data) -> list[Latent]:
         return [Latent(sigma=LogNormal(0.0, 1.0), intercept_sd=0.0)]
@@ -87,16 +123,18 @@ class Density(IntegratedFamily):
         sd = self._summary[1]
         if not self._on_grid:
             shortest = sd.mean() * min(
-                10 * self._node_count() ** (-1 / len(sd)), np.sqrt(len(sd)) / 1.5
+                10 * self._node_count(len(sd)) ** (-1 / len(sd)), np.sqrt(len(sd)) / 1.5
             )
         else:
-            shortest = 1.5 * self.quadrature.widths.min(axis=0).max()
-        return resolvable(super().kernel_inputs(data), shortest, typical=0.5)
+            shortest = 1.5 * node_spacing(self._summary, self._nodes_a_side(len(sd)))
+        inputs = replace(super().kernel_inputs(data), x=self._warped(data))
+        return resolvable(inputs, shortest, typical=0.5)
 
     def log_base(self, data: Data) -> Array:
         constant = self.schema.columns.constant
         jacobian = np.log(self.schema.columns.scale[~constant]).sum()
-        base = normal_log_density(data.x[:, ~constant], *self._summary[:2]) - jacobian
+        parts = zip(self.axes, data.x[:, ~constant].T, *self._summary[:2], strict=True)
+        base = np.sum([axis.log_base(*rest) for axis, *rest in parts], axis=0) - jacobian
         if not constant.any():
             return base
         seen = self.schema.columns.decode(self._fixed)[constant]
@@ -110,7 +148,7 @@ class Density(IntegratedFamily):
 
     def draw(self, theta: Latents, data: Data, size: int, rng: np.random.Generator) -> Array:
         probabilities = softmax(self.node_terms(theta, data))[..., 0, :]
-        points = self.quadrature.draw(probabilities, size, rng)
+        points = self._on_axes(Axis.backward, self.quadrature.draw(probabilities, size, rng))
         return self.schema.columns.decode(self._with_constants(points))
 
     def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:

@@ -86,13 +86,6 @@ class IntegratedFamily(Likelihood, Separable, Exponentiated):
         counts = np.full(self.groups(data), len(data) / self.groups(data))
         return SoftmaxCurvature(softmax(self.node_terms(theta, data)), counts)
 
-    def convexity_offset(self, theta: Latents, spread: Array, data: Data) -> Array:
-        # What all the nodes of a group share cancels in its normaliser, so it is taken out.
-        shares = softmax(self.node_terms(theta, data))
-        nodes = spread[-shares.size :].reshape(*shares.shape, -1)
-        nodes -= shares[:, None] @ nodes
-        return super().convexity_offset(theta, spread, data)
-
     def normaliser_error(self, theta_at: Callable[[Array], Latents], data: Data) -> float:
         """How far g moves on a finer set of nodes, averaged over the normalisers."""
         coarse, fine = (

@@ -1,6 +1,7 @@
 """A latent function, as a family declares it."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -20,6 +21,8 @@ class Latent:
         At most one dimension, such as the classes. Its functions share a kernel and σ.
     sigma
         The default for σ, for a kernel with k(x, x) = 1. None if the latent has no kernel.
+    smooth
+        Give its length scales a narrower default prior, as it should not follow single rows.
     intercept_sd
         Zero for no intercept, infinite for a flat prior.
     level
@@ -40,7 +43,8 @@ class Latent:
     level: tuple[str, Hyper] | None = None
     shared: bool = False
     start: Array | None = None
+    smooth: bool = False
 
-    @property
+    @cached_property
     def width(self) -> int:
         return int(np.prod([len(labels) for labels in self.coords.values()]))

@@ -1,5 +1,7 @@
 """Regression with the mean and the log variance as the latents."""
 
+import math
+
 import numpy as np
 
 from bayes_kfam._util.arrays import Namespace, Tensor, is_constant
@@ -9,6 +11,8 @@ from bayes_kfam.families.gaussian import GaussianFamily
 from bayes_kfam.families.latent import Latent
 from bayes_kfam.families.protocols import NotConcave
 from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper
+
+_LEAST_NOISE = 3e-4  # as a share of the sd of y
 
 
 class Normal(GaussianFamily, NotConcave):
@@ -25,11 +29,17 @@ class Normal(GaussianFamily, NotConcave):
     """
 
     name = "normal"
+    #: Added to the variance, which exact data would otherwise drive to zero.
+    _floor = 0.0
 
     def __init__(self, *, constant_noise: bool = False, noise: Hyper = None) -> None:
         check_hyper(noise, "noise")
         self.constant_noise = constant_noise
         self.noise = noise
+
+    def learn(self, data: Data, standardize: bool) -> dict[str, object]:
+        varies = self.noise is None and not self.constant_noise
+        return {"_floor": varies * (_LEAST_NOISE * self.response.spread) ** 2}
 
     def latents(self, data: Data) -> list[Latent]:
         # The overall noise level is a hyperparameter: as a weight, its joint MAP would be zero.
@@ -50,32 +60,43 @@ class Normal(GaussianFamily, NotConcave):
                 centre=-2 * np.log(self.response.unit),
                 sigma=None if self.constant_noise else variation,
                 intercept_sd=0.0,
+                smooth=True,
                 level=("noise", noise if self.noise is None else self.noise),
             ),
         ]
 
+    def _variance(self, log_variance: Tensor, xp: Namespace = np) -> tuple[Tensor, Tensor]:
+        """The variance in model units, and the share of it that is not the floor."""
+        varying = xp.exp(log_variance)
+        variance = varying + self._floor
+        return variance, varying / variance
+
     def mean_and_sd(self, theta: list[Tensor], xp: Namespace = np) -> tuple[Tensor, Tensor]:
-        return self.response.decode(theta[0][..., 0]), self.response.unit * xp.exp(
-            theta[1][..., 0] / 2
-        )
+        sd = xp.sqrt(self._variance(theta[1][..., 0], xp)[0])
+        return self.response.decode(theta[0][..., 0]), self.response.unit * sd
 
     def pointwise(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
-        error, log_variance = data.y - theta[0][..., 0], theta[1][..., 0]
+        error, variance = data.y - theta[0][..., 0], self._variance(theta[1][..., 0], xp)[0]
         constant = np.log(2 * np.pi) + 2 * np.log(self.response.unit)
-        return -0.5 * (error**2 * xp.exp(-log_variance) + log_variance + constant)
+        return -0.5 * (error**2 / variance + xp.log(variance) + constant)
 
     def value_and_gradient(self, theta: Latents, data: Data) -> tuple[float, Latents]:
         error = data.y[:, None] - theta[0]
-        pull = error * np.exp(-theta[1])
-        gradient = [data.weighted(pull), data.weighted((pull * error - 1) / 2)]
-        return data.total(self.pointwise(theta, data)), gradient
+        variance, varying = self._variance(theta[1])
+        pull = error / variance
+        squared = pull * error
+        constant = math.log(2 * math.pi) + 2 * math.log(self.response.unit)
+        value = -0.5 * data.total((squared + np.log(variance))[:, 0] + constant)
+        return value, [data.weighted(pull), data.weighted((squared - 1) * varying / 2)]
 
     def curvature(self, theta: Latents, data: Data) -> Curvature:
-        blocks = np.zeros((len(data), 2, 2))
-        blocks[:, 0, 0], blocks[:, 1, 1] = np.exp(-theta[1][:, 0]), 0.5
+        blocks, (variance, varying) = np.zeros((len(data), 2, 2)), self._variance(theta[1][:, 0])
+        blocks[:, 0, 0], blocks[:, 1, 1] = 1 / variance, varying**2 / 2
         return RowCurvature(data.weighted(blocks))
 
     def hessian(self, theta: Latents, data: Data) -> Curvature:
-        error, precision = data.y - theta[0][:, 0], np.exp(-theta[1][:, 0])
-        entries = precision * np.stack([np.ones(len(data)), error, error, error**2 / 2])
-        return RowCurvature(data.weighted(entries.T.reshape(-1, 2, 2)))
+        error, (variance, share) = data.y - theta[0][:, 0], self._variance(theta[1][:, 0])
+        cross, squared = share * error / variance, error**2 / variance
+        second = share * (share * squared - (1 - share) * (squared - 1)) / 2
+        entries = np.stack([1 / variance, cross, cross, second], axis=1)
+        return RowCurvature(data.weighted(entries.reshape(-1, 2, 2)))

@@ -7,13 +7,25 @@ import numpy as np
 
 from bayes_kfam._util.arguments import check_fraction, check_number
 from bayes_kfam._util.arrays import Array
+from bayes_kfam.data.columns import Columns
 from bayes_kfam.data.observations import Data
 from bayes_kfam.data.schema import Reader
+from bayes_kfam.data.tables import Table
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.latent import Latent
 from bayes_kfam.families.margin import MarginFamily, Margins
 from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.storage.registry import with_attributes
+
+_FAR = 8.0  # times the range of a column's middle 80%
+
+
+def _bulk_columns(table: Table, standardize: bool) -> Columns:
+    """Scaled without values so far out, such as a 999 for missing, that they would set the unit."""
+    low, middle, high = np.quantile(table.values, [0.1, 0.5, 0.9], axis=0)
+    far = (np.abs(table.values - middle) > _FAR * (high - low)) & (high > low)
+    bulk = replace(table, values=np.where(far, middle, table.values))
+    return Columns.learn(bulk, standardize=standardize, detector=True)
 
 
 class OneClass(MarginFamily):
@@ -32,7 +44,7 @@ class OneClass(MarginFamily):
     """
 
     name = "one_class"
-    reader = Reader(None, ())
+    reader = Reader(None, (), columns=_bulk_columns)
     _solved_rho: float | None = None
 
     def __init__(self, rho: float | None = None, *, nu: float | None = None) -> None:

@@ -1,5 +1,6 @@
 """Event times or locations: a Poisson process with log intensity θ."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -7,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from scipy.spatial import KDTree
-from scipy.special import gammaln
 
 from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array, Tensor, is_constant, softmax
@@ -18,7 +18,7 @@ from bayes_kfam.data.tables import Table, read_table, refuse_rows
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature
 from bayes_kfam.families.integrated import IntegratedFamily
 from bayes_kfam.families.latent import Latent
-from bayes_kfam.families.protocols import CoupledSites, Exponentiated
+from bayes_kfam.families.protocols import CoupledSites
 from bayes_kfam.families.quadrature import Quadrature, resolvable
 from bayes_kfam.kernels import RBF, Kernel, Linear
 from bayes_kfam.kernels.basis import Basis
@@ -213,16 +213,15 @@ class PointProcess(IntegratedFamily, CoupledSites):
 
     def value_and_gradient(self, theta: Latents, data: Data) -> tuple[float, Latents]:
         events = len(data)
-        expected = np.exp(self.node_terms(theta, data)[0])
-        value = theta[0][:events].sum() - expected.sum() - gammaln(events + 1)
-        return value, [np.concatenate([np.ones(events), -expected])[:, None]]
+        gradient = np.ones_like(theta[0])
+        gradient[events:, 0] = -np.exp(theta[0][events:, 0] + self.quadrature.log_weights)
+        return theta[0][:events].sum() + gradient[events:].sum() - math.lgamma(events + 1), [
+            gradient
+        ]
 
     def curvature(self, theta: Latents, data: Data) -> Curvature:
         expected = np.exp(self.node_terms(theta, data)[0])
         return RowCurvature(np.concatenate([np.zeros(len(data)), expected])[:, None, None])
-
-    def convexity_offset(self, theta: Latents, spread: Array, data: Data) -> Array:
-        return Exponentiated.convexity_offset(self, theta, spread, data)  # nothing cancels here
 
     def observe(self, theta: list[Tensor], data: Data) -> Tensor:
         import pymc as pm

@@ -73,11 +73,7 @@ class Separable(Family):
 
 
 class Exponentiated(Family):
-    """Its g sums exp θ over the sites of a single latent."""
-
-    def convexity_offset(self, theta: Latents, spread: Array, data: Data) -> Array:
-        """v / 2 at each site, where θ + spread · ε has variance v: E exp θ is exp(θ + v / 2)."""
-        return np.einsum("ij,ij->i", spread, spread)[:, None] / 2
+    """Its g sums exp θ over the sites of a single latent, so that its mean has a closed form."""
 
 
 class CoupledSites(Family):

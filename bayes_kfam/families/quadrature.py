@@ -1,5 +1,6 @@
 """Nodes and weights for the integral in g, and the check of its error."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -7,8 +8,9 @@ import numpy as np
 from scipy import special
 from scipy.spatial.distance import cdist
 
-from bayes_kfam._util.arrays import Array, Tensor
+from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import Check
+from bayes_kfam.families.axes import Axis
 from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.kernels.priors import Hyper, LogNormal
 
@@ -16,12 +18,36 @@ _TRUSTED_ERROR = 0.02
 _TAIL = 6.0  # standard deviations of the base measure beyond the data
 
 
-def normal_log_density(x: Tensor, mean: Array, sd: Array) -> Tensor:
-    return (-0.5 * ((x - mean) / sd) ** 2 - np.log(sd * np.sqrt(2 * np.pi))).sum(axis=-1)
-
-
-def _product(axes: list[Array]) -> Array:
+def _product(axes: Sequence[Array]) -> Array:
     return np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, len(axes))
+
+
+def _thinning_nodes(summary: Array, count: int) -> tuple[Array, Array]:
+    """Nodes and their widths: evenly spaced over the data, then thinning into the tails.
+
+    It is the midpoint rule under a smooth change of variable, so it converges very fast.
+    """
+    _, sd, low, high = summary
+    u, inner = (2 * np.arange(count) + 1) / count - 1, 0.65 * (high - low)
+    outer = max((high - low) / 2 + _TAIL * sd - inner, 0.0)
+    return (low + high) / 2 + inner * u + outer * u**11, (inner + 11 * outer * u**10) * 2 / count
+
+
+def node_spacing(summary: Array, count: int) -> float:
+    """Over the data, along the axis where it is widest."""
+    return max(_thinning_nodes(each, count)[1].min() for each in summary.T)
+
+
+def _along(axis: Axis, summary: Array, count: int) -> tuple[Array, Array, Array]:
+    """Nodes, log weights and widths. On a lattice each node has the mass of the nearest cells."""
+    (nodes, widths), (mean, sd) = _thinning_nodes(summary, count), summary[:2]
+    if not axis.step:
+        return nodes, np.log(widths) + Axis().log_base(nodes, mean, sd), widths
+    x = np.unique(axis.backward(nodes))
+    edges = np.r_[
+        -np.inf, axis.rounded((x[1:] + x[:-1]) / 2 - axis.step / 4) + axis.step / 2, np.inf
+    ]
+    return axis.warp(x), axis.log_mass(edges[:-1], edges[1:], mean, sd), np.zeros(len(x))
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,20 +68,11 @@ class Quadrature:
         )
 
     @classmethod
-    def normal_grid(cls, mean: Array, sd: Array, low: Array, high: Array, count: int) -> Self:
-        """For a normal h: nodes evenly spaced from `low` to `high`, then thinning into the tails.
-
-        It is the midpoint rule under a smooth change of variable, so it converges very fast.
-        """
-        u = (2 * np.arange(count) + 1) / count - 1
-        axes, steps = [], []
-        for middle, half, unit in zip((low + high) / 2, (high - low) / 2, sd, strict=True):
-            inner = 1.3 * half
-            outer = max(half + _TAIL * unit - inner, 0.0)
-            axes.append(middle + inner * u + outer * u**11)
-            steps.append((inner + 11 * outer * u**10) * 2 / count)
-        nodes, widths = _product(axes), _product(steps)
-        return cls(nodes, np.log(widths).sum(axis=1) + normal_log_density(nodes, mean, sd), widths)
+    def normal_grid(cls, axes: Sequence[Axis], summary: Array, count: int) -> Self:
+        """For a normal h on each of the `axes`, whose summaries are the columns of `summary`."""
+        parts = [_along(axis, each, count) for axis, each in zip(axes, summary.T, strict=True)]
+        nodes, log_weights, widths = map(_product, zip(*parts, strict=True))
+        return cls(nodes, log_weights.sum(axis=1), widths)
 
     @classmethod
     def normal_sobol(
@@ -83,8 +100,8 @@ class Quadrature:
 
     def draw(self, probabilities: Array, size: int, rng: np.random.Generator) -> Array:
         """`size` points for each distribution over the nodes, with shape (..., size, d)."""
-        rows = probabilities.reshape(-1, len(self.nodes))
-        chosen = np.array([rng.choice(len(p), size, p=p) for p in rows])
+        totals = probabilities.reshape(-1, len(self.nodes)).cumsum(axis=1)[:, :-1]
+        chosen = np.array(list(map(np.searchsorted, totals, rng.random((len(totals), size)))))
         return self.scatter(chosen.reshape(*probabilities.shape[:-1], size), rng)
 
     def scatter(self, chosen: Array, rng: np.random.Generator) -> Array:

@@ -1,186 +1,178 @@
-"""Choose hyperparameters by Laplace evidence times their prior, on the unconstrained scale.
+"""The Laplace evidence times the prior, as a function of the unconstrained hyperparameters.
 
 Maximising over the weights and the hyperparameters together would degenerate.
 """
 
 from dataclasses import dataclass, field, replace
-from itertools import combinations
+from typing import cast
 
 import numpy as np
-from scipy.optimize import minimize
-from scipy.special import ndtr
 from tqdm import tqdm
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.checks import Check
 from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import Problem
+from bayes_kfam.inference.evidence_gradient import evidence_gradient
 from bayes_kfam.inference.gaussian import PseudoLikelihood
 from bayes_kfam.inference.newton import Mode, find_mode
 
 MAX_ITERATIONS = 100
-_PILOT_ROWS = 3000  # larger data starts from the optimum for a subsample of this size
 _DIFFERENCE = 1e-4
+_LONGEST_STEP = 1.5
 
 
-def affordable_tolerance(problem: Problem, mode: Mode) -> float:
-    """The share of the prior variance whose loss moves the log likelihood by at most about 0.01.
+def affordable_tolerance(problem: Problem, mode: Mode) -> Array:
+    """For each term, the share of its prior variance whose loss moves the log likelihood by 0.01.
 
     Leaving out a share ε costs ε tr(Dᵀ W D) / 2, so precise data needs a finer basis.
     """
-    information = (np.tril(mode.laplace.factor) ** 2).sum(axis=1) - problem.precision
+    information = (mode.laplace.factor**2).sum(axis=1) - problem.precision
     blocks = zip(problem.terms, problem.split(information), strict=True)
-    trace = sum(block[:, : term.rank].sum() for term, block in blocks)
-    return max(0.02 / max(float(trace), 1.0), 1e-11)
+    traces = np.array([block[:, : term.rank].sum() for term, block in blocks])
+    return np.maximum(0.02 / np.maximum(traces, 1.0), 1e-11)
+
+
+@dataclass(frozen=True, eq=False)
+class Peak:
+    """A point on the way up. `covariance` is a guess at the inverse curvature there."""
+
+    point: Array
+    height: float
+    gradient: Array
+    covariance: Array
+    near: PseudoLikelihood
+
+    @property
+    def gain_left(self) -> float:
+        return float(self.gradient @ self.covariance @ self.gradient / 2)
+
+    @property
+    def log_mass(self) -> float:
+        return self.height + np.linalg.slogdet(self.covariance)[1] / 2
 
 
 @dataclass
 class Surface:
-    """log evidence + log prior, with each solve starting from the last."""
+    """Each solve starts from the last, in a basis chosen for its point."""
 
     problem: Problem
+    tolerance: float
+    max_rank: int
     bar: tqdm
     near: PseudoLikelihood | None = None
-    mode: Mode | None = field(default=None, init=False)
-    pivoted_at: Array | float = field(default=np.inf, init=False)
     failure: Exception | None = field(default=None, init=False)
+    _pivoted_at: Array | float = field(default=np.inf, init=False)
+    _affordable: Array | float = field(default=1e-7, init=False)
 
-    def __call__(self, point: Array, *, remember: bool = True) -> float:
+    @property
+    def capped(self) -> bool:
+        """Whether the last basis was cut short."""
+        return any(term.rank >= self.max_rank for term in self.problem.terms)
+
+    def height(self, point: Array) -> float:
+        """−∞ where there is no mode."""
+        solved = self._solve(point, pivot=True)
+        return -np.inf if solved is None else solved[2]
+
+    def at(self, point: Array, covariance: Array, *, pivot: bool = True) -> Peak | None:
+        solved = self._solve(point, pivot)
+        if solved is None:
+            return None
+        objective, mode, height = solved
+        near, steps = cast(PseudoLikelihood, self.near), _DIFFERENCE * np.eye(len(point))
+        with np.errstate(all="ignore"):
+            gradient = evidence_gradient(objective, mode, point)
+        if gradient is None:
+            # Differences share the basis, whose change of pivots would swamp them.
+            others = [self._solve(point + step, pivot=False) for step in steps]
+            gradient = np.array([other[2] - height if other else np.nan for other in others])
+            gradient /= _DIFFERENCE
+        else:
+            gradient += self.problem.log_prior_gradient(point)
+        finite = np.isfinite(gradient).all()
+        return Peak(point, height, gradient, covariance, near) if finite else None
+
+    @np.errstate(all="ignore")
+    def _solve(self, point: Array, pivot: bool) -> tuple[Objective, Mode, float] | None:
         self.bar.update()
+        values, prior = self.problem.constrain(point), self.problem.log_prior(point)
+        if not np.isfinite(prior):
+            return None
         try:
-            with np.errstate(all="ignore"):
-                objective = Objective.at(self.problem, self.problem.constrain(point))
-            mode = find_mode(objective, self.near, dense=True)
+            # A capped basis changes the height with its pivots, so near one point they stay.
+            if pivot and not (self.capped and np.abs(point - self._pivoted_at).max() < 0.7):
+                tolerance = np.maximum(np.minimum(self._affordable, 1e-5), self.tolerance)
+                self.problem = self.problem.with_pivots(values, tolerance, self.max_rank)
+                self._pivoted_at = point
+            objective = Objective.at(self.problem, values)
+            mode = find_mode(objective, self.near, dense=True, tolerance=1e-11)
         except np.linalg.LinAlgError as error:
             self.failure = error
-            return -np.inf
+            return None
         if not mode.check.passed:
-            return -np.inf
-        if remember:
-            self.mode, self.near = mode, PseudoLikelihood.at(self.problem, mode.theta)
-        return mode.log_evidence + self.problem.log_prior(point)
+            return None
+        self.near = PseudoLikelihood(mode.theta, mode.gradient, objective.curvature(mode.theta))
+        self._affordable = affordable_tolerance(self.problem, mode) / 3
+        return objective, mode, mode.log_evidence + prior
 
-    def move_to(self, point: Array, tolerance: float, max_rank: int) -> float:
-        """The value in a basis chosen for this point."""
-        if np.abs(point).max() > 200:  # a wild trial step, which would overflow
-            return -np.inf
-        # A capped basis changes the value with its pivots, so near one point they stay as they are.
-        capped = any(term.rank >= max_rank for term in self.problem.terms)
-        if not (capped and np.abs(point - self.pivoted_at).max() < 0.4):
-            values, self.pivoted_at = self.problem.constrain(point), point.copy()
-            self.problem = self.problem.with_pivots(values, tolerance, max_rank)
-        return self(point)
+    def climb(
+        self, peak: Peak, enough: float, steps: int | None = None, held: Array | None = None
+    ) -> Peak:
+        """Quasi-Newton steps until under `enough` is left to gain, with any `held` entries fixed.
 
+        SciPy's line searches would give up at the small jumps that a change of pivots makes.
+        """
+        free = np.ones(len(peak.point)) if held is None else 1.0 * ~held
+        self.near, last_gain = peak.near, np.inf
+        for _ in range(steps or MAX_ITERATIONS):
+            step = free * (peak.covariance @ (free * peak.gradient))
+            if step @ peak.gradient < 2 * enough and (steps or last_gain < 10 * enough):
+                break
+            step *= min(1, _LONGEST_STEP / np.abs(step).max(initial=1e-300))
+            for _ in range(6):
+                trial = self.at(peak.point + step, peak.covariance)
+                slope, shrink = step @ peak.gradient, 0.25
+                if trial is not None:
+                    peak = replace(peak, covariance=_updated(peak, trial))
+                    last_gain = trial.height - peak.height
+                    if last_gain > 0 or (step @ trial.gradient > 0 and last_gain > -0.02):
+                        peak = replace(trial, covariance=peak.covariance)
+                        break
+                    shrink = np.clip(slope / (2 * (slope - last_gain) + 1e-300), 0.1, 0.5)
+                self.near, step = peak.near, shrink * step
+                if shrink * slope < enough:
+                    return self._as_high_as_it_gets(peak, trial)
+            else:
+                return self._as_high_as_it_gets(peak, trial)
+        return peak
 
-def maximise_evidence(
-    problem: Problem, tolerance: float, max_rank: int, bar: tqdm
-) -> tuple[Array, Check]:
-    """The best values, and whether the search converged."""
-    surface = Surface(problem, bar)
-    if len(problem.data) > 2 * _PILOT_ROWS:
-        # A fixed shuffle, since evenly spaced rows could fall in step with a pattern in the data.
-        rows = np.random.default_rng(0).permutation(len(problem.data))[:_PILOT_ROWS]
-        pilot = replace(problem, data=problem.data.take(rows))
-        start = problem.unconstrain(maximise_evidence(pilot, tolerance, max_rank, bar)[0])
-    else:
-        start = _best_start(surface, tolerance, max_rank)
-    if np.isfinite(surface.move_to(start, tolerance, max_rank)) and surface.mode is not None:
-        tolerance = min(tolerance, 10 * affordable_tolerance(surface.problem, surface.mode))
-    best, best_point, best_gradient = -np.inf, start, np.full(len(start), np.inf)
+    def _as_high_as_it_gets(self, peak: Peak, trial: Peak | None) -> Peak:
+        """Even a short step uphill goes down, so the slope left is the basis's doing."""
+        return peak if trial is None else replace(peak, gradient=0 * peak.gradient)
 
-    def loss(point: Array) -> tuple[float, Array]:
-        nonlocal best, best_point, best_gradient
-        value = surface.move_to(point, tolerance, max_rank)
-        gradient = np.full(len(point), np.nan)
-        if np.isfinite(value):
-            # Differences share the basis, whose change of pivots would swamp them.
-            steps = _DIFFERENCE * np.eye(len(point))
-            gradient = np.array([surface(point + s, remember=False) - value for s in steps])
-        if not np.isfinite(gradient).all():
-            return -best + 100 if np.isfinite(best) else 1e100, np.zeros(len(point))
-        gradient /= _DIFFERENCE
-        if value > best:
-            best, best_point, best_gradient = value, point.copy(), gradient
-        return -value, -gradient
-
-    last = -np.inf
-
-    def stop_when_flat(intermediate_result: object) -> None:
-        nonlocal last
-        if best - last < 1e-4 and np.abs(best_gradient).max() < 1:
-            raise StopIteration
-        last = best
-
-    options = {"maxiter": MAX_ITERATIONS, "gtol": 0.02, "ftol": 1e-12, "maxls": 8}
-    minimize(loss, start, jac=True, method="L-BFGS-B", callback=stop_when_flat, options=options)
-    gain = _gain_left(surface, best_point, best_gradient, tolerance, max_rank)
-    detail = f"a further step would add {gain:.2g} to the log evidence"
-    return problem.constrain(best_point), Check("hyperparameter search", gain < 0.25, detail)
+    def with_curvature(self, peak: Peak) -> Peak:
+        """With the true inverse curvature, kept positive and no wider than a prior."""
+        self.near = peak.near
+        steps = np.clip(np.sqrt(np.diagonal(peak.covariance)) / 10, 1e-7, 0.05)
+        found = [self.at(peak.point, peak.covariance)]
+        found += [self.at(peak.point + s, peak.covariance, pivot=False) for s in np.diag(steps)]
+        slopes = np.array([each.gradient for each in found if each is not None])
+        if len(slopes) < len(found):
+            return peak
+        precision = (slopes[0] - slopes[1:]) / steps[:, None]
+        values, vectors = np.linalg.eigh((precision + precision.T) / 2)
+        return replace(peak, covariance=(vectors / np.maximum(np.abs(values), 0.3)) @ vectors.T)
 
 
-def shorten_lengthscales(
-    problem: Problem, values: Array, tolerance: float, max_rank: int, bar: tqdm
-) -> Array:
-    """Shorten all length scales together while the evidence rises, in a larger basis.
-
-    A search in a capped basis stops at length scales that are too long, since it cannot follow
-    shorter ones. A full search in the larger basis would cost ten times as much as this.
-    """
-    surface, point = Surface(problem, bar), problem.unconstrain(values)
-    height = surface.move_to(point, tolerance, max_rank)
-    while True:
-        trial = point - 0.7 * problem.is_lengthscale
-        gain = surface.move_to(trial, tolerance, max_rank) - height
-        if gain > 0:
-            point, height = trial, height + gain
-        if not gain > 5:
-            return problem.constrain(point)
-
-
-def _gain_left(
-    surface: Surface, point: Array, gradient: Array, tolerance: float, max_rank: int
-) -> float:
-    """What a step uphill gains. A steep slope alone says little, as an optimum can be sharp."""
-    slope = float(np.linalg.norm(gradient))
-    if slope < 0.5:  # the default priors alone have a curvature of about 1
-        return slope**2 / 2
-    if not np.isfinite(slope):
-        return np.inf
-    here = surface.move_to(point, tolerance, max_rank)
-    steps = np.geomspace(min(0.5 / slope, 0.25), 1.0, 4)[:, None] * gradient / slope
-    return max(0.0, *(float(surface(point + step, remember=False) - here) for step in steps))
-
-
-def _best_start(surface: Surface, tolerance: float, max_rank: int) -> Array:
-    """The evidence often has several optima in the length scale, so try a few before climbing."""
-    problem = surface.problem
-    middle = problem.prior_quantile(0.5)
-    starts = [
-        problem.unconstrain(
-            np.where(problem.is_lengthscale, problem.prior_quantile(ndtr(z)), middle)
-        )
-        for z in ((0.8, 0.0, -0.8, -1.6) if problem.is_lengthscale.any() else (0.0,))
-    ]
-    values = [surface.move_to(start, tolerance, max_rank) for start in starts]
-    if np.isinf(max(values)) and surface.failure:
-        raise surface.failure
-    surface.near = None
-    return starts[int(np.argmax(values))]
-
-
-def evidence_covariance(surface: Surface, point: Array) -> Array:
-    """The inverse curvature of the surface at its peak, kept positive and no wider than a prior."""
-    step, size = 0.05, len(point)
-    peak, axes = surface(point), step * np.eye(size)
-
-    def drop(offset: Array) -> float:
-        return peak - surface(point + offset, remember=False)
-
-    forward = np.array([drop(axis) for axis in axes])
-    precision = np.diag(forward + [drop(-axis) for axis in axes])
-    for i, j in combinations(range(size), 2):
-        precision[i, j] = precision[j, i] = drop(axes[i] + axes[j]) - forward[i] - forward[j]
-    if not np.isfinite(precision).all():
-        return 0.1 * np.eye(size)
-    values, vectors = np.linalg.eigh(precision / step**2)
-    return (vectors / np.maximum(np.abs(values), 0.3)) @ vectors.T
+def _updated(old: Peak, new: Peak) -> Array:
+    """The BFGS update of the inverse curvature, damped as by Powell where the surface bends up."""
+    step, change = new.point - old.point, old.gradient - new.gradient
+    expected = np.linalg.solve(old.covariance, step)
+    seen, foreseen = step @ change, step @ expected
+    if not foreseen > 0:
+        return old.covariance
+    if seen < 0.2 * foreseen:
+        share = 0.8 * foreseen / (foreseen - seen)
+        change = share * change + (1 - share) * expected
+    away = np.eye(len(step)) - np.outer(step, change) / (step @ change)
+    return away @ old.covariance @ away.T + np.outer(step, step) / (step @ change)

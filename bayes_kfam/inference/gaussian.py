@@ -1,8 +1,6 @@
 """Gaussian approximations to the likelihood, and to the posterior of the weights."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import reduce
 from typing import Self
 
 import numpy as np
@@ -26,6 +24,12 @@ def solve(factor: Array, vector: Array) -> Array:
     return blas.dtrsv(factor, blas.dtrsv(factor, vector, lower=1), lower=1, trans=1)
 
 
+def inverse(factor: Array) -> Array:
+    """(L Lᵀ)⁻¹."""
+    lower = lapack.dpotri(factor, lower=1)[0]
+    return lower + np.tril(lower, -1).T
+
+
 @dataclass(frozen=True, eq=False)
 class Gaussian:
     """N(mean, (L Lᵀ)⁻¹), as the map w = mean + L⁻ᵀ z of a standard normal z."""
@@ -37,16 +41,6 @@ class Gaussian:
     def log_volume(self) -> float:
         """The log determinant of the map."""
         return -float(np.log(np.diagonal(self.factor)).sum())
-
-    def colour(self, z: Array) -> Array:
-        return self.mean + blas.dtrsv(self.factor, z, lower=1, trans=1)
-
-    def whiten(self, weights: Array) -> Array:
-        return blas.dtrmv(self.factor, weights - self.mean, lower=1, trans=1)
-
-    def pull(self, gradient: Array) -> Array:
-        """A gradient in w as a gradient in z."""
-        return blas.dtrsv(self.factor, gradient, lower=1)
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
         z = rng.standard_normal((count, len(self.mean)))
@@ -65,20 +59,6 @@ class PseudoLikelihood:
     def at(cls, problem: Problem, theta: Latents) -> Self:
         family, data = problem.family, problem.data
         return cls(theta, family.value_and_gradient(theta, data)[1], family.curvature(theta, data))
-
-    @classmethod
-    def average(cls, problem: Problem, thetas: list[Latents]) -> Self:
-        """The mean of the expansions at posterior draws, which suits a skewed posterior better."""
-        family, data = problem.family, problem.data
-
-        def mean(draws: Iterable[Latents]) -> Latents:
-            total = reduce(lambda a, b: [x + y for x, y in zip(a, b, strict=True)], draws)
-            return [part / len(thetas) for part in total]
-
-        theta = mean(thetas)
-        gradient = mean(family.value_and_gradient(each, data)[1] for each in thetas)
-        each_curvature = (family.curvature(each, data) for each in thetas)
-        return cls(theta, gradient, family.curvature(theta, data).averaged(each_curvature))
 
     def posterior(self, objective: Objective) -> Gaussian:
         """The exact posterior of the weights, were this the likelihood."""

@@ -1,39 +1,119 @@
-"""Draws from the Laplace approximation, confined to the family's domain."""
+"""A Gaussian posterior for the weights: Laplace's, with a variational correction.
 
-from dataclasses import replace
+The mode lies far from the mean where a class is rare, classes separate or events are sparse. So
+its mean is moved to maximise the log posterior averaged over its own spread, which is variational
+inference at Laplace's covariance (Opper and Archambeau 2009).
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xarray as xr
-from scipy.linalg import solve_triangular
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import Check
 from bayes_kfam.core.objective import Objective
+from bayes_kfam.families.curvature import (
+    Curvature,
+    Latents,
+    RowCurvature,
+    SoftmaxCurvature,
+    site_covariances,
+    split_like,
+)
 from bayes_kfam.families.protocols import Exponentiated
-from bayes_kfam.inference.gaussian import Gaussian, PseudoLikelihood
+from bayes_kfam.inference.gaussian import Gaussian, inverse
 from bayes_kfam.inference.mcmc import Sampling
 from bayes_kfam.inference.newton import Mode, find_mode
 from bayes_kfam.inference.point import PointEstimate
 
 _MAX_ROUNDS = 50
 _DISCARDED_MASS = 0.05
+_AVERAGED_VALUES = 10_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class _Averaged(Objective):
+    """With the log likelihood averaged over weighted offsets of θ."""
+
+    shares: Array
+    offsets: Callable[[], Iterator[Latents]]
+
+    def _around(self, theta: Latents) -> Iterator[Latents]:
+        return ([a + b for a, b in zip(theta, offset, strict=True)] for offset in self.offsets())
+
+    def likelihood(self, theta: Latents) -> tuple[float, Latents]:
+        total, gradient = 0.0, [np.zeros_like(part) for part in theta]
+        for share, moved in zip(self.shares, self._around(theta), strict=True):
+            value, slopes = super().likelihood(moved)
+            total += share * value
+            for part, slope in zip(gradient, slopes, strict=True):
+                part += share * slope
+        return total, gradient
+
+    def curvature(self, theta: Latents) -> Curvature:
+        return self._mean(super().curvature, theta)
+
+    def hessian(self, theta: Latents) -> Curvature:
+        return self._mean(super().hessian, theta)
+
+    def _mean(self, function: Callable[[Latents], Curvature], theta: Latents) -> Curvature:
+        return function(theta).averaged(map(function, self._around(theta)), self.shares)
 
 
 def laplace_gaussian(objective: Objective, mode: Mode) -> Gaussian:
-    """The Gaussian with the curvature at the mode. Its mean is the mode, with one exception.
+    gaussian, family = mode.laplace, objective.problem.family
+    if family.outside_domain(mode.theta) is not None and _leaves_domain(objective, mode):
+        return gaussian
+    try:
+        better = find_mode(_averaged(objective, mode), gaussian, dense=True, tolerance=1e-3)
+    except np.linalg.LinAlgError:  # the average reaches outside the family's domain
+        return gaussian
+    return Gaussian(better.weights, gaussian.factor)
 
-    Where the likelihood exponentiates θ, that mean would overstate every rate, by a tenth or more
-    for sparse events. It then moves to the best one for this covariance in the variational sense,
-    which is the mode with θ raised by half its variance.
-    """
-    problem = objective.problem
-    if not isinstance(problem.family, Exponentiated):
-        return mode.laplace
-    spread = solve_triangular(mode.laplace.factor, objective.designs[0].T, lower=True).T
-    offset = problem.family.convexity_offset(mode.theta, spread, problem.data)
-    raised = replace(objective, prior_means=[objective.prior_means[0] + np.minimum(offset, 50)])
-    near = PseudoLikelihood.at(problem, mode.theta)
-    return Gaussian(find_mode(raised, near, dense=True).weights, mode.laplace.factor)
+
+def _leaves_domain(objective: Objective, mode: Mode) -> bool:
+    draws = mode.laplace.draw(20, np.random.default_rng(0))
+    return any(np.any(objective.problem.family.outside_domain(objective.theta(w))) for w in draws)
+
+
+def _averaged(objective: Objective, mode: Mode) -> Objective:
+    problem, designs, gaussian = objective.problem, objective.designs, mode.laplace
+    curvature, rng = objective.curvature(mode.theta), np.random.default_rng(0)
+    if isinstance(curvature, SoftmaxCurvature):
+        designs = [curvature.centred(designs[0])]
+    elif not isinstance(curvature, RowCurvature):
+        half = gaussian.draw(16, rng) - gaussian.mean
+        joint = [objective.push(weights) for weights in (*half, *-half)]
+        shares = np.full(len(joint), 1 / len(joint))
+        return _Averaged(problem, designs, objective.prior_means, shares, lambda: iter(joint))
+    variances = site_covariances(designs, problem.widths, inverse(gaussian.factor))
+    if isinstance(problem.family, Exponentiated):  # E exp θ is exp(mean + variance / 2)
+        raised = np.zeros_like(mode.theta[0])
+        raised[-len(variances) :] = np.minimum(variances[..., 0] / 2, 50)
+        return replace(objective, prior_means=[objective.prior_means[0] + raised])
+    rows, functions = variances.shape[:2]
+    roots = np.linalg.cholesky(
+        variances * (1 + 1e-9 * np.eye(functions)) + 1e-300 * np.eye(functions)
+    )
+    affordable = _AVERAGED_VALUES // variances.size
+    if functions <= 2:
+        count = int(
+            np.clip(affordable, 8, 48) if functions == 1 else np.clip(affordable**0.5, 3, 8)
+        )
+        axis, weights = np.polynomial.hermite_e.hermegauss(count)
+        nodes = np.array(list(itertools.product(axis, repeat=functions)))[:, None]
+        shares = np.prod(list(itertools.product(weights, repeat=functions)), axis=1)
+    else:  # each row has draws of its own, so that their errors average out
+        half = rng.standard_normal((int(np.clip(affordable // 2, 4, 64)), rows, functions))
+        nodes, shares = np.concatenate([half, -half]), np.ones(2 * len(half))
+
+    def offsets() -> Iterator[Latents]:
+        return (split_like(np.einsum("ijk,ik->ij", roots, node), mode.theta) for node in nodes)
+
+    return _Averaged(problem, designs, objective.prior_means, shares / shares.sum(), offsets)
 
 
 def laplace_draws(estimate: PointEstimate, sampling: Sampling) -> tuple[xr.Dataset, list[Check]]:
@@ -41,7 +121,7 @@ def laplace_draws(estimate: PointEstimate, sampling: Sampling) -> tuple[xr.Datas
     problem, mode = estimate.problem, estimate.mode
     count, rng = sampling.chains * sampling.draws, np.random.default_rng(sampling.seed)
 
-    objective = Objective.at(problem, estimate.values)
+    objective = estimate.objective or Objective.at(problem, estimate.values)
     gaussian = laplace_gaussian(objective, mode)
 
     def mirrored() -> Array:

@@ -7,16 +7,10 @@ from bayes_kfam.core.problem import Problem
 from bayes_kfam.families.integrated import IntegratedFamily
 from bayes_kfam.families.protocols import Likelihood
 from bayes_kfam.inference.newton import DENSE_LIMIT
-from bayes_kfam.inference.point import (
-    search_rank,
-)
 
 METHODS = ("map", "laplace", "mcmc")
 
-
 _MAX_RANK = 2000
-
-
 _MAX_DESIGN = 40_000_000  # numbers in the design matrices, unless that leaves under 200 features
 
 
@@ -32,15 +26,13 @@ def basis_limits(
         max_rank = int(np.clip(_MAX_DESIGN // (sites * max(len(widths), 1)), 200, _MAX_RANK))
         if isinstance(problem.family, IntegratedFamily):
             max_rank = int(min(max_rank, problem.family.largest_rank))
-        if method == "mcmc" and problem.hyperparameters:
-            max_rank = min(max_rank, search_rank(problem))
-        elif method != "map" or not isinstance(problem.family, Likelihood):
+        if method != "map" or not isinstance(problem.family, Likelihood):
             max_rank = min(max_rank, max(DENSE_LIMIT // max(sum(widths), 1) - 1, 50))
     rank = min(max_rank, sites)
     size = rank * sum(widths)
     dense = method != "map" or size <= DENSE_LIMIT or not isinstance(problem.family, Likelihood)
     require_memory(
-        sites * (3 * rank * len(widths) + 3 * sum(widths) ** 2)
+        sites * ((3 if sites < 200_000 else 1.3) * rank * len(widths) + 3 * sum(widths) ** 2)
         + 3 * (size if dense else rank) ** 2,
         f"Fitting {len(problem.data):,} rows with up to {rank:,} features",
         "Lower the model's `max_rank`, or fit a subsample.",

@@ -1,24 +1,37 @@
-"""Posterior draws: choose a basis that serves every plausible length scale, then run the chains."""
+"""Posterior draws: warm the chains up together, then run each by itself."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import xarray as xr
 
-from bayes_kfam._util.arrays import Array, labelled
+from bayes_kfam._util.arrays import labelled
 from bayes_kfam._util.parallel import progress, run_tasks
 from bayes_kfam.core.objective import Objective
-from bayes_kfam.core.problem import Problem
-from bayes_kfam.families.protocols import Likelihood
-from bayes_kfam.inference.evidence import Surface, affordable_tolerance, evidence_covariance
 from bayes_kfam.inference.gaussian import PseudoLikelihood
 from bayes_kfam.inference.nuts import sample_nuts
+from bayes_kfam.inference.pace import Pace
 from bayes_kfam.inference.point import PointEstimate, solve_point
-from bayes_kfam.inference.transport import Start, TransportSampler
+from bayes_kfam.inference.sampler.chain import STATISTICS, Walker
+from bayes_kfam.inference.sampler.frames import Guide
+from bayes_kfam.inference.sampler.space import Space
+from bayes_kfam.inference.sampler.stand_in import Visit
+from bayes_kfam.inference.sampler.warm_up import (
+    first_guide,
+    refitted,
+    stage_lengths,
+    stickiness,
+    sweeps_needed,
+    warm,
+)
+from bayes_kfam.inference.start import Start
 
 _KEPT_VALUES = 20_000_000
+_MOST_RESTARTS = 2
 
 
 @dataclass(frozen=True)
@@ -32,92 +45,147 @@ class Sampling:
     progressbar: bool
     #: How often chains that fail their checks may be doubled in length.
     doublings: int = 0
-    #: Whether the basis's tolerance is the default, to be set from the data's information.
-    default_tolerance: bool = False
-
-
-def prepare(
-    problem: Problem, values: Array, tolerance: float, max_rank: int, sampling: Sampling
-) -> tuple[PointEstimate, Start]:
-    """The MAP in the basis that the chains will use, and where they begin."""
-    point = problem.unconstrain(values)
-    problem = problem.with_pivots(values, tolerance, max_rank)
-    low, high = (problem.unconstrain(problem.prior_quantile(q)) for q in (0.16, 0.84))
-    covariance = np.diag(((high - low) / 2) ** 2)
-    if len(point) and isinstance(problem.family, Likelihood):
-        with progress(None, "Fitting the proposal", sampling.progressbar, unit=" fits") as bar:
-            covariance = evidence_covariance(Surface(problem, bar), point)
-    if sampling.default_tolerance and isinstance(problem.family, Likelihood):
-        tolerance = affordable_tolerance(problem, solve_point(problem, values, dense=True).mode)
-        # It is then met at a rare, short length scale, and far exceeded at the usual ones.
-        tolerance = min(tolerance * (10 if problem.is_lengthscale.any() else 1), 1e-4)
-    shortest = point - 2.5 * np.sqrt(np.diagonal(covariance)) * problem.is_lengthscale
-    problem = problem.with_pivots(problem.constrain(shortest), tolerance, max_rank)
-    estimate = solve_point(problem, values, dense=True)
-    mode, problem = estimate.mode, estimate.problem
-    pseudo = PseudoLikelihood(
-        mode.theta, mode.gradient, problem.family.curvature(mode.theta, problem.data)
-    )
-    return estimate, Start(point, covariance, pseudo)
 
 
 def sample_posterior(
-    estimate: PointEstimate, start: Start, sampling: Sampling
-) -> Iterator[tuple[xr.Dataset, xr.Dataset]]:
-    """The free variables' draws and the sampler's statistics.
+    start: Start, sampling: Sampling, pace: Pace
+) -> Iterator[tuple[PointEstimate, xr.Dataset, xr.Dataset]]:
+    """The MAP in the chains' basis, the free variables' draws and the sampler's statistics.
 
     Each later item, if the caller asks for one, is from chains twice as long, thinned to as many
     draws as before.
     """
-    problem = estimate.problem
     if sampling.sampler == "nuts":
-        from joblib import effective_n_jobs
-
-        yield sample_nuts(
-            problem,
-            estimate.values,
-            start.pseudo.posterior(Objective.at(problem, estimate.values)),
-            sampling.seed,
-            sampling.progressbar,
-            draws=sampling.draws,
-            tune=sampling.tune,
-            chains=sampling.chains,
-            cores=effective_n_jobs(sampling.n_jobs),
-        )
+        yield _by_nuts(start, sampling)
         return
-
     rngs = np.random.default_rng(sampling.seed).spawn(sampling.chains)
-    chains = [TransportSampler(problem, start, rng, sampling.tune) for rng in rngs]
-    posterior, statistics, chains = _advance(chains, sampling.draws, sampling)
-    yield posterior, statistics
+    for restarts in range(_MOST_RESTARTS + 1):
+        estimates = _estimates(start)
+        guide = first_guide(Space(estimates[0].problem), estimates, start.mixture)
+        walkers = [Walker(rng, home=i % len(estimates)) for i, rng in enumerate(rngs)]
+        outcome = _warm_up(
+            guide, walkers, start if restarts < _MOST_RESTARTS else None, sampling, pace
+        )
+        if isinstance(outcome, Start):
+            start = outcome
+            continue
+        guide, seconds = outcome
+        break
+    estimate = _as_reported(start, estimates[0])
+    posterior, statistics = _advance(guide, walkers, sampling.draws, sampling)
+    yield estimate, posterior, statistics
     for _ in range(sampling.doublings):
-        for chain in chains:
-            chain.sweeps *= 2
-        more, more_statistics, chains = _advance(chains, sampling.draws // 2, sampling)
+        for walker in walkers:
+            walker.sweeps *= 2
+        pace.expect(seconds * walkers[0].sweeps * sampling.draws / 2)
+        more, more_statistics = _advance(guide, walkers, sampling.draws // 2, sampling)
         # A divergence in a draw that is thinned away is still reported.
         statistics["diverging"] |= statistics["diverging"].shift(draw=-1, fill_value=False)
         posterior, statistics = (
             _joined([old.isel(draw=slice(None, None, 2)), new], "draw")
             for old, new in ((posterior, more), (statistics, more_statistics))
         )
-        yield posterior, statistics
+        yield estimate, posterior, statistics
+
+
+def _estimates(start: Start) -> list[PointEstimate]:
+    """The MAP at each mode, of the problem that the chains sample."""
+    problem = start.with_basis.fixed_at(start.served[0]) if start.held else start.with_basis
+    estimates: list[PointEstimate] = []
+    for centre, near in itertools.zip_longest(start.mixture.centres, start.near):
+        estimates.append(solve_point(problem, problem.constrain(centre), dense=True, near=near))
+        estimates[-1] = replace(estimates[-1], objective=None)
+    return estimates
+
+
+def _as_reported(start: Start, estimate: PointEstimate) -> PointEstimate:
+    if start.held:
+        return replace(estimate, problem=start.with_basis, values=start.served[0])
+    return estimate
+
+
+def _by_nuts(start: Start, sampling: Sampling) -> tuple[PointEstimate, xr.Dataset, xr.Dataset]:
+    from joblib import effective_n_jobs
+
+    estimate = _estimates(start)[0]
+    problem, mode = estimate.problem, estimate.mode
+    near = PseudoLikelihood(
+        mode.theta, mode.gradient, problem.family.curvature(mode.theta, problem.data)
+    )
+    return _as_reported(start, estimate), *sample_nuts(
+        problem,
+        estimate.values,
+        near.posterior(Objective.at(problem, estimate.values)),
+        sampling.seed,
+        sampling.progressbar,
+        draws=sampling.draws,
+        tune=sampling.tune,
+        chains=sampling.chains,
+        cores=effective_n_jobs(sampling.n_jobs),
+    )
+
+
+def _warm_up(
+    guide: Guide, walkers: list[Walker], start: Start | None, sampling: Sampling, pace: Pace
+) -> tuple[Guide, float] | Start:
+    """The guide and the seconds that a sweep of all chains takes, or a wider `start` to try."""
+    lengths, seconds = stage_lengths(sampling.tune), 0.0
+    recent: list[list[Visit]] = [[] for _ in walkers]
+    for stage, length in enumerate(lengths):
+        left, began, sweeps = len(lengths) - 1 - stage, time.perf_counter(), walkers[0].sweeps
+        results = _on_each(partial(warm, guide, length), walkers, "Warming up", sampling)
+        walkers[:], visits = zip(*results, strict=True)
+        seconds = (time.perf_counter() - began) / length / sweeps
+        if length >= 10:
+            recent = [
+                [*old[len(old) // 2 :], *new] for old, new in zip(recent, visits, strict=True)
+            ]
+            pooled = list(itertools.chain(*recent))
+            if start and left and (wider := start.widened(np.array([v.point for v in pooled]))):
+                return wider
+            correlation = stickiness(visits)
+            guide = refitted(guide, pooled, correlation) if left else guide
+            if left:  # the last stage is too short to judge, and only fits the step sizes
+                for walker in walkers:
+                    walker.sweeps = sweeps_needed(correlation, sweeps, last=left == 1)
+        # The first draws give a rough figure at once. With workers, it would be their start-up.
+        if stage or not sampling.n_jobs:
+            pace.expect(seconds * walkers[0].sweeps * (sum(lengths[stage + 1 :]) + sampling.draws))
+    return guide, seconds
+
+
+def _on_each[R](
+    function: Callable[[Walker], R], walkers: list[Walker], label: str, sampling: Sampling
+) -> list[R]:
+    options = sampling.n_jobs, sampling.progressbar
+    return run_tasks(function, walkers, n_jobs=options[0], label=label, progressbar=options[1])
 
 
 def _advance(
-    chains: list[TransportSampler], draws: int, sampling: Sampling
-) -> tuple[xr.Dataset, xr.Dataset, list[TransportSampler]]:
-    # Each draw has its own features, so θ would cost as much again to recompute afterwards.
-    size = sum(part.size for part in chains[0].pseudo.theta) * sampling.chains * sampling.draws
-    keep_theta = len(chains[0].centre) > 0 and size <= _KEPT_VALUES
-    results = run_tasks(
-        partial(_sample_chain, draws, keep_theta, sampling.progressbar),
-        chains,
-        n_jobs=sampling.n_jobs,
-        label="Chains",
-        progressbar=sampling.progressbar,
-    )
-    posteriors, statistics, advanced = map(list, zip(*results, strict=True))
-    return _joined(posteriors, "chain"), _joined(statistics, "chain"), advanced
+    guide: Guide, walkers: list[Walker], draws: int, sampling: Sampling
+) -> tuple[xr.Dataset, xr.Dataset]:
+    """The next draws and their statistics. The draws may also hold each term's `sites_name`."""
+    task = partial(_sample_chain, guide, draws, sampling.progressbar)
+    walkers[:], *parts = zip(*_on_each(task, walkers, "Chains", sampling), strict=True)
+    values, weights, u, means, table = parts
+    problem, lead = guide.space.problem, ("chain", "draw")
+    named = problem.named_values(np.array(values)) | problem.named_weights(np.array(weights))
+    posterior = problem.variables(named, lead)
+    # From the weights, θ would need a factorisation for each draw.
+    if len(problem.sites) * sum(problem.widths) * sampling.chains * sampling.draws <= _KEPT_VALUES:
+        blocks = zip(problem.split(np.array(u)), guide.space.linear.designs, strict=True)
+        for i, (term, (block, design)) in enumerate(zip(problem.terms, blocks, strict=True)):
+            theta = np.tensordot(block, design, (-1, -1)).mT
+            theta += np.array([[each[i] for each in chain] for chain in means]).reshape(
+                *theta.shape[:2], 1, -1
+            )
+            name = term.sites_name
+            posterior[name] = (*lead, f"{name} row", f"{name} column"), theta
+    columns = zip(STATISTICS, np.moveaxis(np.array(table), -1, 0), strict=True)
+    statistics = xr.Dataset({name: labelled(column, lead, {}) for name, column in columns})
+    for name, kind in ("diverging", bool), ("n_steps", int):
+        statistics[name] = statistics[name].astype(kind)
+    return posterior, statistics
 
 
 def _joined(parts: list[xr.Dataset], dim: str) -> xr.Dataset:
@@ -125,29 +193,11 @@ def _joined(parts: list[xr.Dataset], dim: str) -> xr.Dataset:
     return joined.assign_coords({dim: np.arange(joined.sizes[dim])})
 
 
-def _sample_chain(
-    draws: int, keep_theta: bool, progressbar: bool, chain: TransportSampler
-) -> tuple[xr.Dataset, xr.Dataset, TransportSampler]:
-    """The chain's next draws and their statistics, and the chain as it then stands.
-
-    With `keep_theta`, the draws also hold each latent at its sites, as its term's `sites_name`.
-    """
-    problem, tune = chain.problem, max(chain.tune - chain.iteration, 0)
-    values, weights, thetas, statistics = [], [], [], []
-    chain.resume()
-    for number in progress(range(tune + draws), "Sampling", progressbar):
-        latest = chain.advance()
-        if number >= tune:
-            statistics.append(latest)
-            values.append(problem.constrain(chain.state.frame.point))
-            weights.append(chain.state.weights)
-            thetas += [chain.state.theta] * keep_theta
-    chain.suspend()
-    lead = "chain", "draw"
-    named = problem.named_values(np.array([values])) | problem.named_weights(np.array([weights]))
-    posterior = problem.variables(named, lead)
-    for term, parts in zip(problem.terms, zip(*thetas, strict=True), strict=False):
-        name = term.sites_name
-        posterior[name] = (*lead, f"{name} row", f"{name} column"), np.array([parts])
-    table = {k: labelled(np.array([[row[k] for row in statistics]]), lead, {}) for k in latest}
-    return posterior, xr.Dataset(table), chain
+def _sample_chain(guide: Guide, draws: int, progressbar: bool, walker: Walker) -> tuple:
+    """The walker as it then stands, and its draws of values, weights, u, means and statistics."""
+    run = progress(walker.run(guide, draws, tuning=False), "Sampling", progressbar, total=draws)
+    rows = [
+        (state.frame.prior.values, state.weights, state.u, state.frame.prior.means, statistics)
+        for state, statistics in run
+    ]
+    return walker, *zip(*rows, strict=True)

@@ -1,21 +1,21 @@
 """The MAP of a smooth objective, by damped Newton steps that stay inside the family's domain."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.sparse.linalg import LinearOperator, cg
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import Check
 from bayes_kfam.core.objective import Objective
-from bayes_kfam.families.curvature import Latents
+from bayes_kfam.families.curvature import Curvature, Latents
 from bayes_kfam.families.protocols import NotConcave
 from bayes_kfam.inference.gaussian import Gaussian, PseudoLikelihood, cholesky, solve
 
 #: With more weights than this, steps come from conjugate gradients and no Hessian is formed.
 DENSE_LIMIT = 4000
 MAX_STEPS = 200
+# From this many weights, a Hessian costs more than the conjugate gradients that an old one leaves.
+_REUSE_LIMIT = 300
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,34 +44,39 @@ class Mode:
 
 @np.errstate(all="ignore")
 def find_mode(
-    objective: Objective, near: PseudoLikelihood | None = None, *, dense: bool = False
+    objective: Objective,
+    near: PseudoLikelihood | Gaussian | None = None,
+    *,
+    dense: bool = False,
+    tolerance: float = 1e-14,
 ) -> Mode:
-    """`near` is the expansion at a similar problem's mode; `dense` insists on the Hessian."""
-    family, data = objective.problem.family, objective.problem.data
+    """`near` approximates a similar likelihood, or this posterior. `dense` insists on a factor."""
     dense = dense or len(objective.problem.precision) <= DENSE_LIMIT
-    guess = near.posterior(objective).mean if near is not None and dense else None
-    weights, factor, decrement, steps = _climb(objective, guess, dense, 1e-14 if dense else 1e-10)
+    if isinstance(near, PseudoLikelihood):
+        near = near.posterior(objective) if dense else None
+    guess, factor = (near.mean, near.factor) if near else (None, None)
+    tolerance = tolerance if dense else max(tolerance, 1e-10)
+    weights, factor, decrement, steps = _climb(objective, guess, factor, dense, tolerance)
     theta = objective.theta(weights)
-    value, gradient = family.value_and_gradient(theta, data)
+    value, gradient = objective.likelihood(theta)
     value -= 0.5 * (objective.problem.precision * weights) @ weights
-    if dense and isinstance(family, NotConcave):
-        factor = cholesky(objective.information(family.curvature(theta, data)))
-    check = Check(
-        "optimiser", decrement < 1e-6, f"Newton decrement {decrement:.1g} after {steps} steps"
-    )
+    if dense and (factor is None or isinstance(objective.problem.family, NotConcave)):
+        factor = cholesky(objective.information(objective.curvature(theta)))
+    detail = f"Newton decrement {decrement:.1g} after {steps} steps"
+    check = Check("optimiser", decrement < max(1e-6, tolerance), detail)
     return Mode(weights, theta, gradient, value, check, factor)
 
 
 @np.errstate(all="ignore")
 def rough_mode(objective: Objective, guess: Array | None) -> Array:
     """Weights within about one posterior sd of the mode, found with no Hessian."""
-    return _climb(objective, guess, False, 1.0)[0]
+    return _climb(objective, guess, None, False, 1.0)[0]
 
 
 def _climb(
-    objective: Objective, guess: Array | None, dense: bool, tolerance: float
+    objective: Objective, guess: Array | None, factor: Array | None, dense: bool, tolerance: float
 ) -> tuple[Array, Array | None, float, int]:
-    """The weights, the last Cholesky factor and Newton decrement, and the number of steps."""
+    """The weights, their factor if the last step formed it, the Newton decrement and the steps."""
     weights = np.zeros(len(objective.problem.precision))
     value, gradient, theta = objective.evaluate(weights)
     if guess is not None and (trial := objective.evaluate(guess))[0] > value:
@@ -79,18 +84,23 @@ def _climb(
     if not np.isfinite(value):
         raise np.linalg.LinAlgError("The log likelihood is not finite at the prior mean.")
 
-    previous, factor = np.inf, None
+    previous = np.inf
     for steps in range(MAX_STEPS + 1):
-        if dense:
-            step, factor = _dense_step(objective, theta, gradient)
-        else:
-            step = _conjugate_gradient_step(objective, theta, gradient)
+        hessian, fresh = objective.hessian(theta), dense
+        accuracy = min(0.1, np.sqrt(np.linalg.norm(gradient)))  # tightens as the mode nears
+        if not dense or (factor is not None and len(weights) >= _REUSE_LIMIT):
+            most = len(weights) // 50 + 4 if dense else 250
+            step, solved = conjugate_gradients(objective, hessian, gradient, factor, accuracy, most)
+            fresh = dense and not solved
+        if fresh:
+            factor = _factor(objective, hessian, theta)
+            step = solve(factor, gradient)
         # Twice the gain that is left, and the squared distance to go in posterior sds.
         decrement = float(step @ gradient)
         at_rounding = previous / 2 < decrement < 1e-6
         if decrement < tolerance or at_rounding or steps == MAX_STEPS:
             # The step is already paid for, and so near the mode it doubles the correct digits.
-            weights = weights + step if decrement < 1e-10 else weights
+            weights = weights + step if decrement < 1e-7 else weights
             break
         previous = decrement
         for length in 0.5 ** np.arange(60):
@@ -101,26 +111,43 @@ def _climb(
                 break
         else:
             break
-    return weights, factor, decrement, steps
+    return weights, factor if fresh else None, decrement, steps
 
 
-def _dense_step(objective: Objective, theta: Latents, gradient: Array) -> tuple[Array, Array]:
-    family, data = objective.problem.family, objective.problem.data
-    if isinstance(family, NotConcave):
-        with suppress(np.linalg.LinAlgError):  # where it is indefinite, use Fisher scoring
-            factor = cholesky(objective.information(family.hessian(theta, data)))
-            return solve(factor, gradient), factor
-    factor = cholesky(objective.information(family.curvature(theta, data)))
-    return solve(factor, gradient), factor
+def _factor(objective: Objective, hessian: Curvature, theta: Latents) -> Array:
+    try:
+        return cholesky(objective.information(hessian))
+    except np.linalg.LinAlgError:
+        if not isinstance(objective.problem.family, NotConcave):
+            raise
+    return cholesky(objective.information(objective.curvature(theta)))  # Fisher scoring
 
 
-def _conjugate_gradient_step(objective: Objective, theta: Latents, gradient: Array) -> Array:
-    problem = objective.problem
-    curvature = problem.family.curvature(theta, problem.data)
+def conjugate_gradients(
+    objective: Objective,
+    curvature: Curvature,
+    vector: Array,
+    factor: Array | None,
+    accuracy: float,
+    most: int,
+) -> tuple[Array, bool]:
+    """information⁻¹ vector, and whether it was reached, preconditioned by a similar `factor`.
 
-    def product(vector: Array) -> Array:
-        return problem.precision * vector + objective.pull(curvature.apply(objective.push(vector)))
-
-    operator = LinearOperator((len(gradient), len(gradient)), product, dtype=float)
-    accuracy = min(0.1, np.sqrt(np.linalg.norm(gradient)))  # tightens as the mode nears
-    return cg(operator, gradient, rtol=accuracy, maxiter=250)[0]
+    SciPy's would not stop where the information is indefinite, and this then still goes uphill.
+    """
+    solution, residual, direction = np.zeros(len(vector)), vector, np.zeros(len(vector))
+    first = last = np.inf
+    for iteration in range(most):
+        scaled = residual if factor is None else solve(factor, residual)
+        size = residual @ scaled
+        first = first if iteration else size
+        if size <= accuracy**2 * first:
+            return solution, True
+        direction, last = scaled + size / last * direction, size
+        product = objective.problem.precision * direction
+        product += objective.pull(curvature.apply(objective.push(direction)))
+        bend = direction @ product
+        if not bend > 0:
+            return (solution if iteration else direction), False
+        solution, residual = solution + size / bend * direction, residual - size / bend * product
+    return solution, False

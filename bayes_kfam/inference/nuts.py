@@ -72,4 +72,9 @@ def sample_nuts(
     trace = nutpie.sample(
         compiled, seed=seed, save_warmup=False, progress_bar=progressbar, **options
     )
+    if (
+        trace["posterior"].sizes["draw"] < options["draws"]
+        or trace["posterior"].to_dataset().isnull().any().to_dataarray().any()
+    ):
+        raise KeyboardInterrupt  # which nutpie swallows, to return the draws so far
     return trace["posterior"].to_dataset()[list(problem.dims)], trace["sample_stats"].to_dataset()

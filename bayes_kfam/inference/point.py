@@ -1,6 +1,9 @@
 """The point estimate: hyperparameters first, then the MAP of θ given them."""
 
+import time
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam._util.parallel import progress
@@ -10,14 +13,17 @@ from bayes_kfam.core.problem import Problem
 from bayes_kfam.families.margin import MarginFamily
 from bayes_kfam.inference.cross_validation import cross_validate
 from bayes_kfam.inference.dual import solve_margins
-from bayes_kfam.inference.evidence import maximise_evidence, shorten_lengthscales
+from bayes_kfam.inference.evidence import Peak, Surface
+from bayes_kfam.inference.gaussian import PseudoLikelihood
 from bayes_kfam.inference.holdout import evidence_is_too_costly, maximise_held_out
-from bayes_kfam.inference.newton import Mode, find_mode
+from bayes_kfam.inference.modes import by_mass, distinct, find_peaks, rival_checks
+from bayes_kfam.inference.newton import DENSE_LIMIT, Mode, find_mode
+from bayes_kfam.inference.pace import Pace
 
-# The search factorises many times, and the optimum barely depends on the basis's last features.
-_SEARCH_RANK = 500
-_SEARCH_WEIGHTS = 1500
-_SEARCH_TOLERANCE = 1e-6
+# The search factorises many times, so it begins with few rows and features, and then refines.
+_FIRST_ROWS, _FIRST_RANK, _FIRST_WEIGHTS = 3000, 300, 1500
+_MOST_ROWS = 100_000
+_MOST_WORK = 3e10  # sites × weights², for one Hessian
 _SEARCH_ERROR = 1e-3  # the basis error above which the cap has held the search back
 
 
@@ -32,37 +38,91 @@ class PointEstimate:
     values: Array
     mode: Mode
     exact: bool = False
+    #: As it was solved, to save building its design again.
+    objective: Objective | None = None
 
 
-def search_rank(problem: Problem) -> int:
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """The best hyperparameters, and the evidence's peaks that have mass, where it was searched."""
+
+    values: Array
+    peaks: list[Peak]
+    checks: list[Check]
+
+
+def rank_within(problem: Problem, rank: int, weights: int) -> int:
+    """At most `rank`, and few enough for this many weights in all."""
     functions = sum(term.latent.width for term in problem.terms if term.kernel is not None)
-    return min(_SEARCH_RANK, max(_SEARCH_WEIGHTS // max(functions, 1), 50))
+    return min(rank, max(weights // max(functions, 1), 50))
 
 
 def choose_hyperparameters(
-    problem: Problem, tolerance: float, max_rank: int, progressbar: bool
-) -> tuple[Array, list[Check]]:
+    problem: Problem, tolerance: float, max_rank: int, pace: Pace, *, curvature: bool = False
+) -> Choice:
+    """With `curvature`, each peak has its covariance."""
     if not problem.hyperparameters:
-        return problem.prior_quantile(0.5), []
-    with progress(None, "Choosing hyperparameters", progressbar, unit=" fits") as bar:
+        return Choice(problem.prior_quantile(0.5), [], [])
+    with progress(None, "Choosing hyperparameters", pace.progressbar, unit=" fits") as bar:
         if isinstance(problem.family, MarginFamily):
-            return cross_validate(problem, bar), []
-        limits = max(tolerance, _SEARCH_TOLERANCE), min(max_rank, search_rank(problem))
-        if evidence_is_too_costly(problem, limits[1]):
+            return Choice(cross_validate(problem, bar), [], [])
+        rank = min(max_rank, rank_within(problem, _FIRST_RANK, _FIRST_WEIGHTS))
+        if evidence_is_too_costly(problem, rank):
             values, check = maximise_held_out(problem, max_rank, bar)
-        else:
-            values, check = maximise_evidence(problem, *limits, bar)
-            larger = min(max_rank, 4 * limits[1], len(problem.basis_sites))
-            if problem.is_lengthscale.any() and larger > 1.5 * limits[1]:
-                error = problem.with_pivots(values, *limits).basis_error(values)
-                if error > _SEARCH_ERROR:
-                    values = shorten_lengthscales(problem, values, 1e-4, larger, bar)
-    return values, [check]
+            return Choice(values, [], [check])
+        rows = _FIRST_ROWS if len(problem.data) > 2 * _FIRST_ROWS else len(problem.data)
+        # A tolerance that a user loosened stands. Otherwise the data's information sets it.
+        tolerance = tolerance if tolerance > 1e-6 else 1e-11
+        surface = Surface(problem.subsample(rows), tolerance, rank, bar)
+        peaks, enough = find_peaks(surface)[:3], 0.0
+        while larger := _next_surface(problem, surface, peaks[0], max_rank):
+            peaks = _refined(surface, larger, peaks, enough := 0.25, pace)
+            surface = larger
+        peaks = by_mass(surface, peaks, curvature)
+    gain = peaks[0].gain_left
+    detail = f"a further step would add {gain:.2g} to the log evidence"
+    checks = [Check("hyperparameter search", gain < 0.25 + 4 * enough, detail)]
+    return Choice(problem.constrain(peaks[0].point), peaks, checks + rival_checks(problem, peaks))
 
 
-def solve_point(problem: Problem, values: Array, *, dense: bool = False) -> PointEstimate:
+def _next_surface(problem: Problem, surface: Surface, peak: Peak, max_rank: int) -> Surface | None:
+    """With more features if the cap bites, else with more rows, as far as the work allows."""
+    values, rows, rank = problem.constrain(peak.point), len(surface.problem.data), surface.max_rank
+    now = surface.problem.with_pivots(values, 1e-6, rank)
+    room = _MOST_WORK / (len(now.sites) * len(now.precision) ** 2)
+    largest = min(rank * min(np.sqrt(room), 3), rank_within(problem, max_rank, DENSE_LIMIT))
+    if min(largest, len(now.basis_sites)) > 1.2 * rank and now.basis_error(values) > _SEARCH_ERROR:
+        return Surface(now, surface.tolerance, int(largest), surface.bar)
+    more = int(min(rows * min(room / 3, 10), len(problem.data), _MOST_ROWS))
+    if more > 1.9 * rows or more == len(problem.data) > rows:
+        return Surface(problem.subsample(more), surface.tolerance, rank, surface.bar)
+    return None
+
+
+def _refined(
+    old: Surface, new: Surface, peaks: list[Peak], enough: float, pace: Pace
+) -> list[Peak]:
+    growth, found = len(new.problem.data) / len(old.problem.data), []
+    for peak in peaks:
+        # A mode that few rows or features put far behind may overtake, if it is the finer one.
+        finer = (peak.point - peaks[0].point)[old.problem.is_lengthscale].sum() < 0
+        if peak.height < peaks[0].height - 12 and not finer:
+            continue
+        new.near, started = peak.near if growth == 1 else None, time.perf_counter()
+        if start := new.at(peak.point, peak.covariance / np.sqrt(growth)):
+            pace.expect(8 * (time.perf_counter() - started))
+            found.append(new.climb(start, enough))
+    return distinct(found) or peaks
+
+
+def solve_point(
+    problem: Problem, values: Array, *, dense: bool = False, near: PseudoLikelihood | None = None
+) -> PointEstimate:
+    """`near` is the expansion at a mode from the search, which may have seen fewer rows."""
+    near = near if near and len(near.theta[0]) == len(problem.sites) else None
     objective = Objective.at(problem, values)
     if isinstance(problem.family, MarginFamily):
         mode, family = solve_margins(objective)
         return PointEstimate(replace(problem, family=family), values, mode)
-    return PointEstimate(problem, values, find_mode(objective, dense=dense))
+    mode = find_mode(objective, near, dense=dense)
+    return PointEstimate(problem, values, mode, objective=objective)

@@ -165,6 +165,22 @@ class Product(Combination):
         return " * ".join(f"({p!r})" if isinstance(p, Sum) else repr(p) for p in self.parts)
 
 
+class Average(Kernel):
+    """A weighted sum of kernels whose hyperparameters are set."""
+
+    def __init__(self, kernels: Sequence[Kernel], shares: Array) -> None:
+        self.kernels, self.shares = tuple(kernels), shares
+
+    def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
+        total = np.zeros((len(x), len(z)))
+        for kernel, share in zip(self.kernels, self.shares, strict=True):
+            total += share * kernel_matrix(kernel, x, z)
+        return total
+
+    def _diagonal(self, x: Array) -> Array:
+        return self.shares @ np.array([kernel._diagonal(x) for kernel in self.kernels])
+
+
 # What the package does with a kernel. These are not methods, whose names a user's subclass might
 # already have a use for.
 

@@ -14,6 +14,7 @@ from bayes_kfam._util.arrays import Array, Namespace, Tensor, spread_indices
 from bayes_kfam.kernels.base import Kernel, kernel_diagonal, kernel_matrix
 
 _CANDIDATES = 600  # rows considered at a time, which bounds the only square matrix
+_SEARCHED_ROWS = 10_000  # of larger data, since the search holds the features of each row
 _BLOCK_VALUES = 200_000  # kernel values computed at a time, so that they stay in cache
 
 
@@ -38,7 +39,7 @@ def _solve_from_right(factor: Array, gram: Array, scale: float = 1.0) -> Array:
     return blas.dtrsm(scale, factor, gram.T, lower=1, overwrite_b=1).T
 
 
-def _find_pivots(x: Array, pivots: Array) -> tuple[Array, Array, Array]:
+def find_pivots(x: Array, pivots: Array) -> tuple[Array, Array, Array]:
     """The rows of `x` that are pivots, which pivot each is, and the other rows.
 
     A pivot's features are its row of L, with no more work. In a small basis that saves nothing.
@@ -73,7 +74,7 @@ class Basis:
         """scale · φ(x), with shape (rows, rank)."""
         rank = len(self.pivots)
         out = np.empty((len(x), rank)) if out is None else out
-        known, pivot, others = _find_pivots(x, self.pivots)
+        known, pivot, others = find_pivots(x, self.pivots)
         if len(known):
             out[known] = scale * self.factor[pivot]
         # For many rows, a product with L⁻¹ is twice as fast as substitution, and as accurate.
@@ -89,11 +90,18 @@ class Basis:
                 out[rows] = blas.dtrmm(scale, inverse, gram.T, lower=1, overwrite_b=1).T
         return out
 
+    def interpolator(self, x: Array) -> Array:
+        """k(x, Z) k(Z, Z)⁻¹, which carries a function's values from the pivots Z to x."""
+        return blas.dtrsm(1.0, self.factor, self.features(x).T, lower=1, trans_a=1, overwrite_b=1).T
+
+    def symbolic_factor(self, pt: Namespace) -> Tensor:
+        gram = kernel_matrix(self.kernel, self.pivots, self.pivots, pt)
+        return pt.linalg.cholesky(jittered(gram, len(self.pivots)))
+
     def symbolic_features(self, x: Array, pt: Namespace) -> Tensor:
         """φ(x) for a kernel whose hyperparameters are PyTensor variables."""
-        gram = jittered(kernel_matrix(self.kernel, self.pivots, self.pivots, pt), len(self.pivots))
-        factor = pt.linalg.cholesky(gram)
-        known, pivot, others = _find_pivots(x, self.pivots)
+        factor = self.symbolic_factor(pt)
+        known, pivot, others = find_pivots(x, self.pivots)
         parts = [factor[pivot]] if len(known) else []
         if len(others):
             cross = kernel_matrix(self.kernel, self.pivots, x[others], pt)
@@ -102,17 +110,36 @@ class Basis:
             pt.concatenate(parts)[np.argsort(np.append(known, others))] if len(known) else parts[0]
         )
 
-    def residual(self, x: Array, features: Array) -> Array:
-        """k(x, x) − |φ(x)|²: the variance that the basis leaves out."""
-        return np.maximum(
-            kernel_diagonal(self.kernel, x) - np.einsum("ij,ij->i", features, features), 0
-        )
+    def error(self, x: Array, reference: Kernel | None = None) -> float:
+        """The share of the prior variance that is lost, over at most 2,000 of the rows.
 
-    def error(self, x: Array) -> float:
-        """The share of the prior variance that is left out, over at most 2,000 of the rows."""
+        A `reference` kernel interpolates in this one's place, and so loses a little more.
+        """
         x = x[spread_indices(len(x), 2000)]
-        total = kernel_diagonal(self.kernel, x).sum()
-        return float(self.residual(x, self.features(x)).sum() / total) if total else 0.0
+        total, features = kernel_diagonal(self.kernel, x), self.features(x)
+        lost = np.maximum(total - np.einsum("ij,ij->i", features, features), 0).sum()
+        if reference is not None:
+            interpolated = Basis(reference, self.pivots).interpolator(x) @ self.factor
+            lost += ((interpolated - features) ** 2).sum()
+        return float(lost / total.sum()) if total.any() else 0.0
+
+
+def _allowed(variance: Array, tolerance: float) -> Array:
+    return np.maximum(tolerance * np.minimum(variance, 1), 1e-11 * variance) + 1e-300
+
+
+def _telling_rows(kernel: Kernel, x: Array, tolerance: float, max_rank: int) -> Array:
+    """A subsample, and the rows that a basis for it serves worst."""
+    sample = np.random.default_rng(0).choice(len(x), _SEARCHED_ROWS, replace=False)
+    pivots = sample[choose_pivots(kernel, x[sample], tolerance=tolerance, max_rank=max_rank)]
+    if len(pivots) == max_rank:
+        return pivots
+    basis, excess = Basis(kernel, x[pivots]), []
+    for rows in np.array_split(x, len(x) // _SEARCHED_ROWS):
+        variance, features = kernel_diagonal(kernel, rows), basis.features(rows)
+        residual = variance - np.einsum("ij,ij->i", features, features)
+        excess.append(residual / _allowed(variance, tolerance))
+    return np.union1d(sample, np.argsort(np.concatenate(excess))[-_SEARCHED_ROWS:])
 
 
 def choose_pivots(kernel: Kernel, x: Array, *, tolerance: float, max_rank: int) -> Array:
@@ -120,10 +147,13 @@ def choose_pivots(kernel: Kernel, x: Array, *, tolerance: float, max_rank: int) 
 
     The tolerance is relative where k(x, x) < 1. Stops early at `max_rank`.
     """
+    if len(x) > 2 * _SEARCHED_ROWS:
+        rows = _telling_rows(kernel, x, tolerance, max_rank)
+        return rows[choose_pivots(kernel, x[rows], tolerance=tolerance, max_rank=max_rank)]
     residual = np.array(kernel_diagonal(kernel, x), dtype=float)
     if not np.all(np.isfinite(residual) & (residual >= 0)):
         raise _not_positive_definite(kernel)
-    allowed = np.maximum(tolerance * np.minimum(residual, 1), 1e-11 * residual) + 1e-300
+    allowed = _allowed(residual, tolerance)
     rounding = 1e-3 * residual.max()
     rows = np.arange(len(x))
     features = np.empty((len(x), 0))

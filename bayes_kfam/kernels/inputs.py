@@ -23,8 +23,8 @@ def median_distance(x: Array) -> float:
     return float(np.median(distances[distances > 0])) if distances.any() else 1.0
 
 
-def default_lengthscale(distance: float) -> Hyper:
-    return LogNormal(np.log(distance), 1.0)
+def default_lengthscale(distance: float, log_sd: float = 1.0) -> Hyper:
+    return LogNormal(np.log(distance), log_sd)
 
 
 @dataclass(frozen=True)

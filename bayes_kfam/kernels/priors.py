@@ -15,6 +15,26 @@ from scipy import special
 from bayes_kfam._util.arrays import Array, Tensor
 from bayes_kfam.storage.registry import is_preliz, stored
 
+# PreliZ's own conversion fails for others, or gives PyMC parameters that it reads differently.
+_SAME_IN_PYMC = [
+    "Beta",
+    "ChiSquared",
+    "Exponential",
+    "Gamma",
+    "HalfCauchy",
+    "HalfNormal",
+    "HalfStudentT",
+    "InverseGamma",
+    "LogNormal",
+    "Pareto",
+    "Triangular",
+    "TruncatedNormal",
+    "Uniform",
+    "Wald",
+    "Weibull",
+]
+_KNOTS = 8001
+
 
 class Prior(Protocol):
     """What the package needs of a PreliZ distribution."""
@@ -48,12 +68,12 @@ class LogNormal:
         return special.ndtr((self.mu - np.log(self.lower)) / self.sigma) if self.lower else 1.0
 
     @cached_property
-    def _log_normaliser(self) -> float:
+    def log_normaliser(self) -> float:
         return np.log(self.sigma * np.sqrt(2 * np.pi) * self._mass)
 
     def logpdf(self, x: Array) -> Array:
         log_x = np.log(x)
-        return -0.5 * ((log_x - self.mu) / self.sigma) ** 2 - log_x - self._log_normaliser
+        return -0.5 * ((log_x - self.mu) / self.sigma) ** 2 - log_x - self.log_normaliser
 
     def ppf(self, q: Array | float) -> Array:
         return np.exp(self.mu - self.sigma * special.ndtri((1 - q) * self._mass))
@@ -197,13 +217,13 @@ class Hyperparameter:
         lower, upper = self.bounds
         return np.log(value - lower) - (np.log(upper - value) if self._bounded else 0.0)
 
-    def log_density(self, free: Array) -> float:
-        """The prior's log density on the unconstrained scale."""
+    def log_density(self, free: Array) -> Array:
+        """Each entry's log prior density on the unconstrained scale."""
         jacobian = free
         if self._bounded:
             width = self.bounds[1] - self.bounds[0]
             jacobian = np.log(width) + special.log_expit(free) + special.log_expit(-free)
-        return float((self.prior.logpdf(self.constrain(free)) + jacobian).sum())
+        return self.prior.logpdf(self.constrain(free)) + jacobian
 
     def to_pymc(self) -> Tensor:
         from pymc.distributions import transforms
@@ -213,4 +233,34 @@ class Hyperparameter:
         if self._bounded or lower.any():
             transform = transforms.Interval(lower, upper if self._bounded else None)
         shape = {"dims": self.dims, "shape": (self.size,)} if self.dims else {}
+        if is_preliz(self.prior) and type(self.prior).__name__ not in _SAME_IN_PYMC:
+            return self._tabulated(default_transform=transform, **shape)
         return self.prior.to_pymc(self.name, default_transform=transform, **shape)
+
+    def _tabulated(self, **options: object) -> Tensor:
+        """A PyMC variable for any prior, by a fine table of its unconstrained log density."""
+        import pymc as pm
+        import pytensor.tensor as pt
+
+        (lower, upper), entries = self.bounds, np.arange(self.size)
+        with np.errstate(all="ignore"):
+            first, last = (
+                self.unconstrain(self.quantile(q)).clip(-30, 30) for q in (1e-9, 1 - 1e-9)
+            )
+            knots, step = np.linspace(first, last, _KNOTS, retstep=True)
+            table = np.array([self.log_density(knot) for knot in knots]).clip(-1e3)
+
+        def logp(value: Tensor, _: Tensor) -> Tensor:
+            above, below = pt.log(value - lower), pt.log(upper - value) if self._bounded else 0.0
+            place = pt.atleast_1d((above - below - first) / step)
+            cell = pt.clip(pt.floor(place), 0, _KNOTS - 2).astype("int64")
+            left, right = (pt.as_tensor(table)[cell + shift, entries] for shift in (0, 1))
+            jacobian = above + below - (np.log(upper - lower) if self._bounded else 0.0)
+            return (left + (place - cell) * (right - left) - jacobian).reshape(value.shape)
+
+        def random(_: Array, rng: np.random.Generator, size: tuple[int, ...]) -> Array:
+            return self.prior.ppf(rng.random(size))
+
+        middle = self.quantile(0.5) if self.dims else self.quantile(0.5)[0]
+        options["support_point"] = lambda variable, *_: variable.zeros_like() + middle
+        return pm.CustomDist(self.name, middle, logp=logp, random=random, **options)

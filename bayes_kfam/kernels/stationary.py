@@ -11,6 +11,8 @@ from bayes_kfam.kernels.base import Kernel, active_columns
 from bayes_kfam.kernels.inputs import ColumnChoice, Inputs
 from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper, is_prior
 
+_MOST_PERIODS = 2000
+
 
 class Stationary(Kernel):
     def __init__(
@@ -47,6 +49,9 @@ class Stationary(Kernel):
 
     def _squared_distance(self, x: Array, z: Array, xp: Namespace) -> Tensor:
         # Differences, not |x|² + |z|² − 2x·z, whose rounding would swamp the basis's jitter.
+        if xp is np and x.shape[1] == 1:
+            gaps = (x - z.T) / self.lengthscale
+            return np.multiply(gaps, gaps, out=gaps)
         if xp is np:
             return cdist(x / self.lengthscale, z / self.lengthscale, "sqeuclidean")
         if getattr(self.lengthscale, "ndim", 0) == 0:
@@ -62,7 +67,19 @@ class Stationary(Kernel):
         return self.lengthscale[column] if many else self.lengthscale
 
 
-class RBF(Stationary):
+class Radial(Stationary):
+    """A function of the Euclidean distance in length scales."""
+
+    def shared_among_columns(self, amounts: Array, x: Array, z: Array) -> Array:
+        """Each column's total, if each pair's amount is split as its squared distance is."""
+        squared = self._squared_distance(x, z, np)
+        rates = np.divide(amounts, squared, out=np.zeros_like(squared), where=squared > 1e-12)
+        x, z = ((each - z.mean(axis=0)) / self.lengthscale for each in (x, z))
+        crossed = np.einsum("ij,ij->j", x, rates @ z)
+        return rates.sum(axis=1) @ x**2 + rates.sum(axis=0) @ z**2 - 2 * crossed
+
+
+class RBF(Radial):
     """The Gaussian kernel exp(−r² / 2), where r is the Euclidean distance in length scales."""
 
     def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
@@ -73,14 +90,14 @@ class RBF(Stationary):
         return np.exp(exponent, out=exponent)
 
 
-class Laplacian(Stationary):
+class Laplacian(Radial):
     """exp(−r), where r is the Euclidean distance in length scales. Also called Matérn 1/2."""
 
     def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
         return xp.exp(-self._distance(x, z, xp))
 
 
-class Matern32(Stationary):
+class Matern32(Radial):
     """(1 + s) exp(−s), where s is √3 times the Euclidean distance in length scales."""
 
     def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
@@ -88,7 +105,7 @@ class Matern32(Stationary):
         return (1 + s) * xp.exp(-s)
 
 
-class Matern52(Stationary):
+class Matern52(Radial):
     """(1 + s + s² / 3) exp(−s), where s is √5 times the Euclidean distance in length scales."""
 
     def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
@@ -148,6 +165,12 @@ class Periodic(Stationary):
             return (xp.sin(angle) / self._column_lengthscale(column)) ** 2
 
         return xp.exp(-2 * sum(map(exponent, range(x.shape[1]))))
+
+    def periods_to_try(self, x: Array, shortest: float, longest: float) -> Array:
+        """Close enough that neighbours drift apart by an eighth of a cycle over the rows `x`."""
+        span = (np.ptp(active_columns(self, x), axis=0) * self._units).max()
+        count = np.clip(8 * span * (1 / shortest - 1 / longest), 5, _MOST_PERIODS)
+        return 1 / np.linspace(1 / longest, 1 / shortest, round(count))
 
     def _defaults(self, inputs: Inputs) -> dict[str, Hyper]:
         units = active_columns(self, np.nan_to_num(inputs.scale, posinf=0.0)[None])[0]

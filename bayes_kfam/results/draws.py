@@ -11,7 +11,6 @@ from bayes_kfam._util.arrays import Array
 from bayes_kfam._util.memory import require_memory
 from bayes_kfam._util.parallel import blas_threads, progress
 from bayes_kfam.checks import warn
-from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.core.terms import BoundTerm
 from bayes_kfam.data.observations import Data
@@ -31,7 +30,8 @@ class Draws:
     """Hyperparameters and weights, one row for each draw. A point estimate is a single row.
 
     With a `seed`, θ regains the prior variance that the basis leaves out, without which points
-    far from the data would look certain. With `joint`, it regains the whole covariance.
+    far from the data would look certain. With `joint`, it regains the whole covariance. With
+    `as_fitted` it is neither, but just what the likelihood saw.
     """
 
     problem: Problem
@@ -39,6 +39,7 @@ class Draws:
     weights: Array
     seed: int | None = None
     joint: bool = False
+    as_fitted: bool = False
 
     @classmethod
     def read(cls, problem: Problem, point: xr.Dataset, posterior: xr.Dataset | None) -> Self:
@@ -74,9 +75,15 @@ class Draws:
             for term in problem.terms
         ]
         noise: dict[int, Array] = {}
+        links = [term.interpolator(sites) if self.as_fitted else None for term in problem.terms]
         for run in self.runs():
             blocks = problem.split(self.weights[run])
             for i, bound in enumerate(problem.bind(self.values[run.start])):
+                if (link := links[i]) is not None:
+                    constant = bound.term.intercept_unit * blocks[i][..., bound.term.rank :].sum(-1)
+                    theta[i][run] = _product(bound.at_pivots(blocks[i]), link) + bound.prior_mean
+                    theta[i][run] += constant[:, None]
+                    continue
                 design = bound.design(sites)
                 values = _product(blocks[i], design)
                 if self.seed is not None and bound.term.kernel is not None:
@@ -182,11 +189,15 @@ def affordable_rows(family: Family, data: Data, most_rows: int, most_sites: int)
 def training_draws(draws: Draws) -> Iterator[tuple[float, Latents]]:
     """The whole log likelihood and θ at the training sites, draw by draw."""
     problem = draws.problem
-    with blas_threads(1):
-        for run in progress(list(draws.runs()), "Evaluating draws"):
-            objective = Objective.at(problem, draws.values[run.start])
-            for weights in draws.weights[run]:
-                theta = objective.theta(weights)
+    step = max(_CHUNK_VALUES // (len(problem.sites) * sum(problem.widths)), 1)
+    with progress(None, "Evaluating draws", total=len(draws)) as bar:
+        for start in range(0, len(draws), step):
+            some = draws.values[start : start + step], draws.weights[start : start + step]
+            with blas_threads(1):
+                thetas = Draws(problem, *some, as_fitted=True).theta(
+                    problem.sites, problem.family, bar.update
+                )
+            for theta in map(list, zip(*thetas, strict=True)):
                 with np.errstate(all="ignore"):
                     value = problem.family.value_and_gradient(theta, problem.data)[0]
                 yield value if np.isfinite(value) else -np.inf, theta

@@ -1,5 +1,6 @@
 """One fit from start to end: size it, solve or sample, check it and gather the results."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,65 +15,64 @@ from bayes_kfam.families.protocols import ConjugatePrior, Likelihood
 from bayes_kfam.families.quadrature import normaliser_check
 from bayes_kfam.inference.diagnostics import convergence_checks
 from bayes_kfam.inference.laplace import laplace_draws
-from bayes_kfam.inference.mcmc import Sampling, prepare, sample_posterior
+from bayes_kfam.inference.limits import basis_limits
+from bayes_kfam.inference.mcmc import Sampling, sample_posterior
+from bayes_kfam.inference.pace import Pace
 from bayes_kfam.inference.point import (
     PointEstimate,
     choose_hyperparameters,
     solve_point,
 )
+from bayes_kfam.inference.start import Start, plan_start
 from bayes_kfam.inference.support_vectors import solve_in_support_vectors
-from bayes_kfam.inference.transport import Start
 from bayes_kfam.results.tree import build_tree
 
 _TRUSTED_BASIS_ERROR = 1e-3
 
 
 def infer(
-    problem: Problem,
-    method: str,
-    tolerance: float,
-    max_rank: int,
-    sampling: Sampling,
-    *,
-    any_rank: bool = False,
+    problem: Problem, method: str, tolerance: float | None, max_rank: int | None, sampling: Sampling
 ) -> dict[str, Any]:
-    """The fields of a `Fit`. With `any_rank`, an exact MAP may exceed `max_rank`."""
-    family = problem.family
+    """The fields of a `Fit`. `tolerance` and `max_rank` are None unless the user set them."""
+    family, pace = problem.family, Pace(method, sampling.progressbar)
     if method == "laplace" and not isinstance(family, Likelihood):
         raise ValueError(
             f"The {family.name} loss is not a likelihood and has no curvature, so it has no "
             "Laplace approximation. Use method='map', or 'mcmc' for its generalised posterior."
         )
+    limits = basis_limits(problem, method, tolerance, max_rank)
     if method != "map":
-        size = min(max_rank, len(problem.sites)) * sum(term.latent.width for term in problem.terms)
+        size = min(limits[1], len(problem.sites)) * sum(problem.widths)
         count = sampling.chains * sampling.draws
         require_memory(3 * count * size, f"Keeping {count:,} draws", "Lower `draws` or `chains`.")
 
-    values, checks = choose_hyperparameters(problem, tolerance, max_rank, sampling.progressbar)
-    shortest = values
+    choice = choose_hyperparameters(problem, *limits, pace, curvature=method == "mcmc")
+    values = shortest = choice.values
     if method == "mcmc":
-        # The search's check is dropped: the chains are right wherever it left their start.
-        estimate, start = prepare(problem, values, tolerance, max_rank, sampling)
-        idata, checks = _sample_until_converged(estimate, start, sampling)
-        count = sampling.chains * sampling.draws
+        # The search's checks are dropped: the chains are right wherever it left their start.
+        start = plan_start(problem, choice, tolerance, limits[1], any_rank=max_rank is None)
+        estimate, idata, checks = _sample_until_converged(start, sampling, pace)
+        checks += choice.checks * start.held
         sampled = problem.flat_values(idata["posterior"].to_dataset(), count)
         shortest = np.where(problem.is_lengthscale, np.quantile(sampled, 0.05, axis=0), values)
+        limits = limits[0], start.max_rank
     else:
-        exact = solve_in_support_vectors(problem, values, tolerance) if any_rank else None
+        near = choice.peaks[0].near if choice.peaks else None
+        exact = None if max_rank else solve_in_support_vectors(problem, values, limits[0])
         estimate = exact or solve_point(
-            problem.with_pivots(values, tolerance, max_rank), values, dense=method == "laplace"
+            problem.with_pivots(values, *limits), values, dense=method == "laplace", near=near
         )
-        checks.append(estimate.mode.check)
-        posterior = None
+        checks, posterior = [*choice.checks, estimate.mode.check], None
         if method == "laplace":
             posterior, domain_checks = laplace_draws(estimate, sampling)
             checks += domain_checks
+        estimate = replace(estimate, objective=None)  # its design is large
         idata = build_tree(estimate, posterior, None, sampling.seed)
 
     problem, mode = estimate.problem, estimate.mode
     has_evidence = mode.factor is not None and not isinstance(family, ConjugatePrior)
     error = 0.0 if estimate.exact else problem.basis_error(shortest)
-    checks += [] if estimate.exact else _basis_checks(problem, error, tolerance, max_rank)
+    checks += [] if estimate.exact else _basis_checks(problem, error, *limits)
     if isinstance(family, IntegratedFamily):
         theta_at = partial(problem.theta_at, values=values, weights=mode.weights)
         checks.append(normaliser_check(family.normaliser_error(theta_at, problem.data)))
@@ -88,14 +88,23 @@ def infer(
 
 
 def _sample_until_converged(
-    estimate: PointEstimate, start: Start, sampling: Sampling
-) -> tuple[xr.DataTree, list[Check]]:
-    for posterior, statistics in sample_posterior(estimate, start, sampling):
-        idata = build_tree(estimate, posterior, statistics, sampling.seed)
-        checks = convergence_checks(idata["posterior"].to_dataset(), statistics)
+    start: Start, sampling: Sampling, pace: Pace
+) -> tuple[PointEstimate, xr.DataTree, list[Check]]:
+    problem, shape = start.problem, (sampling.chains, sampling.draws, len(start.served[0]))
+    held = problem.named_values(np.broadcast_to(start.served[0], shape)) if start.held else {}
+    for estimate, posterior, statistics in sample_posterior(start, sampling, pace):
+        constants = problem.variables(held, ("chain", "draw"))
+        idata = build_tree(estimate, posterior.merge(constants), statistics, sampling.seed)
+        checks = convergence_checks(idata["posterior"].to_dataset().drop_vars(held), statistics)
         if all(check.passed for check in checks if check.name != "divergences"):
             break
-    return idata, checks
+    if held:
+        detail = (
+            "the data needs a basis too large to factorise at each draw, so they are held at their "
+            "best values and their uncertainty is left out; set `max_rank` to sample them"
+        )
+        checks.append(Check("sampled hyperparameters", False, detail, convergence=False))
+    return estimate, idata, checks
 
 
 def _basis_checks(problem: Problem, error: float, tolerance: float, max_rank: int) -> list[Check]:

@@ -52,7 +52,9 @@ class Solution:
         if self.method == "map":
             return Draws.read(self.problem, self.point, None)
         draws = Draws.read(self.problem, self.point, self.posterior)
-        return replace(draws, seed=self.seed if residual else None, joint=joint)
+        return replace(
+            draws, seed=self.seed if residual else None, joint=joint, as_fitted=not residual
+        )
 
     def at_point(self) -> Self:
         return replace(self, method="map")

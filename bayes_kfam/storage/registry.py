@@ -1,8 +1,8 @@
 """The classes that may be saved, by their tags."""
 
-from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Hashable
+from functools import cache, cached_property
+from typing import Any, cast
 
 CLASSES: dict[str, type] = {}
 TAGS: dict[type, str] = {}
@@ -32,12 +32,14 @@ class StoredByName:
         stored(cls.__name__ if ours else f"user.{cls.__name__}")(cls)
 
 
+@cache
+def _cached_names(cls: type) -> frozenset[str]:
+    return frozenset(n for n in dir(cls) if isinstance(getattr(cls, n, None), cached_property))
+
+
 def attributes(instance: object) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in vars(instance).items()
-        if not isinstance(getattr(type(instance), name, None), cached_property)
-    }
+    cached = _cached_names(cast(Hashable, type(instance)))
+    return {name: value for name, value in vars(instance).items() if name not in cached}
 
 
 def with_attributes[T](instance: T, **changes: object) -> T:

@@ -164,12 +164,13 @@ def test_the_draws_belong_to_the_pymc_model(name):
     assert not any("_dim_" in str(dim) for node in fit.idata.subtree for dim in node.dims)
 
 
-@pytest.mark.filterwarnings("ignore:Estimated shape parameter")  # ArviZ, of the few draws
 def test_loo_has_one_term_for_each_observation_or_says_why_not(name):
     fit = fitted(name, "mcmc")
     assert len(az.summary(fit.idata, var_names="theta", kind="stats")) > 0
     if isinstance(fit._problem.family, Likelihood):
-        assert az.loo(fit.idata, pointwise=True).elpd_i.size == len(CASES[name]()[1])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Estimated shape parameter")  # of the few draws
+            assert az.loo(fit.idata, pointwise=True).elpd_i.size == len(CASES[name]()[1])
     else:
         assert "generalised" in fit.idata["posterior"].attrs["kind"]
         assert "log_likelihood" not in fit.idata.children

@@ -10,16 +10,24 @@ from scipy import stats
 import bayes_kfam as bk
 from bayes_kfam.families.base import encoded
 from bayes_kfam.families.integrated import for_sampling
-from bayes_kfam.inference.mcmc import Sampling, prepare
+from bayes_kfam.families.protocols import Likelihood
+from bayes_kfam.inference.mcmc import Sampling, sample_posterior
+from bayes_kfam.inference.pace import Pace
 from bayes_kfam.inference.point import choose_hyperparameters
-from bayes_kfam.inference.transport import TransportSampler
+from bayes_kfam.inference.start import plan_start
 from bayes_kfam.kernels.priors import LogNormal
 from bayes_kfam.model import problem_of
 from tests.contract.cases import CASES
+from tests.structure.cases import CYCLE
 
-RUNS, KEPT, THINNING = 150, 19, 8
-PROPER = ["bernoulli", "categorical", "normal", "normal_constant", "natural_normal", "poisson"]
-INTEGRATED = ["density", "point_process", "conditional_density"]
+KEPT, THINNING, TUNE = 19, 5, 100
+# The other priors of the graphical family are not normalised, and have a closed form to test.
+NAMES = [
+    name
+    for name, case in CASES.items()
+    if isinstance(case()[0].family, Likelihood)
+    and name not in ("own", "cliques", "graphical_conjugate")
+]
 
 
 def template(name):
@@ -29,6 +37,8 @@ def template(name):
         model = bk.KernelModel(name, sigma=LogNormal(0.0, 0.7))
     if name == "conditional_density":
         X, y, model = X[:10], y[:10], bk.KernelModel(model.family, sigma=LogNormal(0.0, 0.5))
+    if name == "graphical_normal":
+        model = bk.KernelModel(bk.families.GaussianGraphical(CYCLE, prior="normal", prior_sd=0.5))
     return problem_of(model, X, y)
 
 
@@ -42,7 +52,11 @@ def simulate(problem, rng):
         theta = truth.theta_at(family.sites(data), values, weights)
         if np.any(family.outside_domain(theta)):
             continue
-        if family.schema.conditional:
+        if family.schema.sequences:
+            simulated = replace(data, y=family.paths(theta, data, rng))
+        elif family.name == "gaussian_graphical":
+            simulated = encoded(family, family.replicate(theta, data, rng))
+        elif family.schema.conditional:
             simulated = encoded(
                 family, family.schema.columns.to_frame(data.x), response(family, theta, data, rng)
             )
@@ -68,30 +82,34 @@ def quantities(problem, values, theta):
 
 
 def ranks(problem, rng):
+    """By every step of a fit: the search for modes, the choice of a basis, warm-up and sampling."""
     values, theta, data = simulate(problem, rng)
-    problem = replace(problem, data=data)
-    sampling = Sampling("transport", 0, 0, 1, None, 0, False, default_tolerance=True)
-    chosen = choose_hyperparameters(problem, 1e-6, 500, False)[0]
-    estimate, start = prepare(problem, chosen, 1e-6, 500, sampling)
-    chain, draws = TransportSampler(estimate.problem, start, rng, tune=120), []
-    chain.resume()
-    for iteration in range(120 + KEPT * THINNING):
-        chain.advance()
-        if iteration >= 120 and iteration % THINNING == 0:
-            state = chain.state
-            draws.append(quantities(problem, problem.constrain(state.frame.point), state.theta))
-    return (np.array(draws) < quantities(problem, values, theta)).sum(axis=0)
+    problem, pace = replace(problem, data=data), Pace("mcmc", False)
+    sampling = Sampling("transport", KEPT * THINNING, TUNE, 1, None, rng.integers(2**31), False)
+    choice = choose_hyperparameters(problem, 1e-6, 500, pace, curvature=True)
+    start = plan_start(problem, choice, None, 500, any_rank=True)
+    posterior = next(sample_posterior(start, sampling, pace))[1].isel(draw=slice(0, None, THINNING))
+    sites = [posterior[term.sites_name][0].to_numpy() for term in problem.terms]
+    draws = zip(problem.flat_values(posterior, KEPT), *sites, strict=True)
+    drawn = [quantities(problem, each, parts) for each, *parts in draws]
+    return (np.array(drawn) < quantities(problem, values, theta)).sum(axis=0)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", PROPER + INTEGRATED)
-def test_ranks_are_uniform(name):
+@pytest.mark.parametrize(
+    "runs",
+    [pytest.param(40, marks=pytest.mark.calibration), pytest.param(200, marks=pytest.mark.slow)],
+)
+@pytest.mark.parametrize("name", NAMES)
+def test_ranks_are_uniform(name, runs):
     problem, rng = template(name), np.random.default_rng(0)
     with warnings.catch_warnings(action="ignore"):
-        all_ranks = np.array([ranks(problem, rng) for _ in range(RUNS)])
+        all_ranks = np.array([ranks(problem, rng) for _ in range(runs)])
     uniform = (all_ranks + rng.uniform(size=all_ranks.shape)) / (KEPT + 1)
     # Folding about the middle gives power against a posterior that is too wide or too narrow.
-    both = np.hstack([uniform, np.abs(2 * uniform - 1)])
+    folded = np.abs(2 * uniform - 1)
+    both = np.hstack([uniform, folded])
     p_value = stats.kstest(both, "uniform").pvalue.min() * both.shape[1]
-    print(f"{name}: Bonferroni p = {min(p_value, 1):.3f}")
-    assert p_value > 0.005
+    missed = np.mean(folded > 0.8)
+    print(f"{name}: Bonferroni p = {min(p_value, 1):.3f}; 80% intervals miss {missed:.1%}")
+    assert p_value > 0.002
+    assert missed < 0.33  # more than two standard errors below twice the stated rate

@@ -61,7 +61,7 @@ def test_the_basis_reproduces_the_kernel(kernel):
 def test_the_basis_grows_to_its_tolerance(tolerance):
     x = np.random.default_rng(2).normal(size=(3000, 2))
     basis = Basis(k.RBF(1.0), x[choose_pivots(k.RBF(1.0), x, tolerance=tolerance, max_rank=500)])
-    assert tolerance / 100 < basis.residual(x, basis.features(x)).max() < 1.05 * tolerance
+    assert tolerance / 100 < (1 - (basis.features(x) ** 2).sum(axis=1)).max() < 1.05 * tolerance
 
 
 def test_columns_go_by_name_or_position():

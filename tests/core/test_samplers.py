@@ -10,8 +10,8 @@ from scipy import special, stats
 from sklearn.gaussian_process import kernels as sk
 
 import bayes_kfam as bk
-from bayes_kfam.inference import hamiltonian, transport
 from bayes_kfam.inference.diagnostics import convergence_checks
+from bayes_kfam.inference.sampler import hamiltonian, warm_up
 from tests.contract.cases import CASES
 from tests.own import WaitingTime
 
@@ -164,7 +164,7 @@ def test_short_chains_warn_and_flag_the_fit():
 
 
 def test_default_chains_run_on_until_they_converge(monkeypatch):
-    monkeypatch.setattr(transport, "_MAX_SWEEPS", 1)  # so that 1,000 draws are too few
+    monkeypatch.setattr(warm_up, "_MAX_SWEEPS", 1)  # so that 1,000 draws are too few
     model, X, y = CASES["poisson"]()
     with pytest.warns(bk.ConvergenceWarning):
         short = model.fit(X, y, chains=1, draws=1000, random_seed=0)

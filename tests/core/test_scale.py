@@ -88,12 +88,17 @@ def test_the_solver_without_a_hessian_finds_the_same_map(monkeypatch):
     ("module", "limit", "settings", "check"),
     [
         (newton, "MAX_STEPS", {"kernel": bk.kernels.RBF(1.0), "sigma": 30.0}, "optimiser"),
-        (evidence, "MAX_ITERATIONS", {}, "hyperparameter search"),
+        (
+            evidence,
+            "MAX_ITERATIONS",
+            {"kernel": bk.kernels.RBF(per_column=True)},
+            "hyperparameter search",
+        ),
     ],
 )
 def test_an_optimiser_that_is_cut_short_warns(module, limit, settings, check, monkeypatch):
     monkeypatch.setattr(module, limit, 1)
-    X = classes(200)[0]
+    X = classes(200, 4)[0]
     with pytest.warns(bk.ConvergenceWarning, match=check):
         fit = bk.KernelModel("bernoulli", **settings).fit(X, X[:, 0] > X[:, 1], method="map")
     assert not fit.converged

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.inference.frames import State
+from bayes_kfam.inference.sampler.frames import State
 
 _MAX_STEPS = 100
 _UNSTABLE = 6.0  # the range of the energy along a path
 _REFINEMENTS = (1, 3, 12, 48)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True)
 class Proposal:
     state: State
     log_ratio: float
@@ -22,7 +22,7 @@ class Proposal:
     diverged: bool = False
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True)
 class _Path:
     end: State
     momentum: Array
@@ -38,8 +38,9 @@ def propose(state: State, step_size: float, rng: np.random.Generator) -> Proposa
     A refined path counts only if the way back would have been refined as far, which keeps the
     move reversible. A path that is unstable at the finest steps is a divergence.
     """
-    # A quarter turn would give an independent draw if z were exactly standard normal.
-    angle = rng.uniform(1.2, 2.0)
+    # A quarter turn would give an independent draw if z were exactly standard normal. A little
+    # more makes successive draws err on opposite sides.
+    angle = 1.4 + 0.8 * rng.random()
     steps = min(math.ceil(angle / step_size), _MAX_STEPS)
     step = min(angle / steps, step_size)
     momentum = rng.standard_normal(len(state.z))

@@ -1,0 +1,127 @@
+"""The scale on which a density is modelled along one column, and the lattice it was rounded to.
+
+Without the first, one outlier or a long tail leaves the bulk of the data between two nodes.
+Without the second, the evidence runs off to a spike at each rounded value.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from scipy import special
+
+from bayes_kfam._util.arrays import Array, spread_indices
+from bayes_kfam.checks import warn
+from bayes_kfam.storage.registry import stored
+
+_WORTH_WARPING = 0.15  # log likelihood a row, over that of a normal
+_ATOM_SHARE = 0.05
+
+
+@stored("axis")
+@dataclass(frozen=True)
+class Axis:
+    """u = (asinh((x − centre) / width) − shift) / unit, or x itself if `width` is None.
+
+    With a `step`, x is first rounded to origin + k · step, and stands for that whole cell.
+    """
+
+    centre: float = 0.0
+    width: float | None = None
+    shift: float = 0.0
+    unit: float = 1.0
+    origin: float = 0.0
+    step: float = 0.0
+
+    @classmethod
+    def learn(cls, x: Array, name: str, nodes: int, may_warp: bool) -> Self:
+        """The lattice is kept only where so many `nodes` could tell its cells apart."""
+        levels, counts = np.unique(x, return_counts=True)
+        origin = float(levels[counts.argmax()])
+        step = _lattice_step(levels) if len(levels) < 0.9 * len(x) else 0.0
+        spread_out = x + step * (np.random.default_rng(0).random(len(x)) - 0.5)
+        axis = cls(*_best_warp(spread_out)) if may_warp else cls()
+        widest_cell = step * np.exp(axis.log_slope(levels).max())
+        if widest_cell > np.ptp(axis.warp(levels)) / nodes:
+            return replace(axis, origin=origin, step=step)
+        if len(x) * _ATOM_SHARE + 3 < counts.max() > 4 * np.sort(counts)[-min(3, len(counts))]:
+            warn(
+                f"{counts.max() / len(x):.0%} of the values of {name!r} are tied at one point, "
+                "where no density exists, so the fit has a spike there. Model those rows apart, "
+                "with the bernoulli family, and fit the density to the others."
+            )
+        return axis
+
+    def warp(self, x: Array) -> Array:
+        if self.width is None:
+            return x
+        return (np.arcsinh((x - self.centre) / self.width) - self.shift) / self.unit
+
+    def unwarp(self, u: Array) -> Array:
+        if self.width is None:
+            return u
+        return self.centre + self.width * np.sinh((self.shift + self.unit * u).clip(-600, 600))
+
+    def log_slope(self, x: Array) -> Array:
+        if self.width is None:
+            return np.zeros_like(x)
+        return -np.log(self.unit * np.hypot(self.width, x - self.centre))
+
+    def rounded(self, x: Array) -> Array:
+        return self.origin + self.step * np.round((x - self.origin) / self.step) if self.step else x
+
+    def forward(self, x: Array) -> Array:
+        return self.warp(self.rounded(x))
+
+    def backward(self, u: Array) -> Array:
+        return self.rounded(self.unwarp(u))
+
+    def summary(self, x: Array) -> list[float]:
+        """The mean and sd of a normal base measure for u, and the range of u."""
+        u = self.forward(x)
+        cells = self.step * np.exp(self.log_slope(x))
+        return [u.mean(), np.sqrt(u.var() + np.mean(cells**2) / 12), u.min(), u.max()]
+
+    def log_base(self, x: Array, mean: float, sd: float) -> Array:
+        """The log density of x if u is normal. Over a cell of the lattice, it is the mean."""
+        if not self.step:
+            z = (self.warp(x) - mean) / sd
+            return self.log_slope(x) - z**2 / 2 - np.log(sd * np.sqrt(2 * np.pi))
+        x = self.rounded(x)
+        return self.log_mass(x - self.step / 2, x + self.step / 2, mean, sd) - np.log(self.step)
+
+    def log_mass(self, low: Array, high: Array, mean: float, sd: float) -> Array:
+        a, b = ((self.warp(edge) - mean) / sd for edge in (low, high))
+        a, b = np.where(a > 0, (-b, -a), (a, b))  # the lower tail keeps its digits
+        upper = special.log_ndtr(b)
+        return upper + np.log(-np.expm1(np.minimum(special.log_ndtr(a) - upper, -1e-300)))
+
+
+def _lattice_step(levels: Array) -> float:
+    """Zero if there is none. It allows for a second rounding, as of seconds written as minutes."""
+    gaps = np.diff(levels)
+    step = np.median(gaps[gaps < 1.5 * gaps.min()])
+    near = gaps[gaps < 10.5 * step]
+    cells = np.round(near / step)
+    if np.abs(near / step - cells).max() > 0.1 or len(near) < len(gaps) / 2:
+        return 0.0
+    return float(near.sum() / cells.sum())
+
+
+def _best_warp(x: Array) -> tuple[float, ...]:
+    """Johnson's S_U transform, by likelihood over a grid. Empty where a normal does as well."""
+    ordered = np.sort(x)
+    some = ordered[spread_indices(len(x), 2000)]
+    distinct = np.unique(some)
+    best: tuple[float, ...] = ()
+    needed = _WORTH_WARPING + 4 / len(x)
+    for centre in np.quantile(ordered, [0, 0.1, 0.3, 0.5, 0.7, 0.9, 1]):
+        # Narrower than its neighbourhood, the warp would put a spike on the centre.
+        distances = np.sort(np.abs(distinct - centre))
+        least = distances[min(len(distinct) // 50 + 3, len(distinct) - 1)]
+        for width in np.geomspace(least, max(distances[len(distinct) * 9 // 10], least), 12):
+            u = np.arcsinh((some - centre) / width)
+            gain = np.log(some.std() / u.std()) - np.log(np.hypot(width, some - centre)).mean()
+            if gain > needed:
+                best, needed = (float(centre), float(width), float(u.mean()), float(u.std())), gain
+    return best

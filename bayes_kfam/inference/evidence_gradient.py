@@ -1,0 +1,126 @@
+"""The gradient of the Laplace evidence in the hyperparameters, by one pass in reverse.
+
+The evidence depends on them through each term's prior mean and design D, both directly and by
+moving the mode (Rasmussen and Williams, section 5.5.1).
+"""
+
+from typing import cast
+
+import numpy as np
+from scipy.linalg import blas
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.core.objective import Objective
+from bayes_kfam.core.terms import BoundTerm
+from bayes_kfam.families.curvature import (
+    Latents,
+    RowCurvature,
+    SoftmaxCurvature,
+    latent_functions,
+    side_by_side,
+    split_like,
+)
+from bayes_kfam.inference.gaussian import inverse
+from bayes_kfam.inference.newton import Mode, conjugate_gradients
+from bayes_kfam.kernels.basis import find_pivots
+from bayes_kfam.kernels.derivatives import kernel_change
+
+_STEP = 1e-5
+
+
+def evidence_gradient(objective: Objective, mode: Mode, point: Array) -> Array | None:
+    """On the unconstrained scale. None for a curvature whose change with θ is not known."""
+    problem, curvature = objective.problem, objective.curvature(mode.theta)
+    if isinstance(curvature, RowCurvature):
+        pulls, skew = _of_rows(objective, curvature, mode)
+    elif isinstance(curvature, SoftmaxCurvature):
+        pulls, skew = _of_softmax(objective.designs[0], curvature, mode)
+    else:
+        return None
+    hessian = objective.hessian(mode.theta)
+    shift = conjugate_gradients(objective, hessian, objective.pull(skew), mode.factor, 1e-4, 50)[0]
+    held_back = hessian.apply(objective.push(shift))
+
+    values = problem.constrain(point)
+    steps = problem.constrain(point + _STEP) - values
+    gradient, named = np.zeros(len(point)), problem.named_values(values)
+    places = {free.name: place for free, place in problem.hyperparameters}
+    weights, shifts = problem.split(mode.weights), problem.split(shift)
+    for i, term in enumerate(problem.terms):
+        by_mean = mode.gradient[i] + skew[i] - held_back[i]
+        by_design = by_mean @ weights[i] + mode.gradient[i] @ shifts[i] - pulls[i]
+        design, by_design = objective.designs[i][:, : term.rank], by_design[:, : term.rank]
+        by_log = {f"sigma{term.suffix}": np.einsum("ij,ij->", design, by_design)}
+        by_log |= {term.latent.level[0]: 2 * by_mean.sum()} if term.latent.level else {}
+        for name in by_log.keys() & places.keys():
+            gradient[places[name]] = by_log[name] * np.log1p(steps / values)[places[name]]
+        if term.kernel_slots:
+            bound = term.bind(named)
+            parts = _by_kernel(bound, problem.sites, design, by_design)
+            for leaf, attribute, free in term.kernel_slots:
+                gradient[places[free.name]] = sum(
+                    kernel_change(
+                        bound.basis.kernel, leaf, attribute, steps[places[free.name]], *part
+                    )
+                    for part in parts
+                )
+    return gradient / _STEP
+
+
+def _of_rows(
+    objective: Objective, curvature: RowCurvature, mode: Mode
+) -> tuple[list[Array], Latents]:
+    """The derivatives of ½ log det in each design, and of −½ log det in θ."""
+    blocks, widths = curvature.blocks, objective.problem.widths
+    covariance = inverse(mode.laplace.factor)
+    each, places = latent_functions(objective.designs, widths)
+    pulls, variances = (
+        [np.zeros_like(design) for design in objective.designs],
+        np.zeros_like(blocks),
+    )
+    for j, term in enumerate(np.repeat(np.arange(len(widths)), widths)):
+        for k in np.flatnonzero(blocks[:, j].any(axis=0)):
+            product = each[k] @ covariance[places[k], places[j]]
+            variances[:, j, k] = np.einsum("ij,ij->i", product, each[j])
+            product *= blocks[:, j, k, None]
+            pulls[term] += product
+    theta = side_by_side(mode.theta)
+    skew = np.empty_like(theta)
+    for j, axis in enumerate(np.eye(len(each))):
+        step = _STEP * np.sqrt(variances[:, j, j, None]).clip(1e-6)
+        moved = cast(RowCurvature, objective.curvature(split_like(theta + step * axis, mode.theta)))
+        skew[:, j] = np.einsum("ijk,ijk->i", blocks - moved.blocks, variances) / (2 * step[:, 0])
+    return pulls, split_like(skew, mode.theta)
+
+
+def _of_softmax(
+    design: Array, curvature: SoftmaxCurvature, mode: Mode
+) -> tuple[list[Array], Latents]:
+    nodes = curvature.centred(design)
+    product = nodes @ inverse(mode.laplace.factor)
+    pull, variance = np.zeros_like(design), np.zeros((len(design), 1))
+    variance[-len(nodes) :, 0] = np.einsum("ij,ij->i", product, nodes)
+    expected = curvature.counts[:, None] * curvature.probabilities
+    pull[-len(nodes) :] = expected.reshape(-1, 1) * product
+    return [pull], curvature.apply([-variance / 2])
+
+
+def _by_kernel(
+    bound: BoundTerm, sites: Array, design: Array, by_design: Array
+) -> list[tuple[Array, Array, Array]]:
+    """(x, Z, the derivative in k(x, Z)) for the pivots Z and for the other sites.
+
+    Only D Dᵀ = σ² k(x, Z) k(Z, Z)⁻¹ k(Z, x) matters, so the factor need not be differentiated.
+    """
+    pivots = bound.term.pivots
+
+    def over_factor(matrix: Array) -> Array:
+        return blas.dtrsm(1.0, bound.basis.factor, matrix.T, lower=1, trans_a=1).T
+
+    solved = over_factor(by_design)
+    by_cross, by_gram = bound.sigma * solved, -0.5 * over_factor(solved.T @ design)
+    known, pivot, others = find_pivots(sites, pivots)
+    np.add.at(by_gram, pivot, by_cross[known])
+    return [(pivots, pivots, by_gram), (sites[others], pivots, by_cross[others])][
+        : 1 + bool(len(others))
+    ]

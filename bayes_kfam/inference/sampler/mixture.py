@@ -1,0 +1,106 @@
+"""The mixture of Student t distributions about which the hyperparameters are proposed."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayes_kfam._util.arrays import Array, softmax
+
+_FREEDOM = 7.0
+_WIDE_SHARE = 0.15
+_LEAST_WEIGHT = 0.04  # of a mode, so that no chain loses its way back to one
+
+
+@dataclass(slots=True)
+class Location:
+    """A point as each component sees it, and the mixture's log density there."""
+
+    whitened: Array
+    shares: Array
+    log_density: float
+    mode: int
+
+
+class Mixture:
+    """Each component belongs to one of the evidence's `modes`."""
+
+    def __init__(self, weights: Array, centres: Array, covariances: Array, modes: Array) -> None:
+        totals = np.bincount(modes, weights)[modes]
+        weights = weights * np.maximum(1, _LEAST_WEIGHT * weights.sum() / totals)
+        self.weights, self.centres = weights / weights.sum(), centres
+        self.covariances, self.modes = covariances, modes
+        self.roots = np.linalg.cholesky(0.9 * covariances)
+        self.has_rivals = bool(modes.any())
+        self._inverses = np.linalg.inv(self.roots)
+        self._heights = np.log(self.weights) - np.linalg.slogdet(self.roots)[1]
+        self._power = (_FREEDOM + centres.shape[1]) / 2
+
+    def locate(self, point: Array) -> Location:
+        whitened = (self._inverses @ (point - self.centres)[..., None])[..., 0]
+        logs = self._heights - self._power * np.log(_FREEDOM + np.vecdot(whitened, whitened))
+        top = logs.argmax()
+        shares = np.exp(logs - logs[top])
+        return Location(whitened, shares, logs[top] + math.log(shares.sum()), self.modes[top])
+
+    def step(self, here: Location, angle: float, rng: np.random.Generator) -> Array:
+        """A Crank–Nicolson step, which leaves the mixture invariant.
+
+        A quarter turn gives an independent draw, less a local move, and more an overrelaxed one.
+        """
+        component = _pick(here.shares, rng)
+        old = here.whitened[component]
+        # The t is a scale mixture of normals, and the step keeps that scale.
+        scale = math.sqrt((_FREEDOM + old @ old) / rng.chisquare(_FREEDOM + len(old)))
+        new = math.cos(angle) * old + math.sin(angle) * scale * rng.standard_normal(len(old))
+        if rng.random() < max(math.sin(angle) ** 2, 0.3 * self.has_rivals):
+            component = _pick(self.weights, rng)
+        return self.centres[component] + self.roots[component] @ new
+
+    def refitted(self, points: Array, modes: Array, worth: float) -> "Mixture":
+        """To draws that are each `worth` that much of an independent one."""
+        parts = []
+        for mode in range(self.modes.max() + 1):
+            own, weights = points[modes == mode], self.weights * (self.modes == mode)
+            centre = weights @ self.centres / weights.sum()
+            gaps = self.centres - centre
+            spread = self.covariances + gaps[:, None] * gaps[..., None]
+            covariance = np.tensordot(weights / weights.sum(), spread, 1)
+            mass = worth * len(own) + 10 * weights.sum()
+            for weight, *shape in _components(own, worth, centre, covariance):
+                parts.append((weight * mass, *shape, mode))
+        return Mixture(*map(np.array, zip(*parts, strict=True)))
+
+
+def _pick(weights: Array, rng: np.random.Generator) -> int:
+    total = weights.cumsum()
+    return int(total.searchsorted(rng.random() * total[-1]))
+
+
+def _components(
+    points: Array, worth: float, centre: Array, covariance: Array
+) -> list[tuple[float, Array, Array]]:
+    """A few Gaussians by EM, each shrunk towards the whole, and that towards the earlier fit."""
+    size, effective = len(centre), worth * len(points)
+    if effective < 2:
+        return [(1.0, centre, covariance)]
+    trust = effective / (effective + 2 + size**2 / 2)
+    centre = centre + (points.mean(axis=0) - centre) * effective / (effective + 4)
+    covariance = trust * np.atleast_2d(np.cov(points.T)) + (1 - trust) * covariance
+    count = int(min(1 + effective // (15 * size), 3))
+    if count == 1:
+        return [(1.0, centre, covariance)]
+    ranks = (points @ np.linalg.eigh(covariance)[1][:, -1]).argsort().argsort()
+    shares = np.eye(count)[ranks * count // len(points)].T
+    for _ in range(25):
+        counts, borrowed = shares.sum(axis=1) + 1e-9, 2 * size / worth
+        centres = (shares @ points + centre) / (counts[:, None] + 1)
+        gaps = points - centres[:, None]
+        scatter = (shares[..., None] * gaps).mT @ gaps
+        covariances = (scatter + 0.7 * borrowed * covariance) / (counts + borrowed)[:, None, None]
+        logs = (np.log(counts + borrowed) - np.linalg.slogdet(covariances)[1] / 2)[:, None]
+        shares = softmax((logs - np.vecdot(gaps @ np.linalg.inv(covariances), gaps) / 2).T).T
+    weights = (1 - _WIDE_SHARE) * (counts + 1) / (counts + 1).sum()
+    # A few hundred draws miss the tails, in which a chain would then stick.
+    wide = _WIDE_SHARE, centre, (1.5 + 4 / size) * covariance
+    return [*zip(weights, centres, covariances, strict=True), wide]

@@ -1,0 +1,150 @@
+"""What MCMC needs before it starts: a basis that serves every plausible η, and the modes in it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.core.problem import Problem
+from bayes_kfam.families.margin import MarginFamily
+from bayes_kfam.families.protocols import Likelihood
+from bayes_kfam.inference.evidence import affordable_tolerance
+from bayes_kfam.inference.gaussian import PseudoLikelihood
+from bayes_kfam.inference.limits import basis_limits
+from bayes_kfam.inference.modes import shares_of
+from bayes_kfam.inference.pace import Pace
+from bayes_kfam.inference.point import Choice, choose_hyperparameters, rank_within, solve_point
+from bayes_kfam.inference.sampler.mixture import Mixture
+from bayes_kfam.inference.sampler.stand_in import has_many_classes
+
+_SAMPLED_RANK, _SAMPLED_CLASS_RANK, _SAMPLED_WEIGHTS = 500, 300, 1500
+_LOOSEST_TOLERANCE = 2e-4
+_WORTH_HOLDING = 10.0  # log evidence that a larger basis must add
+
+
+@dataclass(frozen=True, eq=False)
+class Start:
+    """`served` has the rows of hyperparameters that the basis is chosen for, the best first, and
+    `chances` how much each counts.
+
+    If they are `held`, the chains leave the hyperparameters at the best.
+    """
+
+    problem: Problem
+    mixture: Mixture
+    served: Array
+    chances: Array
+    tolerance: Array
+    max_rank: int
+    #: The expansion at each mode, where the search left one.
+    near: Sequence[PseudoLikelihood] = ()
+    held: bool = False
+
+    @cached_property
+    def with_basis(self) -> Problem:
+        return self.problem.with_pivots(self.served, self.tolerance, self.max_rank, self.chances)
+
+    def widened(self, points: Array) -> Self | None:
+        """A start that also serves these draws of η, if its basis does not and a larger could."""
+        problem = self.with_basis
+        if self.held or not any(term.reference for term in problem.terms):
+            return None
+        low, middle, high = np.quantile(points, [0.03, 0.5, 0.97], axis=0)
+        short = problem.is_lengthscale
+        edges = [np.where(short, low, middle), *(np.where(short, middle, e) for e in (low, high))]
+        rows = np.array([problem.constrain(edge) for edge in edges[: 1 + 2 * _has_shape(problem)]])
+        errors = np.max([problem.basis_errors(row) for row in rows], axis=0)
+        has_room = np.array([term.rank < self.max_rank for term in problem.terms])
+        if not (
+            has_room & (errors > np.minimum(100 * self.tolerance, 1e-3).clip(self.tolerance * 10))
+        ).any():
+            return None
+        shorter = problem.constrain(np.where(short, low - 0.2 * (middle - low), middle))
+        served = np.vstack([self.served, shorter, rows[1:]])
+        return replace(self, served=served, chances=np.append(self.chances, [0.25] * len(rows)))
+
+
+def _has_shape(problem: Problem) -> bool:
+    """Whether a kernel has a free hyperparameter that is no length scale."""
+    return any(name != "lengthscale" for term in problem.terms for _, name, _ in term.kernel_slots)
+
+
+def plan_start(
+    problem: Problem, choice: Choice, tolerance: float | None, max_rank: int, *, any_rank: bool
+) -> Start:
+    """With no `tolerance`, the data's information sets it. With `any_rank`, cost sets the cap."""
+    values, mixture = choice.values, _first_mixture(problem, choice)
+    served = _served(problem, mixture)
+    cap = max_rank
+    if any_rank and len(values):
+        cap = min(cap, rank_within(problem, _SAMPLED_RANK, _SAMPLED_WEIGHTS))
+        cap = min(max_rank, _SAMPLED_CLASS_RANK) if has_many_classes(problem) else cap
+    allowed = np.full(len(problem.terms), tolerance or 1e-6)
+    if not isinstance(problem.family, Likelihood):
+        return Start(problem, mixture, *served, allowed, cap)
+    expansions = [peak.near for peak in choice.peaks]
+    near = next(iter(expansions), None)
+    best = solve_point(problem.with_pivots(values, allowed, cap), values, dense=True, near=near)
+    if tolerance is None:
+        allowed = np.minimum(5 * affordable_tolerance(best.problem, best.mode), _LOOSEST_TOLERANCE)
+    if cap < max_rank and best.problem.basis_error(values) > 1e-3:
+        larger = problem.with_pivots(values, allowed, max_rank)
+        gain = solve_point(larger, values, dense=True, near=near).mode.log_evidence
+        if gain - best.mode.log_evidence > _WORTH_HOLDING:
+            fixed = _first_mixture(problem.fixed_at(values), Choice(values[:0], [], []))
+            return Start(
+                problem,
+                fixed,
+                values[None],
+                np.ones(1),
+                allowed,
+                max_rank,
+                expansions[:1],
+                held=True,
+            )
+    return Start(problem, mixture, *served, allowed, cap, expansions)
+
+
+def _first_mixture(problem: Problem, choice: Choice) -> Mixture:
+    if peaks := choice.peaks:
+        shapes = np.array([p.point for p in peaks]), np.array([p.covariance for p in peaks])
+        return Mixture(shares_of(peaks), *shapes, np.arange(len(peaks)))
+    low, high = (problem.unconstrain(problem.prior_quantile(q)) for q in (0.16, 0.84))
+    # A likelihood with no peaks had too much data for the evidence, which narrows the prior.
+    sd = (high - low) / (10 if isinstance(problem.family, Likelihood) else 2)
+    point = problem.unconstrain(choice.values)
+    return Mixture(np.ones(1), point[None], np.diag(sd**2)[None], np.zeros(1, dtype=int))
+
+
+def _served(problem: Problem, mixture: Mixture) -> tuple[Array, Array]:
+    """Each mode, with shorter and longer length scales and with other shapes of the kernel."""
+    short = problem.is_lengthscale
+    offsets = [(0 * short, 0.5), (-1.4 * short, 0.2), (-2.7 * short, 0.05), (1.5 + 0 * short, 0.25)]
+    if _has_shape(problem):
+        offsets += [(z * ~short, 0.1) for z in (-2.7, -1.3, 1.0, 2.7)]
+    rows, chances = [], []
+    for weight, centre, covariance in zip(
+        mixture.weights, mixture.centres, mixture.covariances, strict=True
+    ):
+        for offset, chance in offsets:
+            rows.append(problem.constrain(centre + offset * np.sqrt(np.diagonal(covariance))))
+            chances.append(chance * np.sqrt(weight))
+    return np.array(rows), np.array(chances)
+
+
+def for_any_sampler(problem: Problem, tolerance: float | None, max_rank: int | None) -> Problem:
+    """With pivots for the posterior, and for the prior, to which an extended model may stray."""
+    limits = basis_limits(problem, "mcmc", tolerance, max_rank)
+    choice = choose_hyperparameters(problem, *limits, Pace("map", True), curvature=True)
+    start = plan_start(problem, choice, tolerance, limits[1], any_rank=max_rank is None)
+    low, middle = problem.prior_quantile(0.025), problem.prior_quantile(0.5)
+    served = np.vstack([start.served, np.where(problem.is_lengthscale, low, middle)])
+    allowed, chances = np.minimum(start.tolerance, limits[0]), np.append(start.chances, 1.0)
+    problem = problem.with_pivots(served, allowed, start.max_rank, chances)
+    problem = replace(problem, terms=tuple(replace(t, reference=None) for t in problem.terms))
+    if isinstance(problem.family, MarginFamily) and problem.family.has_free_margin:
+        return solve_point(problem, choice.values).problem
+    return problem

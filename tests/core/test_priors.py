@@ -1,0 +1,66 @@
+"""Any continuous PreliZ distribution on positive values is a prior, in NumPy and in PyMC."""
+
+import numpy as np
+import preliz as pz
+import pymc as pm
+import pytest
+
+import bayes_kfam as bk
+from bayes_kfam.kernels.priors import Hyperparameter
+from tests.contract.test_contract import INTERPRETED
+
+PRIORS = [
+    pz.Beta(2, 3),
+    pz.Beta(mu=0.4, sigma=0.1),
+    pz.BetaScaled(2, 3, 0.5, 4),
+    pz.ChiSquared(3),
+    pz.Exponential(2),
+    pz.Exponential(scale=2),
+    pz.Gamma(2, 3),
+    pz.Gamma(mu=2, sigma=1),
+    pz.HalfCauchy(2),
+    pz.HalfNormal(2),
+    pz.HalfNormal(tau=2),
+    pz.HalfStudentT(4, 2),
+    pz.HalfStudentT(4, lam=2),
+    pz.InverseGamma(3, 2),
+    pz.Kumaraswamy(2, 3),
+    pz.LogitNormal(0.3, 1),
+    pz.LogLogistic(1, 3),
+    pz.LogNormal(0.3, 0.7),
+    pz.Pareto(3, 0.5),
+    pz.Rice(2, 1),
+    pz.ScaledInverseChiSquared(5, 2),
+    pz.Triangular(0.5, 1, 3),
+    pz.TruncatedNormal(1, 2, lower=0.2),
+    pz.Uniform(0.5, 3),
+    pz.Wald(1, 3),
+    pz.Wald(mu=2, phi=3),
+    pz.Weibull(2, 3),
+    pz.Weibull(mu=2, sigma=1),
+    pz.Truncated(pz.Laplace(1, 2), 0.1, 5),
+    pz.Mixture([pz.Gamma(2, 3), pz.LogLogistic(4, 5)], [0.3, 0.7]),
+]
+
+
+@pytest.mark.parametrize("prior", PRIORS, ids=lambda prior: type(prior).__name__)
+def test_pymc_and_the_solvers_see_the_same_prior(prior):
+    free = Hyperparameter("scale", prior)
+    with pm.Model() as model:
+        free.to_pymc()
+    logp, (name,) = model.compile_logp(mode=INTERPRETED), model.initial_point()
+    for q in (0.01, 0.4, 0.99):
+        point = free.unconstrain(free.quantile(q))
+        assert logp({name: point[0]}) == pytest.approx(free.log_density(point)[0], abs=1e-4)
+    x = np.linspace(0, 1, 20)
+    assert bk.KernelModel("poisson", sigma=prior).fit(x, (5 * x).round(), method="map").converged
+
+
+def test_a_prior_that_pymc_lacks_can_be_drawn_from_for_each_column():
+    prior = pz.LogLogistic(np.array([1.0, 10.0]), 3)
+    with pm.Model(coords={"scale_column": ["a", "b"]}) as model:
+        draws = pm.draw(
+            Hyperparameter("scale", prior, ("a", "b")).to_pymc(), 400, 0, mode=INTERPRETED
+        )
+    np.testing.assert_allclose(np.median(draws, axis=0), [1, 10], rtol=0.15)
+    assert np.isfinite(model.compile_dlogp(mode=INTERPRETED)(model.initial_point())).all()
