@@ -3,7 +3,8 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, cast, overload
+from functools import partial
+from typing import TYPE_CHECKING, Literal, TypedDict, Unpack, cast, overload
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from bayes_kfam.core.assembly import Kernels, Sigmas, assemble
 from bayes_kfam.core.joint import ModelKernel
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.core.pymc_model import build_model
-from bayes_kfam.data.schema import RowValues
+from bayes_kfam.data.schema import Reading, RowValues
 from bayes_kfam.data.tables import TableLike
 from bayes_kfam.families.base import Family, train
 from bayes_kfam.families.bernoulli import Bernoulli
@@ -26,6 +27,7 @@ from bayes_kfam.families.density import Density
 from bayes_kfam.families.gaussian import GaussianFamily
 from bayes_kfam.families.graphical import GaussianGraphical
 from bayes_kfam.families.hinge import Hinge
+from bayes_kfam.families.laws import NamedLaw
 from bayes_kfam.families.one_class import OneClass
 from bayes_kfam.families.point_process import PointProcess
 from bayes_kfam.inference.limits import METHODS
@@ -33,6 +35,7 @@ from bayes_kfam.inference.mcmc import Sampling
 from bayes_kfam.inference.start import for_any_sampler
 from bayes_kfam.kernels import Kernel
 from bayes_kfam.kernels.base import leaves_of
+from bayes_kfam.kernels.groups import group_columns
 from bayes_kfam.kernels.joint import JointKernel
 from bayes_kfam.kernels.priors import (
     check_hyper,
@@ -83,7 +86,9 @@ class KernelModel[R: Fit]:
     family : str or family object
         A name such as "bernoulli", or an object from `bayes_kfam.families` with settings.
     kernel : Kernel, optional
-        By default an RBF kernel. A family with several latents also takes one for each.
+        By default an RBF kernel for one or two numeric columns. For a table with more, or with
+        categories, a Matérn 5/2 kernel with a length scale for each column, plus a linear one.
+        A family with several latents also takes one for each.
     sigma : float, PreliZ distribution or None
         The prior scale of θ. A family with several latents also takes one for each.
     intercept : bool
@@ -113,7 +118,7 @@ class KernelModel[R: Fit]:
     @overload
     def __init__(self: "KernelModel[OneClassFit]", family: Literal["one_class"] | OneClass, **settings: Unpack[Settings]) -> None: ...  # noqa: E501
     @overload
-    def __init__(self: "KernelModel[RegressionFit]", family: Literal["normal", "natural_normal"] | GaussianFamily, **settings: Unpack[Settings]) -> None: ...  # noqa: E501
+    def __init__(self: "KernelModel[RegressionFit]", family: Literal["normal", "natural_normal", "student_t", "gamma", "poisson", "negative_binomial", "binomial"] | GaussianFamily | NamedLaw, **settings: Unpack[Settings]) -> None: ...  # noqa: E501
     @overload
     def __init__(self: "KernelModel[ConditionalDensityFit]", family: Literal["conditional_density"] | ConditionalDensity, **settings: Unpack[Settings]) -> None: ...  # noqa: E501
     @overload
@@ -158,14 +163,21 @@ class KernelModel[R: Fit]:
         return f"KernelModel({', '.join([repr(self.family), *describe_settings(shown)])})"
 
     def build(
-        self, X: TableLike, y: RowValues = None, *, weights: RowValues = None, exposure: Any = None
+        self,
+        X: TableLike,
+        y: RowValues = None,
+        *,
+        weights: RowValues = None,
+        exposure: RowValues = None,
+        trials: RowValues = None,
+        missing: str = "error",
     ) -> "pm.Model":
         """The PyMC model, to sample or to extend. The arguments are those of `fit`.
 
         Its basis serves the posterior that `fit` samples, whose modes are searched for first, and
         length scales down to the 2.5% quantile of their prior.
         """
-        problem = problem_of(self, X, y, weights=weights, exposure=exposure)
+        problem = problem_of(self, X, y, missing, weights=weights, exposure=exposure, trials=trials)
         return build_model(for_any_sampler(problem, self.tolerance, self.max_rank))
 
     def fit(
@@ -176,6 +188,8 @@ class KernelModel[R: Fit]:
         method: str = "mcmc",
         weights: RowValues = None,
         exposure: RowValues = None,
+        trials: RowValues = None,
+        missing: str = "error",
         draws: int | None = None,
         tune: int = 300,
         chains: int = 4,
@@ -189,7 +203,7 @@ class KernelModel[R: Fit]:
         Parameters
         ----------
         X : table or array, (rows, columns)
-            Numbers, booleans or times. One dimension is read as one column.
+            Numbers, booleans, times, text or categoricals. One dimension is read as one column.
         y : (rows,), optional
             The response, for the families that have one.
         method : {"mcmc", "laplace", "map"}
@@ -198,7 +212,13 @@ class KernelModel[R: Fit]:
         weights : positive number or (rows,), optional
             Powers on the rows' likelihoods: a weight of 2 counts a row twice.
         exposure : positive number or (rows,), optional
-            For the Poisson family.
+            For the poisson and negative_binomial families.
+        trials : positive whole number or (rows,), optional
+            For the binomial family, whose y counts the successes.
+        missing : {"error", "drop", "keep"}
+            For rows with a missing value. "keep" makes it a level of its own or, for a number, the
+            column's mean plus an indicator; y may have none. Predictions follow this choice, and
+            after "drop" are NaN at such rows.
         draws : int, optional
             For each chain. By default 250 for Laplace and 1,000 for MCMC, where chains that fail
             their checks are also run up to eight times as long, and thinned.
@@ -230,7 +250,7 @@ class KernelModel[R: Fit]:
             progressbar,
             doublings=3 if draws is None else 0,
         )
-        problem = problem_of(self, X, y, weights=weights, exposure=exposure)
+        problem = problem_of(self, X, y, missing, weights=weights, exposure=exposure, trials=trials)
         fields = infer(problem, method, self.tolerance, self.max_rank, sampling)
         fit = cast(R, fit_class(problem.family)(model=self, **fields))
         warn_of_failures(fit.checks)
@@ -242,6 +262,8 @@ class KernelModel[R: Fit]:
         y: RowValues = None,
         *,
         exposure: RowValues = None,
+        trials: RowValues = None,
+        missing: str = "error",
         draws: int = 500,
         random_seed: Seed = None,
     ) -> PredictiveCheck:
@@ -249,7 +271,7 @@ class KernelModel[R: Fit]:
 
         The result has a `table`, a `plot()` and an `idata` with the groups that ArviZ expects.
         """
-        problem = problem_of(self, X, y, exposure=exposure)
+        problem = problem_of(self, X, y, missing, exposure=exposure, trials=trials)
         return check_prior(problem, self.tolerance, self.max_rank, draws, random_seed)
 
     def joint_kernel(self, X: TableLike, y: RowValues = None) -> JointKernel:
@@ -264,8 +286,17 @@ class KernelModel[R: Fit]:
         return ModelKernel(problem.family, problem.bind(np.empty(0)))
 
 
-def problem_of(model: KernelModel, X: TableLike, y: RowValues, **rows: RowValues) -> Problem:
+def problem_of(
+    model: KernelModel, X: TableLike, y: RowValues, missing: str = "error", **rows: RowValues
+) -> Problem:
     kernels = model.kernel if isinstance(model.kernel, Sequence) else [model.kernel]
-    periodic = any(isinstance(leaf, Periodic) for k in kernels if k for leaf in leaves_of(k))
-    family, data = train(model.family, X, y, model.standardize, periodic, **rows)
-    return assemble(family, data, model.kernel, model.sigma, model.intercept)
+    leaves = [leaf for kernel in kernels if kernel for leaf in leaves_of(kernel)]
+    periodic = any(isinstance(leaf, Periodic) for leaf in leaves)  # which a warp would spoil
+    reading = Reading(
+        model.standardize,
+        missing,
+        partial(group_columns, leaves),
+        model.standardize and not periodic,
+    )
+    family, data = train(model.family, X, y, reading, **rows)
+    return assemble(family, data, model.kernel, model.sigma, model.intercept, model.standardize)

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from bayes_kfam.change.two_windows.two_sample import STATISTICS
 from bayes_kfam.cli import change, fit, predict
+from bayes_kfam.data.schema import MISSING
 from bayes_kfam.inference.limits import METHODS
 
 
@@ -83,7 +84,14 @@ def _add_fit(parser: ArgumentParser) -> None:
         "categorical for other text, and normal for other numbers)",
     )
     add("--method", choices=METHODS, default="mcmc", help="(default: mcmc)")
-    add("--exposure", metavar="COL", help="for the poisson family")
+    add("--exposure", metavar="COL", help="for the poisson and negative_binomial families")
+    add("--trials", metavar="COL", help="for the binomial family")
+    add(
+        "--missing",
+        choices=MISSING,
+        default="error",
+        help="what to do with rows that have a missing value (default: error)",
+    )
     add("--draws", type=int, metavar="N", help="for each of four chains")
     add("--max-rank", type=int, metavar="N", help="the most features in the basis")
     _add_analysis(parser)
@@ -93,7 +101,8 @@ def _add_predict(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("saved", type=Path, metavar="SAVED", help="a file written by `fit --save`")
     add("file", type=Path, metavar="FILE.csv", help="has the fit's columns, in any order")
-    add("--exposure", metavar="COL", help="for the poisson family")
+    add("--exposure", metavar="COL", help="for the poisson and negative_binomial families")
+    add("--trials", metavar="COL", help="for the binomial family")
     add("--output", type=Path, metavar="OUT.csv", help="(default: standard output)")
 
 

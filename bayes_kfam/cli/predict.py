@@ -3,21 +3,25 @@
 import io
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
 
 from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import warn, warn_of_failures
-from bayes_kfam.cli.cells import as_numbers
-from bayes_kfam.cli.fit import FAMILIES, FILL_IN, numbers
+from bayes_kfam.cli.cells import as_numbers, is_missing
+from bayes_kfam.cli.fit import FAMILIES, FILL_IN, inputs, numbers
 from bayes_kfam.cli.outputs import check_outputs
 from bayes_kfam.cli.table import CsvTable
+from bayes_kfam.data.responses import Numbers
+from bayes_kfam.data.schema import RowValues, Schema
+from bayes_kfam.data.tables import LABELLED
 from bayes_kfam.results.classification import ClassifierFit
 from bayes_kfam.results.density import DensityFit
 from bayes_kfam.results.fit import Fit, solution_of
 from bayes_kfam.results.margin import OneClassFit
-from bayes_kfam.results.regression import RegressionFit
 from bayes_kfam.storage import load
 from bayes_kfam.storage.atomic import atomic_path
 
@@ -30,12 +34,19 @@ def run(arguments: Namespace) -> None:
     warn_of_failures(fit.checks)
     table, solution = CsvTable(arguments), solution_of(fit)
     columns = solution.schema.columns
-    names = columns.names if columns.named else table.choose(None, taken=[arguments.exposure])
-    X = table.frame(names, "The fit needs one.", FILL_IN)
-    exposure = numbers(table, arguments.exposure)
-    if exposure is None and solution.problem.data.exposure is not None:
-        warn("The fit had an exposure. With no --exposure, predictions are for an exposure of 1.")
-    predictions = pd.DataFrame(_predictions(fit, X, exposure), index=X.index)
+    names = (
+        columns.names
+        if columns.named
+        else table.choose(None, taken=[arguments.exposure, arguments.trials])
+    )
+    X = _inputs(table, names, solution.schema)
+    sizes: dict[str, RowValues] = {}
+    for name in "exposure", "trials":
+        sizes[name] = numbers(table, getattr(arguments, name))
+        if sizes[name] is None and getattr(solution.problem.data, name) is not None:
+            warn(f"The fit had --{name}. With no --{name}, predictions are for {name} of 1.")
+            sizes[name] = 1.0
+    predictions = pd.DataFrame(_predictions(fit, X, **sizes), index=X.index)
     if len(clash := table.cells.columns.intersection(predictions.columns)):
         raise ValueError(f"{arguments.file} already has the column(s) {quoted(clash)}.")
     rows = table.cells.join(predictions).apply(_without_formulas)
@@ -52,6 +63,18 @@ def run(arguments: Namespace) -> None:
             scratch.write_text(text, encoding="utf-8")
 
 
+def _inputs(table: CsvTable, names: Sequence[str], schema: Schema) -> pd.DataFrame:
+    """Each column is read as the kind that the fit knows it as."""
+    kinds = dict(zip(names, schema.columns.kinds, strict=False))
+    labelled = [name for name, kind in kinds.items() if kind in LABELLED]
+    if schema.columns.named:
+        names = [name for name in names if kinds[name] != "identifier"]
+    for name in names:
+        if name not in labelled and table.values(name) is None:
+            table.refuse(name, ~is_missing(table.text(name)), "is not a number. The fit needs one.")
+    return inputs(table, names, labelled, FILL_IN if schema.missing == "error" else None)
+
+
 def _without_formulas(column: pd.Series) -> pd.Series:
     """An apostrophe keeps a spreadsheet from running text as a formula. Numbers need none."""
     if column.dtype.kind != "O":
@@ -62,13 +85,16 @@ def _without_formulas(column: pd.Series) -> pd.Series:
     return column.mask(is_text & text.str.match(r"\s*[-+=@]"), "'" + text)
 
 
-def _predictions(fit: Fit, X: pd.DataFrame, exposure: pd.Series | None) -> dict[str, Array]:
-    mean = fit.predict(X, exposure=exposure, average=True).to_numpy()
+def _predictions(
+    fit: Fit, X: pd.DataFrame, exposure: RowValues, trials: RowValues
+) -> dict[str, Array]:
+    mean = fit.predict(X, exposure=exposure, trials=trials, average=True).to_numpy()
     if isinstance(fit, ClassifierFit):
         shares = {f"probability_{label}": p for label, p in zip(fit.classes_, mean.T, strict=True)}
-        return {"prediction": fit.classes_[mean.argmax(axis=1)]} | shares
-    if isinstance(fit, RegressionFit):
-        lower, upper = fit.interval(X, prob=0.9).to_numpy().T
+        labels = fit.classes_[np.nan_to_num(mean).argmax(axis=1)].astype(object)
+        return {"prediction": np.where(np.isnan(mean[:, 0]), "", labels)} | shares
+    if isinstance(solution_of(fit).schema.response, Numbers):
+        lower, upper = fit.interval(X, prob=0.9, exposure=exposure, trials=trials).to_numpy().T
         return {"prediction": mean, "lower_90": lower, "upper_90": upper}
     if isinstance(fit, OneClassFit):
         return {"novel": 1 - mean}

@@ -109,9 +109,9 @@ class CsvTable:
         shown = {marks[0] for marks in fitting if len(marks) == 1}
         return self._decimal or (shown.pop() if len(shown) == 1 else None)
 
-    def labels(self, name: str) -> pd.Series:
+    def labels(self, name: str, rows: pd.Series) -> pd.Series:
         """Classes as typed, so that "NA" and "01" stay themselves."""
-        cells = self.text(name)
+        cells = self.text(name)[rows]
         self.refuse(name, cells == "", "is a missing label. Fill in or remove that row.")
         classes = pd.Series(cells.unique())
         if is_missing(classes).any():

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.core.problem import Problem
@@ -13,34 +15,65 @@ from bayes_kfam.data.observations import Data
 from bayes_kfam.families.base import Family
 from bayes_kfam.families.integrated import IntegratedFamily
 from bayes_kfam.families.latent import Latent
+from bayes_kfam.families.protocols import Likelihood
+from bayes_kfam.kernels import tabular
 from bayes_kfam.kernels.base import Kernel, free_parameters, kernel_diagonal, resolved, with_values
+from bayes_kfam.kernels.groups import groups_in, with_group_variances, without_groups
 from bayes_kfam.kernels.inputs import default_lengthscale
-from bayes_kfam.kernels.priors import Hyper, rescaled
+from bayes_kfam.kernels.priors import Hyper, is_prior, rescaled
 from bayes_kfam.kernels.stationary import RBF
+
+_SMOOTH_RANK = 60
 
 type Kernels = Kernel | Sequence[Kernel | None] | None
 type Sigmas = Hyper | Sequence[Hyper]
 
 
 def assemble(
-    family: Family, data: Data, kernel: Kernels, sigma: Sigmas, intercept: bool
+    family: Family, data: Data, kernel: Kernels, sigma: Sigmas, intercept: bool, standardize: bool
 ) -> Problem:
     """For a trained family. `kernel` and `sigma` serve all its latents, or hold one for each."""
     latents, inputs = family.latents(data), family.kernel_inputs(data)
     names = [latent.name for latent in latents if latent.sigma is not None]
     kernels, sigmas = _for_each(kernel, names, "kernel"), _for_each(sigma, names, "sigma")
     default = family.default_kernel() if isinstance(family, IntegratedFamily) else RBF()
+    columns = _table_columns(family) if kernel is None and standardize else []
     terms = []
     for latent in latents:
-        suffix = f"_{latent.name}" if sum(not each.shared for each in latents) > 1 else ""
-        own, scale = None, sigmas.get(latent.name)
-        if latent.name in kernels:
+        alone = latent.name == "theta" or sum(not each.shared for each in latents) == 1
+        own, scale, most_rank = kernels.get(latent.name), sigmas.get(latent.name), None
+        if columns and latent.name in kernels:
+            own = (tabular.for_the_noise if latent.smooth else tabular.for_the_mean)(
+                inputs, columns
+            )
+            most_rank = _SMOOTH_RANK if latent.smooth else None
+        elif latent.name in kernels:
+            own = own or default
+            if latent.smooth and isinstance(kernel, Kernel) and groups_in(kernel):
+                own, most_rank = without_groups(kernel), _SMOOTH_RANK
+            elif scale is None or is_prior(scale):
+                own = with_group_variances(own)
             narrow = replace(inputs, lengthscale=partial(default_lengthscale, log_sd=0.5))
-            own = resolved(kernels[latent.name] or default, narrow if latent.smooth else inputs)
-            scale = _default_sigma(latent, own, inputs.x) if scale is None else scale
+            own = own and resolved(own, narrow if latent.smooth else inputs)
+        if own is not None and scale is None:
+            scale = _default_sigma(latent, own, inputs.x)
         constant = latent.shared or (intercept and latent.intercept_sd > 0)
-        terms.append(Term(latent, suffix, own, scale, constant, inputs.names, inputs.x[:0]))
+        settings = "" if alone else f"_{latent.name}", own, scale, constant
+        terms.append(Term(latent, *settings, inputs.names, inputs.x[:0], most_rank=most_rank))
     return Problem(family, data, tuple(terms))
+
+
+def _table_columns(family: Family) -> list[int]:
+    """Those that the default kernel for tables sees; none where the default is an RBF kernel.
+
+    Its length scales are chosen by the gradient of the evidence, which needs independent rows.
+    """
+    schema = family.schema
+    used = np.flatnonzero(~schema.columns.constant).tolist()
+    by_rows = isinstance(family, Likelihood) and not isinstance(family, IntegratedFamily)
+    mixed = len(used) > 2 or schema.columns.categories[used].any()
+    suited = by_rows and schema.conditional and not schema.sequences
+    return used if suited and mixed and len(used) <= tabular.MOST_COLUMNS else []
 
 
 def _default_sigma(latent: Latent, kernel: Kernel, x: Array) -> Hyper:

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from bayes_kfam._util.arrays import Array, Coords, labelled
@@ -19,8 +20,12 @@ from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.integrated import IntegratedFamily
 from bayes_kfam.kernels.base import Average
 from bayes_kfam.kernels.basis import choose_pivots
+from bayes_kfam.kernels.groups import groups_in, memberships
 from bayes_kfam.kernels.priors import Hyperparameter, LogNormal
 from bayes_kfam.storage.registry import stored
+
+#: With more groups than this, a subsample takes whole ones, or this many rows of each.
+FEW_GROUPS, GROUP_ROWS = 100, 20
 
 
 @stored("problem")
@@ -48,6 +53,12 @@ class Problem:
     @cached_property
     def widths(self) -> list[int]:
         return [term.latent.width for term in self.terms]
+
+    @property
+    def free_functions(self) -> int:
+        """How many latent functions grow with the basis."""
+        growing = [t for t in self.terms if t.kernel is not None and not t.most_rank]
+        return max(sum(term.latent.width for term in growing), 1)
 
     @cached_property
     def hyperparameters(self) -> list[tuple[Hyperparameter, slice]]:
@@ -141,7 +152,8 @@ class Problem:
                 if chances is not None and term.kernel_slots:
                     shares = chances * [(each.sigma / bound[0].sigma) ** 2 for each in bound]
                     kernel = reference = Average([each.basis.kernel for each in bound], shares)
-                rows = choose_pivots(kernel, sites, tolerance=allowed, max_rank=max_rank)
+                most = min(max_rank, term.most_rank or max_rank)
+                rows = choose_pivots(kernel, sites, tolerance=allowed, max_rank=most)
                 term = replace(term, pivots=sites[rows], reference=reference)
             terms.append(term)
         return replace(self, terms=tuple(terms))
@@ -152,7 +164,20 @@ class Problem:
             return self
         # A shuffle, since evenly spaced rows could fall in step with a pattern in the data.
         order = np.random.default_rng(0).permutation(len(self.data))
+        if self.group_count > FEW_GROUPS:  # lone rows would say little about how groups differ
+            groups = pd.Series(pd.factorize(max(self.memberships, key=np.max)[order])[0])
+            order = order[np.lexsort((groups, groups.groupby(groups).cumcount() // GROUP_ROWS))]
         return replace(self, data=self.data.take(order[:rows]))
+
+    @cached_property
+    def memberships(self) -> list[Array]:
+        """The rows' groups, for each `Group` among the kernels."""
+        groups = [group for term in self.terms for group in groups_in(term.kernel)]
+        return [memberships(group, self.sites[: len(self.data)]) for group in groups]
+
+    @property
+    def group_count(self) -> int:
+        return max((int(each.max()) + 1 for each in self.memberships), default=0)
 
     def fixed_at(self, values: Array) -> Self:
         """A copy with no free hyperparameter."""
@@ -170,7 +195,7 @@ class Problem:
         return np.array(
             [
                 bound.basis.error(self.basis_sites, bound.term.reference)
-                if bound.term.rank
+                if bound.term.rank and not bound.term.most_rank
                 else 0.0
                 for bound in self.bind(values)
             ]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.linalg import blas
 
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.families.latent import Latent
@@ -14,6 +15,7 @@ from bayes_kfam.kernels.base import (
     active_columns,
     free_parameters,
     kernel_diagonal,
+    kernel_matrix,
     leaves_of,
     with_values,
 )
@@ -55,6 +57,8 @@ class Term:
     input_names: tuple[str, ...]
     pivots: Array
     reference: Kernel | None = None
+    #: A cap on the rank that is part of the model, for a latent that is meant to be simple.
+    most_rank: int | None = None
 
     @cached_property
     def rank(self) -> int:
@@ -167,6 +171,13 @@ class BoundTerm:
             self.basis.features(sites, scale=self.sigma, out=design[:, : term.rank])
         design[:, term.rank :] = term.intercept_unit
         return design
+
+    def values(self, sites: Array, weights: Array) -> Array:
+        """θ for one set of weights, which needs no features."""
+        term, basis = self.term, self.basis
+        solved = blas.dtrsm(self.sigma, basis.factor, weights[:, : term.rank].T, lower=1, trans_a=1)
+        constant = self.prior_mean + term.intercept_unit * weights[:, term.rank :].sum(axis=1)
+        return kernel_matrix(basis.kernel, sites, term.pivots) @ solved + constant
 
     def at_pivots(self, weights: Array) -> Array:
         """The latent's varying part at the pivots, for weights (..., width, columns)."""

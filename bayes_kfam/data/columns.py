@@ -8,14 +8,19 @@ import pandas as pd
 from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array, is_constant, spread
 from bayes_kfam.checks import warn
-from bayes_kfam.data.tables import Table
+from bayes_kfam.data.categories import codes_of, recoded
+from bayes_kfam.data.tables import LABELLED, Levels, Table
 from bayes_kfam.storage.registry import stored
 
 
 @stored("columns")
 @dataclass(frozen=True, eq=False)
 class Columns:
-    """The training columns: their names, and the map (value − centre) / scale to model units."""
+    """The training columns: their names, and the map (value − centre) / scale to model units.
+
+    A category is held as its position in `levels`, where None stands for missing. A missing number
+    stays NaN. An identifier is held as a constant.
+    """
 
     names: tuple[str, ...]
     named: bool
@@ -23,54 +28,103 @@ class Columns:
     centre: Array
     scale: Array
     constant: Array
+    levels: tuple[Levels, ...] = ()
 
     @classmethod
     def learn(cls, table: Table, *, standardize: bool = True, detector: bool = False) -> "Columns":
         """A constant column is ignored, except by a `detector`, to which any new value is far."""
-        values = table.values
-        constant = is_constant(values)
-        if constant.any() and len(table) > 1:
-            names = quoted(np.array(table.names, dtype=object)[constant])
-            warn(f"Constant column(s) {names}: the data says nothing about other values there.")
+        kinds, names = np.array(table.kinds), np.array(table.names, dtype=object)
+        values, gaps = table.values, np.isnan(table.values)
+        coded, unused = np.isin(kinds, ("category", "identifier")), kinds == "identifier"
+        if gaps.any():
+            if (empty := gaps.all(axis=0) & ~unused).any():
+                raise ValueError(f"Column(s) {quoted(names[empty])} of X have no values.")
+            values = np.where(gaps, np.nanmean(np.where(unused, 0, values), axis=0), values)
+        level, holed = is_constant(values), gaps.any(axis=0)
+        constant = level & ~holed | unused
+        if (constant & ~unused).any() and len(table) > 1:
+            listed = quoted(names[constant & ~unused])
+            warn(f"Constant column(s) {listed}: the data says nothing about other values there.")
         if standardize:
-            centre = np.where(constant, values[0], values.mean(axis=0))
+            centre = np.where(level, values[0], values.mean(axis=0))
             unseen = np.where(centre == 0, 1e-15, 1e-12 * np.abs(centre)) if detector else np.inf
-            scale = np.where(constant, unseen, spread(values))
+            scale = np.where(
+                level, unseen, spread(values) / np.sqrt(1 - gaps.mean(axis=0) * ~unused)
+            )
         else:
-            centre = np.where(np.array(table.kinds) == "number", 0.0, values.min(axis=0))
+            centre = np.where(np.char.endswith(kinds, "time"), values.min(axis=0), 0.0)
             scale = np.ones(len(centre))
-        return cls(table.names, table.named, table.kinds, centre, scale, constant)
+        levels = tuple(
+            () if unused[i] else (*own, None) if coded[i] and holed[i] else own
+            for i, own in enumerate(table.levels)
+        )
+        centre, scale = np.where(coded, 0.0, centre), np.where(coded, 1.0, scale)
+        return cls(table.names, table.named, table.kinds, centre, scale, constant, levels)
 
     @classmethod
     def unscaled(cls, table: Table) -> "Columns":
         """For matching other tables to this one, and nothing more."""
         zeros = np.zeros(len(table.names))
-        return cls(table.names, table.named, table.kinds, zeros, zeros + 1, zeros > 0)
+        return cls(table.names, table.named, table.kinds, zeros, zeros + 1, zeros > 0, table.levels)
+
+    def select(self, column: int) -> "Columns":
+        one = slice(column, column + 1)
+        parts = self.centre[one], self.scale[one], self.constant[one], self.levels[one]
+        return Columns(self.names[one], self.named, self.kinds[one], *parts)
+
+    def levels_of(self, column: int) -> Levels:
+        return self.levels[column] if self.levels else ()
+
+    @property
+    def categories(self) -> Array:
+        """For each column, its number of levels if they have no order, and otherwise zero."""
+        unordered = [kind in ("text", "category") for kind in self.kinds]
+        return np.array([len(self.levels_of(i)) * each for i, each in enumerate(unordered)])
 
     def match(self, table: Table, name: str = "X") -> Array:
         """The table's values in the training order: by name where both sides have names."""
-        order = list(range(len(self.names)))
+        order: list[int] = list(range(len(self.names)))
         if self.named and table.named:
-            missing = [label for label in self.names if label not in table.names]
+            pairs = zip(self.names, self.kinds, strict=True)
+            missing = [n for n, kind in pairs if n not in table.names and kind != "identifier"]
             added = [label for label in table.names if label not in self.names]
             if missing or added:
                 raise ValueError(
                     f"The columns of {name} differ from those expected. "
                     f"Missing: {quoted(missing) or 'none'}. Unexpected: {quoted(added) or 'none'}."
                 )
-            order = [table.names.index(label) for label in self.names]
+            order = [table.names.index(n) if n in table.names else 0 for n in self.names]
         elif len(table.names) != len(order):
             raise ValueError(
                 f"{name} has {len(table.names)} column(s), but {len(order)} are expected: "
                 f"{quoted(self.names)}."
             )
-        for label, expected, position in zip(self.names, self.kinds, order, strict=True):
-            if table.kinds[position] != expected:
-                raise ValueError(
-                    f"Column {label!r} of {name} holds {table.kinds[position]}s, but {expected}s "
-                    "are expected."
-                )
-        return table.values[:, order]
+        values = table.values[:, order]
+        for i, (expected, position) in enumerate(zip(self.kinds, order, strict=True)):
+            where, kind = f"Column {self.names[i]!r} of {name}", table.kinds[position]
+            if expected == "identifier":
+                values[:, i] = 0
+            elif expected in LABELLED and "time" not in kind:
+                values[:, i] = self._recoded(i, *codes_of(table, position), where)
+            elif kind != expected and not np.isnan(values[:, i]).all():
+                found = _first_text(table, position) if kind in LABELLED else f"{kind}s"
+                wanted = "labels" if expected in LABELLED else f"{expected}s"
+                raise ValueError(f"{where} holds {found}, but {wanted} are expected.")
+        return values
+
+    def _recoded(self, column: int, codes: Array, levels: Levels, where: str) -> Array:
+        codes, new = recoded(codes, levels, self.levels[column])
+        if new and self.kinds[column] == "ordered category":
+            raise ValueError(
+                f"{where} has the level(s) {quoted(new[:5])}, which have no place in its order: "
+                f"{quoted(self.levels[column])}. List them among the training column's categories."
+            )
+        if new and self.kinds[column] == "category":
+            warn(
+                f"{where} has {len(new)} new level(s), such as {quoted(new[:3])}. Each is taken to "
+                "be unlike all the training levels."
+            )
+        return codes
 
     def encode(self, table: Table, name: str = "X") -> Array:
         return np.ascontiguousarray((self.match(table, name) - self.centre) / self.scale)
@@ -82,8 +136,20 @@ class Columns:
     def to_frame(self, x: Array) -> pd.DataFrame:
         """Rows in model units as the user would write them."""
         frame = pd.DataFrame(self.decode(x), columns=list(self.names))
-        for label, kind in zip(self.names, self.kinds, strict=True):
-            if kind != "number":
+        for i, (label, kind) in enumerate(zip(self.names, self.kinds, strict=True)):
+            if kind in ("category", "ordered category"):
+                labels = dict(enumerate(self.levels[i]))
+                codes = frame[label].round().tolist()
+                named = [labels.get(c, f"new level {-c:.0f}" if c < 0 else None) for c in codes]
+                frame[label] = pd.Series(named, dtype=object)
+            elif "time" in kind:
                 ticks = np.round(frame[label].to_numpy() * 1e6).astype("datetime64[us]")
                 frame[label] = pd.to_datetime(ticks, utc=kind == "zoned time")
         return frame
+
+
+def _first_text(table: Table, column: int) -> str:
+    codes, levels = table.values[:, column], table.levels[column]
+    odd = np.isin(codes, np.flatnonzero(pd.to_numeric(pd.Series(levels), errors="coerce").isna()))
+    row = int((odd if odd.any() else ~np.isnan(codes)).argmax())
+    return f"text, such as {levels[int(codes[row])]!r} at row {row}"

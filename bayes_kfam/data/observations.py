@@ -23,6 +23,9 @@ class Data:
     y: Array = _ABSENT
     weights: Array | None = None
     exposure: Array | None = None
+    trials: Array | None = None
+    #: Rows to predict that have no answer, since the fit dropped rows with missing values.
+    incomplete: Array | None = None
 
     #: The dimension along which θ has its rows.
     site_dim: ClassVar[str] = "obs"

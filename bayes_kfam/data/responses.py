@@ -47,6 +47,27 @@ class Measurements(Numbers):
         return cls(name, float(values.mean()), sd) if standardize else cls(name, spread=sd)
 
 
+@stored("robust_measurements")
+class RobustMeasurements(Measurements):
+    """Centred and scaled by their quartiles, which outliers do not move."""
+
+    @classmethod
+    def learn(cls, name: str, y: TableLike, rows: int, standardize: bool) -> Self:
+        low, middle, high = np.quantile(read_column(y, "y", rows), [0.25, 0.5, 0.75]).tolist()
+        if low == high:
+            return super().learn(name, y, rows, standardize)
+        sd = (high - low) / 1.35
+        return cls(name, middle, sd) if standardize else cls(name, spread=sd)
+
+
+@stored("amounts")
+class Amounts(Numbers):
+    def encode(self, y: TableLike, rows: int) -> Array:
+        amounts = read_column(y, "y", rows)
+        refuse_rows(amounts <= 0, "y", "value(s) of zero or less, which this family cannot produce")
+        return amounts
+
+
 @stored("counts")
 class Counts(Numbers):
     def encode(self, y: TableLike, rows: int) -> Array:

@@ -1,53 +1,95 @@
 """What a model learns of its training data's form, and the encoding of any data in that form."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bayes_kfam._util.arguments import choose
 from bayes_kfam._util.arrays import Array, Coords
+from bayes_kfam.checks import warn
+from bayes_kfam.data.categories import settle_columns, without_unused_levels
 from bayes_kfam.data.columns import Columns
 from bayes_kfam.data.observations import Data, SequenceData
 from bayes_kfam.data.responses import Labels, Response
 from bayes_kfam.data.sequences import as_sequences, read_paths, read_sequences
 from bayes_kfam.data.tables import (
+    LABELLED,
     Table,
     TableLike,
+    as_frame,
     as_pandas_or_numpy,
     check_same_order,
     read_positive,
     read_table,
+    refuse_rows,
 )
 from bayes_kfam.storage.registry import stored
 
 type RowValues = TableLike | None
+
+MISSING = ("error", "drop", "keep")
+_REMEDY = "Pass missing='keep' to use such rows, or missing='drop' to leave them out."
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a model wants its training data read. `groups` picks the columns that name groups."""
+
+    standardize: bool = True
+    missing: str = "error"
+    groups: Callable[[tuple[str, ...]], Collection[int]] = lambda names: ()
+    #: Whether a family may model a column on a curved scale.
+    warp: bool = True
 
 
 @dataclass(frozen=True)
 class Reader:
     """What a family takes: a kind of response or none, and per-row arguments such as weights.
 
-    `columns` replaces the usual scaling of X.
+    `columns` replaces the usual scaling of X. Only a `mixed` X may have categories or gaps.
     """
 
     response: type[Response] | None
     row_arguments: tuple[str, ...] = ("weights",)
     sequences: bool = False
     columns: Callable[[Table, bool], Columns] | None = None
+    mixed: bool = True
 
-    def learn(self, family: str, X: TableLike, y: RowValues, standardize: bool) -> "Schema":
-        name = getattr(y, "name", None)
+    def learn(
+        self,
+        family: str,
+        X: TableLike,
+        y: RowValues,
+        reading: Reading,
+        rows: Mapping[str, RowValues],
+    ) -> tuple["Schema", Data]:
+        name, missing = getattr(y, "name", None), choose(reading.missing, MISSING, "missing")
         name = "y" if name is None or name == "" else str(name)
         _check_response(family, self.response is not None, y)
-        table, y, _ = _read(X, y, self.sequences, min_rows=2)
+        if (missing == "keep" and not self.mixed) or (missing != "error" and self.sequences):
+            remedy = "Fill them in." if self.sequences else "Use missing='drop'."
+            raise ValueError(f"The {family} family has no model of missing values. {remedy}")
+        given = _checked(X, {"y": y, **rows})
+        table, given, lengths = _read(X, given, self.sequences, 2)
+        if not self.mixed and set(table.kinds) & set(LABELLED):
+            read_table(X)  # whose error names the column
+        count = len(table)
+        if lengths is None:
+            table = settle_columns(table, reading.groups(table.names))
+            if missing == "drop":
+                table, given = _complete_rows(table, given)
+            _refuse_gaps(table, missing, _REMEDY if self.mixed else "Pass missing='drop'.")
         if self.columns:
-            columns = self.columns(table, standardize)
+            columns = self.columns(table, reading.standardize)
         else:
-            columns = Columns.learn(table, standardize=standardize, detector=y is None)
+            columns = Columns.learn(table, standardize=reading.standardize, detector=y is None)
         response = None
-        if self.response and y is not None:
-            response = self.response.learn(name, y, len(table), standardize)
-        return Schema(family, columns, response, self.row_arguments, self.sequences)
+        if self.response:
+            response = self.response.learn(name, given["y"], len(table), reading.standardize)
+        settings = self.row_arguments, self.sequences, missing, count - len(table)
+        schema = Schema(family, columns, response, *settings)
+        return schema, schema.assemble(columns.encode(table), given, lengths)
 
 
 @stored("schema")
@@ -60,6 +102,9 @@ class Schema:
     response: Response | None
     row_arguments: tuple[str, ...]
     sequences: bool
+    missing: str = "error"
+    #: How many training rows were left out for their missing values.
+    dropped: int = 0
 
     @property
     def conditional(self) -> bool:
@@ -86,20 +131,36 @@ class Schema:
         _check_response(self.family, self.conditional, y)
 
     def encode(self, X: TableLike, y: RowValues = None, **rows: RowValues) -> Data:
-        table, joined, lengths = _read(X, y, self.sequences)
-        given = {name: value for name, value in rows.items() if value is not None}
-        for name, value in ({"y": y} | given).items():
-            check_same_order(X, value, name)
-        count, fields = len(table if lengths is None else lengths), {}
+        """New rows, whose missing values are treated as the training data's were."""
+        table, given, lengths = _read(X, _checked(X, {"y": y, **rows}), self.sequences)
+        x = self.columns.encode(table)
+        gaps = np.isnan(x)
+        if not gaps.any():
+            return self.assemble(x, given, lengths)
+        if self.missing == "keep":  # a missing level that training never saw is a new one
+            return self.assemble(
+                np.where(gaps & (self.columns.categories > 0), -0.5, x), given, None
+            )
+        matched = replace(table, values=x, names=self.columns.names, kinds=self.columns.kinds)
+        _refuse_gaps(matched, self.missing, "Fill them in, or fit with missing='keep'.")
+        warn(
+            f"{gaps.any(axis=1).sum()} row(s) of X have missing values, and the fit dropped such "
+            "rows, so their results are missing too. Fit with missing='keep' to predict them."
+        )
+        return replace(self.assemble(np.nan_to_num(x), given, None), incomplete=gaps.any(axis=1))
+
+    def assemble(self, x: Array, given: Mapping[str, TableLike], lengths: Array | None) -> Data:
+        count = len(x if lengths is None else lengths)
+        fields: dict[str, Array] = {}
         for name, value in given.items():
+            if name == "y":
+                fields |= {"y": self.response.encode(value, len(x))} if self.response else {}
+                continue
             if name not in self.row_arguments:
                 raise ValueError(f"The {self.family} family takes no {name}.")
             if self.sequences and np.shape(as_pandas_or_numpy(value))[:1] not in ((), (count,)):
                 raise ValueError(f"{name} needs one number for each of the {count} sequences.")
             fields[name] = read_positive(value, name, count)
-        x = self.columns.encode(table)
-        if self.response and joined is not None:
-            fields["y"] = self.response.encode(joined, len(table))
         if lengths is None:
             return Data(x, **fields)
         return SequenceData(x, **fields, lengths=lengths, longest=int(lengths.max()))
@@ -115,7 +176,7 @@ class Schema:
 
     def constants(self, data: Data) -> dict[str, Array]:
         """What the model conditions on, by name, with one entry or row for each observation."""
-        given = {"row_weight": data.weights, "exposure": data.exposure}
+        given = {"row_weight": data.weights, "exposure": data.exposure, "trials": data.trials}
         if isinstance(data, SequenceData):
             given = {"length": data.lengths} | given
         elif self.conditional:
@@ -123,15 +184,59 @@ class Schema:
         return {name: values for name, values in given.items() if values is not None}
 
 
+type _Given = dict[str, TableLike]
+
+
+def _checked(X: TableLike, named: Mapping[str, RowValues]) -> _Given:
+    given = {name: value for name, value in named.items() if value is not None}
+    for name, value in given.items():
+        check_same_order(X, value, name)
+    return given
+
+
 def _read(
-    X: TableLike, y: RowValues, sequences: bool, min_rows: int = 1
-) -> tuple[Table, RowValues, Array | None]:
+    X: TableLike, given: _Given, sequences: bool, min_rows: int = 1
+) -> tuple[Table, _Given, Array | None]:
     """The rows and y, with any sequences laid end to end, and those sequences' lengths."""
     if not sequences:
-        return read_table(X, min_rows=min_rows), y, None
+        return read_table(X, min_rows=min_rows, allow_nan=True, text=True), given, None
     listed = as_sequences(X, "X")
     table, lengths = read_sequences(listed)
-    return table, None if y is None else read_paths(y, listed, lengths), lengths
+    if "y" in given:
+        given = given | {"y": read_paths(given["y"], listed, lengths)}
+    return table, given, lengths
+
+
+def _gaps(table: Table) -> Array:
+    return np.isnan(table.values) & (np.array(table.kinds) != "identifier")
+
+
+def _refuse_gaps(table: Table, missing: str, remedy: str) -> None:
+    if missing != "error":
+        return
+    for name, kind, gaps in zip(table.names, table.kinds, _gaps(table).T, strict=True):
+        where = f"Column {name!r} of X" if table.named or len(table.names) > 1 else "X"
+        fault = "missing time(s)" if "time" in kind else "missing value(s) (NaN)"
+        refuse_rows(gaps, where, fault, remedy)
+
+
+def _complete_rows(table: Table, given: _Given) -> tuple[Table, _Given]:
+    frames = {
+        name: as_frame(value, name)[0]
+        for name, value in given.items()
+        if np.ndim(as_pandas_or_numpy(value))
+    }
+    kept = ~_gaps(table).any(axis=1)
+    for name, frame in frames.items():
+        if len(frame) != len(table):
+            raise ValueError(f"{name} has {len(frame)} rows, but X has {len(table)}.")
+        kept &= frame.notna().all(axis=1).to_numpy()
+    if kept.sum() < 2:
+        raise ValueError(f"Only {kept.sum()} of the {len(kept)} rows have no missing value.")
+    table = without_unused_levels(
+        replace(table, values=table.values[kept], index=table.index[kept])
+    )
+    return table, given | {name: frame[kept] for name, frame in frames.items()}
 
 
 def _check_response(family: str, needed: bool, y: RowValues) -> None:

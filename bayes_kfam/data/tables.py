@@ -20,9 +20,14 @@ from bayes_kfam.checks import warn
 from bayes_kfam.storage.registry import stored
 
 _NUMBER_TYPES = {"floating", "integer", "mixed-integer-float", "boolean", "decimal", "empty"}
+_TEXT_TYPES = {"string", "categorical", "mixed", "mixed-integer", "interval", "bytes"}
 
 #: What users may pass as rows or as a column.
 type TableLike = IntoFrame | IntoSeries | ArrayLike | Mapping[str, ArrayLike]
+type Level = str | float | bool | None
+type Levels = tuple[Level, ...]
+
+LABELLED = ("text", "category", "ordered category", "identifier")
 
 
 @stored("table")
@@ -30,8 +35,9 @@ type TableLike = IntoFrame | IntoSeries | ArrayLike | Mapping[str, ArrayLike]
 class Table:
     """Checked data as floats, with times in seconds since 1970.
 
-    `named` is false where the column names were made up. Each of `kinds` is "number", "time" or
-    "zoned time".
+    `named` is false where the column names were made up. Each of `kinds` is "number", "time",
+    "zoned time" or one of `LABELLED`, whose values are positions in that column's `levels`.
+    Booleans are numbers that have levels too.
     """
 
     values: Array
@@ -39,6 +45,7 @@ class Table:
     named: bool
     kinds: tuple[str, ...]
     index: pd.Index
+    levels: tuple[Levels, ...] = ()
 
     def __len__(self) -> int:
         return len(self.values)
@@ -87,10 +94,15 @@ def row_labels(X: TableLike) -> dict[str, pd.Index]:
 
 
 def read_table(
-    data: TableLike, name: str = "X", *, min_rows: int = 1, allow_nan: bool = False
+    data: TableLike,
+    name: str = "X",
+    *,
+    min_rows: int = 1,
+    allow_nan: bool = False,
+    text: bool = False,
 ) -> Table:
     """Check a frame, series, array or list. One dimension is read as one column."""
-    frame, named = _as_frame(data, name)
+    frame, named = as_frame(data, name)
     if len(frame) < min_rows:
         raise ValueError(f"{name} has {len(frame)} rows, and the minimum is {min_rows}.")
     if frame.shape[1] == 0:
@@ -99,20 +111,37 @@ def read_table(
     if len(set(names)) < len(names):
         repeated = sorted({label for label in names if names.count(label) > 1})
         raise ValueError(f"{name} has more than one column named {quoted(repeated)}.")
-    values, kinds = np.empty(frame.shape), []
+    values, kinds, levels = np.empty(frame.shape), [], []
     for position, (_, column) in enumerate(frame.items()):
         where = f"Column {names[position]!r} of {name}" if named or len(names) > 1 else name
-        values[:, position], kind = _as_numbers(column, where)
+        content = pd.api.types.infer_dtype(column, skipna=True)
+        own: Levels = (False, True) if content == "boolean" else ()
+        if text and content in _TEXT_TYPES:
+            values[:, position], kind, own = _as_codes(column)
+        else:
+            values[:, position], kind = _as_numbers(column, content, where)
         kinds.append(kind)
+        levels.append(own)
         bad = np.isinf(values[:, position]) if allow_nan else ~np.isfinite(values[:, position])
         fault = (
             "missing or infinite value(s) (NaN or inf)" if kind == "number" else "missing time(s)"
         )
-        refuse_rows(bad, where, fault)
-    return Table(values, names, named, tuple(kinds), frame.index)
+        refuse_rows(bad, where, "infinite value(s) (inf)" if allow_nan else fault)
+    return Table(values, names, named, tuple(kinds), frame.index, tuple(levels))
 
 
-def _as_frame(given: TableLike, name: str) -> tuple[pd.DataFrame, bool]:
+def _as_codes(column: pd.Series) -> tuple[Array, str, Levels]:
+    """Blank text is missing. The levels are sorted, unless a categorical gives their order."""
+    declared = isinstance(column.dtype, pd.CategoricalDtype)
+    coded = pd.Categorical(column if declared else column.map(str, na_action="ignore"))
+    coded = coded.remove_categories([c for c in coded.categories if not str(c).strip()])
+    coded = coded if coded.ordered else coded.remove_unused_categories()
+    levels = tuple(c if isinstance(c, str | int | float) else str(c) for c in coded.categories)
+    kind = "ordered category" if coded.ordered else "category" if declared else "text"
+    return np.where(coded.codes < 0, np.nan, coded.codes), kind, levels
+
+
+def as_frame(given: TableLike, name: str) -> tuple[pd.DataFrame, bool]:
     data = as_pandas_or_numpy(given)
     if sparse.issparse(data):
         raise ValueError(f"{name} is sparse. Pass a dense array, such as {name}.toarray().")
@@ -139,10 +168,9 @@ def _as_frame(given: TableLike, name: str) -> tuple[pd.DataFrame, bool]:
     return pd.DataFrame(data if isinstance(data, list | tuple) else np.asanyarray(data)), False
 
 
-def _as_numbers(column: pd.Series, where: str) -> tuple[Array, str]:
+def _as_numbers(column: pd.Series, content: str, where: str) -> tuple[Array, str]:
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
         return column.to_numpy(), "number"
-    content = pd.api.types.infer_dtype(column, skipna=True)
     if content in _NUMBER_TYPES:
         return column.to_numpy(dtype=float, na_value=np.nan), "number"
     if content in ("timedelta", "timedelta64"):
@@ -163,9 +191,10 @@ def _as_numbers(column: pd.Series, where: str) -> tuple[Array, str]:
     )
 
 
-def refuse_rows(bad: Array, where: str, fault: str) -> None:
+def refuse_rows(bad: Array, where: str, fault: str, remedy: str = "") -> None:
     if bad.any():
-        raise ValueError(f"{where} has {bad.sum()} {fault}, first at row {bad.argmax()}.")
+        message = f"{where} has {bad.sum()} {fault}, first at row {bad.argmax()}. {remedy}"
+        raise ValueError(message.strip())
 
 
 def read_column(data: TableLike | None, name: str, rows: int) -> Array:
@@ -187,7 +216,7 @@ def read_positive(data: TableLike, name: str, rows: int) -> Array:
 
 def read_labels(data: TableLike | None, name: str, rows: int) -> Array:
     """One class label for each row, in the labels' own type."""
-    frame, _ = _as_frame(_required(data, name), name)
+    frame, _ = as_frame(_required(data, name), name)
     _check_one_column(frame.shape, name, rows)
     column = frame.iloc[:, 0]
     missing = column.isna() | column.astype(object).isin([np.inf, -np.inf])

@@ -5,6 +5,7 @@ from typing import cast
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from bayes_kfam._util.arrays import Array, Seed
@@ -23,6 +24,12 @@ class Adapter[F: Fit](BaseEstimator):
     """Frames go to the model as they are, since it matches columns by name and reads times."""
 
     fit_: F
+    missing: str = "error"
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = self.missing != "error"
+        return tags
 
     def _rows(self, X: TableLike, *, training: bool = False) -> Rows:
         if not training:
@@ -31,6 +38,8 @@ class Adapter[F: Fit](BaseEstimator):
         if isinstance(rows, pd.DataFrame):
             return validate_data(self, rows, skip_check_array=True) if training else rows
         dtype = None if isinstance(rows, list | tuple) else "numeric"  # a list may hold times
+        if dtype is None or (isinstance(rows, np.ndarray) and rows.dtype.kind in "OU"):
+            dtype = "O" if any(isinstance(c, str) for c in np.array(rows, object).flat) else dtype
         options = {"ensure_all_finite": False, "ensure_min_samples": 2 if training else 1}
         return validate_data(self, rows, reset=training, dtype=dtype, **options)
 
@@ -55,6 +64,7 @@ class ModelAdapter[F: Fit](Adapter[F]):
         standardize: bool = True,
         max_rank: int | None = None,
         method: str = "laplace",
+        missing: str = "error",
         random_seed: Seed = 0,
     ) -> None:
         self.kernel = kernel
@@ -62,6 +72,7 @@ class ModelAdapter[F: Fit](Adapter[F]):
         self.standardize = standardize
         self.max_rank = max_rank
         self.method = method
+        self.missing = missing
         self.random_seed = random_seed
 
     def _fit(
@@ -74,7 +85,14 @@ class ModelAdapter[F: Fit](Adapter[F]):
             standardize=self.standardize,
             max_rank=self.max_rank,
         )
-        fit = model.fit(X, y, weights=weights, method=self.method, random_seed=self.random_seed)
+        fit = model.fit(
+            X,
+            y,
+            weights=weights,
+            missing=self.missing,
+            method=self.method,
+            random_seed=self.random_seed,
+        )
         return cast(F, fit)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-import numpy as np
+import pandas as pd
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 
@@ -30,7 +30,10 @@ class Classifier[F: ClassifierFit](ClassifierMixin, ModelAdapter[F]):
 
     def _labelled_rows(self, X: TableLike, y: TableLike) -> tuple[Rows, Response]:
         X, y = self._rows(X, training=True), self._response(y)
-        check_classification_targets(read_labels(y, "y", len(X)))
+        if self.missing == "drop" and len(y) == len(X):
+            check_classification_targets(read_labels(y[~pd.isna(y)], "y", pd.notna(y).sum()))
+        else:
+            check_classification_targets(read_labels(y, "y", len(X)))
         return X, y
 
 
@@ -43,6 +46,8 @@ class KernelClassifier(Classifier[ClassifierFit]):
         As for `KernelModel`. Hyperparameters that are left out are chosen by the evidence.
     method : {"laplace", "map", "mcmc"}
         Probabilities are averaged over the posterior, except for "map".
+    missing : {"error", "drop", "keep"}
+        As for `KernelModel.fit`.
     random_seed : int, Generator or None
 
     Attributes
@@ -60,7 +65,7 @@ class KernelClassifier(Classifier[ClassifierFit]):
     def fit(self, X: TableLike, y: TableLike, sample_weight: TableLike | None = None) -> Self:
         """Fit to rows and their labels. A weight is a power on a row's likelihood."""
         X, y, weights = weighted_rows(*self._labelled_rows(X, y), sample_weight)
-        count = len(np.unique(read_labels(y, "y", len(X))))
+        count = pd.Series(y).nunique()
         self.fit_ = self._fit("categorical" if count > 2 else "bernoulli", X, y, weights)
         self.classes_ = self.fit_.classes_
         return self
@@ -77,6 +82,8 @@ class MarginClassifier(Classifier[HingeFit]):
         As for `KernelModel`. With two classes, the usual C is 4σ². Hyperparameters that are left
         out are chosen by cross-validation.
     method : {"map", "mcmc"}
+    missing : {"error", "drop", "keep"}
+        As for `KernelModel.fit`.
     random_seed : int, Generator or None
 
     Attributes
@@ -95,6 +102,7 @@ class MarginClassifier(Classifier[HingeFit]):
         standardize: bool = True,
         max_rank: int | None = None,
         method: str = "map",
+        missing: str = "error",
         random_seed: Seed = 0,
     ) -> None:
         super().__init__(
@@ -103,6 +111,7 @@ class MarginClassifier(Classifier[HingeFit]):
             standardize=standardize,
             max_rank=max_rank,
             method=method,
+            missing=missing,
             random_seed=random_seed,
         )
 

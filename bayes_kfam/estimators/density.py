@@ -22,6 +22,8 @@ class DensityEstimator(DensityMixin, ModelAdapter[DensityFit]):
     kernel, sigma, standardize, max_rank
         As for `KernelModel`. Hyperparameters that are left out are chosen by the evidence.
     method : {"laplace", "map", "mcmc"}
+    missing : {"error", "drop", "keep"}
+        As for `KernelModel.fit`. Only a category's missing values can be kept.
     random_seed : int, Generator or None
 
     Attributes

@@ -5,14 +5,15 @@ import warnings
 from typing import Self
 
 import numpy as np
+import pandas as pd
 from scipy.spatial.distance import cdist
 from sklearn.base import OutlierMixin
 
 from bayes_kfam._util.arguments import check_fraction, read_seed
 from bayes_kfam._util.arrays import Array, Seed
-from bayes_kfam.data.columns import Columns
+from bayes_kfam.data.schema import Reading, Schema
 from bayes_kfam.data.tables import TableLike, read_table
-from bayes_kfam.estimators.base import Adapter
+from bayes_kfam.estimators.base import Adapter, Rows
 from bayes_kfam.families import OneClass
 from bayes_kfam.kernels import Kernel
 from bayes_kfam.kernels.base import kernel_matrix
@@ -41,6 +42,8 @@ class NoveltyDetector(OutlierMixin, Adapter[OneClassFit]):
         and has no bearing on the false-alarm rate.
     kernel, standardize, max_rank
         As for `KernelModel`. The default is an RBF kernel at a quarter of the median distance.
+    missing : {"error", "drop", "keep"}
+        As for `KernelModel.fit`.
     random_seed : int, Generator or None
         Chooses the rows to hold out.
 
@@ -68,6 +71,7 @@ class NoveltyDetector(OutlierMixin, Adapter[OneClassFit]):
         kernel: Kernel | None = None,
         standardize: bool = True,
         max_rank: int | None = None,
+        missing: str = "error",
         random_seed: Seed = 0,
     ) -> None:
         self.alpha = alpha
@@ -75,14 +79,19 @@ class NoveltyDetector(OutlierMixin, Adapter[OneClassFit]):
         self.kernel = kernel
         self.standardize = standardize
         self.max_rank = max_rank
+        self.missing = missing
         self.random_seed = random_seed
 
     def fit(self, X: TableLike, y: TableLike | None = None) -> Self:
         """Fit to rows that are all taken as normal. `y` is ignored."""
         alpha = check_fraction(self.alpha, "alpha")
         rows = self._rows(X, training=True)
-        table = read_table(rows)  # before the split, so that an error gives the user's row
-        count = len(table)
+        # Before the split, so that errors give the user's row, and warnings are true of all rows.
+        schema, _ = OneClass.reader.learn(
+            OneClass.name, rows, None, Reading(missing=self.missing), {}
+        )
+        rows = _settled(rows, schema)
+        count = len(rows)
         fewest_held = math.ceil(1 / alpha - 1e-9) - 1
         if count < fewest_held + _FEWEST_FITTED:
             raise ValueError(
@@ -98,12 +107,11 @@ class NoveltyDetector(OutlierMixin, Adapter[OneClassFit]):
             standardize=self.standardize,
             max_rank=self.max_rank,
         )
-        Columns.learn(table)  # warns of the columns that are constant in all rows, not just some
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Constant column")
+            warnings.filterwarnings("ignore", "Constant column|.* new level|.* as identifiers do")
             fitted = rows.take(np.sort(order[held:]), axis=0)
-            self.fit_ = model.fit(fitted, method="map", random_seed=seed)
-        self.held_out_scores_ = np.sort(self._scores(rows.take(order[:held], axis=0)))
+            self.fit_ = model.fit(fitted, method="map", missing=self.missing, random_seed=seed)
+            self.held_out_scores_ = np.sort(self._scores(rows.take(order[:held], axis=0)))
         flagged_ranks = np.count_nonzero(np.arange(1, held + 1) / (held + 1) <= alpha + 1e-12)
         self.offset_ = float(self.held_out_scores_[flagged_ranks - 1])
         return self
@@ -136,11 +144,24 @@ class NoveltyDetector(OutlierMixin, Adapter[OneClassFit]):
         problem, support = solution.problem, fit.support_vectors
         kernel = problem.bind(solution.point_values)[0].basis.kernel
         vectors, weights = problem.data.x[support], fit.alpha.to_numpy()[support]
-        x = solution.schema.encode(X).x
-        scores = []
+        data, scores = solution.schema.encode(X), []
+        x = data.x
         for rows in np.array_split(x, min(len(x) * len(support) // _CHUNK_VALUES + 1, len(x))):
             # No matrix product, whose rounding depends on the batch and would break ties.
             theta = (kernel_matrix(kernel, rows, vectors) * weights).sum(axis=1)
-            theta[theta == 0] = -cdist(rows[theta == 0], vectors).min(axis=1)
+            theta[theta == 0] = -cdist(*map(np.nan_to_num, (rows[theta == 0], vectors))).min(axis=1)
             scores.append(theta)
+        if data.incomplete is not None:
+            raise ValueError("Rows with missing values cannot be scored. Fit with missing='keep'.")
         return np.concatenate(scores)
+
+
+def _settled(rows: Rows, schema: Schema) -> Rows:
+    """Less any rows to drop, and with categories declared, so that both parts read alike."""
+    kinds = np.array(schema.columns.kinds)
+    if schema.dropped:
+        gaps = np.isnan(read_table(rows, allow_nan=True, text=True).values)
+        rows = rows[~gaps[:, kinds != "identifier"].any(axis=1)]
+    if isinstance(rows, pd.DataFrame):
+        return rows.astype(dict.fromkeys(rows.columns[kinds == "category"], "category"))
+    return rows

@@ -22,10 +22,12 @@ class KernelRegressor(RegressorMixin, ModelAdapter[Fit]):
     Parameters
     ----------
     family : str or family object
-        "normal", "natural_normal", "conditional_density", "poisson", or your own.
+        Any with a numeric response, such as "normal", "student_t" or "negative_binomial".
     kernel, sigma, standardize, max_rank
         As for `KernelModel`. Hyperparameters that are left out are chosen by the evidence.
     method : {"laplace", "map", "mcmc"}
+    missing : {"error", "drop", "keep"}
+        As for `KernelModel.fit`.
     random_seed : int, Generator or None
 
     Attributes
@@ -43,6 +45,7 @@ class KernelRegressor(RegressorMixin, ModelAdapter[Fit]):
         standardize: bool = True,
         max_rank: int | None = None,
         method: str = "laplace",
+        missing: str = "error",
         random_seed: Seed = 0,
     ) -> None:
         super().__init__(
@@ -51,6 +54,7 @@ class KernelRegressor(RegressorMixin, ModelAdapter[Fit]):
             standardize=standardize,
             max_rank=max_rank,
             method=method,
+            missing=missing,
             random_seed=random_seed,
         )
         self.family = family

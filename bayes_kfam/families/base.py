@@ -13,7 +13,7 @@ import numpy as np
 
 from bayes_kfam._util.arrays import Array, Coords, Namespace, Tensor
 from bayes_kfam.data.observations import Data
-from bayes_kfam.data.schema import Reader, RowValues, Schema
+from bayes_kfam.data.schema import Reader, Reading, RowValues, Schema
 from bayes_kfam.data.tables import TableLike
 from bayes_kfam.families.curvature import Curvature, Latents
 from bayes_kfam.families.latent import Latent
@@ -49,7 +49,7 @@ class Family(StoredByName, ABC):
     def reader(self) -> Reader:
         """The form of the data that the family takes."""
 
-    def learn(self, data: Data, standardize: bool) -> dict[str, object]:
+    def learn(self, data: Data, reading: Reading) -> dict[str, object]:
         """The attributes that the likelihood takes from the training data."""
         return {}
 
@@ -65,7 +65,7 @@ class Family(StoredByName, ABC):
         return data.x
 
     def kernel_inputs(self, data: Data) -> Inputs:
-        return Inputs(data.x, self.schema.columns.names, self.schema.columns.scale)
+        return Inputs.of(data.x, self.schema.columns, self.schema.missing == "keep")
 
     @abstractmethod
     def pointwise(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
@@ -102,15 +102,12 @@ class Family(StoredByName, ABC):
 
 
 def train[F: Family](
-    family: F, X: TableLike, y: RowValues, standardize: bool, periodic: bool, **rows: RowValues
+    family: F, X: TableLike, y: RowValues, reading: Reading, **rows: RowValues
 ) -> tuple[F, Data]:
-    """A copy of the family that knows this training data, and the data as it needs it.
-
-    Under a `periodic` kernel the columns may be scaled, but the family must not warp them.
-    """
-    family = with_attributes(family, schema=family.reader.learn(family.name, X, y, standardize))
-    data = family.schema.encode(X, y, **rows)
-    family = with_attributes(family, **family.learn(data, standardize and not periodic))
+    """A copy of the family that knows this training data, and the data as it needs it."""
+    schema, data = family.reader.learn(family.name, X, y, reading, rows)
+    family = with_attributes(family, schema=schema)
+    family = with_attributes(family, **family.learn(data, reading))
     return family, family.prepare(data)
 
 

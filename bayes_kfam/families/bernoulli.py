@@ -5,6 +5,7 @@ import numpy as np
 from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.data.observations import Data, Prepared
+from bayes_kfam.data.schema import Reading
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.exponential import ExponentialFamily
 from bayes_kfam.families.labels import LabelFamily
@@ -20,14 +21,14 @@ class Bernoulli(LabelFamily, ExponentialFamily):
 
     name = "bernoulli"
 
-    def learn(self, data: Data, standardize: bool) -> dict[str, object]:
+    def learn(self, data: Data, reading: Reading) -> dict[str, object]:
         classes = self.schema.classes.tolist()
         if len(classes) > 2:
             raise ValueError(
                 f"The bernoulli family needs two classes, but y has {len(classes)}: "
                 f"{quoted(classes[:10])}. Use the categorical family."
             )
-        return super().learn(data, standardize)
+        return super().learn(data, reading)
 
     def latents(self, data: Data) -> list[Latent]:
         return [Latent(sigma=LogNormal(0.0, 1.0), intercept_sd=1.25)]

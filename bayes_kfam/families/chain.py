@@ -36,7 +36,7 @@ class Chain(LabelFamily, Likelihood, CoupledSites):
     """
 
     name = "chain"
-    reader = Reader(Labels, sequences=True)
+    reader = Reader(Labels, sequences=True, mixed=False)
 
     def __init__(self, *, transition_sd: float = 2.0) -> None:
         fixed = np.ndim(transition_sd) == 0 and transition_sd == 0

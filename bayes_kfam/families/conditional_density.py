@@ -1,5 +1,6 @@
 """A conditional density of any shape, for a scalar response."""
 
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -13,10 +14,10 @@ from bayes_kfam._util.arrays import (
     is_constant,
     softmax,
 )
+from bayes_kfam.data.axes import Axis
 from bayes_kfam.data.observations import Data
 from bayes_kfam.data.responses import Measurements
-from bayes_kfam.data.schema import Reader
-from bayes_kfam.families.axes import Axis
+from bayes_kfam.data.schema import Reader, Reading
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.gaussian import RealFamily
 from bayes_kfam.families.integrated import IntegratedFamily
@@ -53,13 +54,13 @@ class ConditionalDensity(RealFamily, IntegratedFamily, CoupledSites):
     #: Values of y that are paired with every row, where the data has no response.
     _extra_levels = np.empty(0)
 
-    def learn(self, data: Data, standardize: bool) -> dict[str, object]:
+    def learn(self, data: Data, reading: Reading) -> dict[str, object]:
         y, name = data.y, self.response.name
         if is_constant(given := self.response.decode(y)):
             raise ValueError(f"y is constant at {given[0]:g}, so it has no density. Use `normal`.")
         if name in self.schema.columns.names:
             raise ValueError(f"X has a column named {name!r}, as the response is.")
-        axis = Axis.learn(y, name, self.nodes or _NODES, standardize)
+        axis = Axis.learn(y, name, self.nodes or _NODES, reading.warp)
         return {"_axis": axis, "_summary": np.array(axis.summary(y))[:, None]}
 
     def build_quadrature(self) -> Quadrature:
@@ -103,7 +104,9 @@ class ConditionalDensity(RealFamily, IntegratedFamily, CoupledSites):
             (*self.schema.columns.names, self.response.name),
             np.append(self.schema.columns.scale, self.response.unit),
         )
-        inputs = Inputs(self._joined(data), names, scale)
+        inputs = Inputs.of(self._joined(data), self.schema.columns, self.schema.missing == "keep")
+        axes = (*[Axis()] * data.x.shape[1], self._axis)
+        inputs = replace(inputs, names=names, scale=scale, axes=axes)
         return resolvable(
             inputs, 1.5 * node_spacing(self._summary, self.nodes or _NODES), typical=0.7
         )

@@ -7,8 +7,10 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from bayes_kfam._util.arrays import Array, softmax, spread_indices
+from bayes_kfam.data.axes import Axis
 from bayes_kfam.data.observations import Data
-from bayes_kfam.families.axes import Axis
+from bayes_kfam.data.schema import Reading
+from bayes_kfam.data.tables import refuse_rows
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.integrated import IntegratedFamily
 from bayes_kfam.families.latent import Latent
@@ -19,6 +21,12 @@ from bayes_kfam.kernels.priors import LogNormal
 _SCATTERED_CELLS = 20  # along a column, that quasi-Monte Carlo nodes can tell apart
 
 
+def _snapped(axis: Axis, u: Array) -> Array:
+    if axis.shares:
+        return axis.nearest_level(u)
+    return axis.warp(axis.backward(u)) if axis.step else u
+
+
 class Density(IntegratedFamily):
     """p(x) = h(x) exp(θ(x) − g), where h has independent normal columns fitted to the data.
 
@@ -26,6 +34,7 @@ class Density(IntegratedFamily):
     column is a point mass: it adds nothing to the log density, and any other value has density 0.
     A column with long tails or outliers is modelled on an asinh scale, unless the model has
     `standardize=False`. In a coarsely rounded one, the density is constant over each value's cell.
+    Over a category it is a probability, which is zero for a new level.
 
     Parameters
     ----------
@@ -43,14 +52,19 @@ class Density(IntegratedFamily):
     _landmarks: Array
     _axes: tuple[Axis, ...] = ()
 
-    def learn(self, data: Data, standardize: bool) -> dict[str, object]:
+    def learn(self, data: Data, reading: Reading) -> dict[str, object]:
         if self.schema.columns.constant.all():
             raise ValueError("All rows of X are identical, so it has no density. Use `one_class`.")
         x = data.x[:, ~self.schema.columns.constant]
         fixed = data.x[0] * self.schema.columns.constant
         names = np.array(self.schema.columns.names, dtype=object)[~self.schema.columns.constant]
         nodes = self._nodes_a_side(x.shape[1]) if x.shape[1] <= 2 else _SCATTERED_CELLS
-        axes = [Axis.learn(*each, nodes, standardize) for each in zip(x.T, names, strict=True)]
+        coded = self.schema.columns.categories[~self.schema.columns.constant]
+        self.prepare(data)
+        axes = [
+            Axis.of_category(column) if levels else Axis.learn(column, name, nodes, reading.warp)
+            for column, name, levels in zip(x.T, names, coded, strict=True)
+        ]
         pairs, some = list(zip(axes, x.T, strict=True)), spread_indices(len(x), 500)
         return {
             "_axes": tuple(axes),
@@ -58,6 +72,12 @@ class Density(IntegratedFamily):
             "_fixed": fixed,
             "_landmarks": np.column_stack([axis.forward(column[some]) for axis, column in pairs]),
         }
+
+    def prepare(self, data: Data) -> Data:
+        for name, column in zip(self.schema.columns.names, data.x.T, strict=True):
+            remedy = "A missing number has no density. Use missing='drop'."
+            refuse_rows(np.isnan(column), f"Column {name!r} of X", "missing value(s)", remedy)
+        return data
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -86,9 +106,9 @@ class Density(IntegratedFamily):
         if self._on_grid:
             return Quadrature.normal_grid(self.axes, self._summary, self._nodes_a_side(len(sd)))
         count = self._node_count(len(sd)) * (4 if self._refinement else 1)
-        rule = Quadrature.normal_sobol(mean, sd, self._landmarks, count, self._refinement)
-        snapped = self._on_axes(lambda a, u: a.warp(a.backward(u)) if a.step else u, rule.nodes)
-        return replace(rule, nodes=snapped)
+        scores = self._on_axes(lambda a, u: a.normal_score(u) if a.shares else u, self._landmarks)
+        rule = Quadrature.normal_sobol(mean, sd, scores, count, self._refinement)
+        return replace(rule, nodes=self._on_axes(_snapped, rule.nodes))
 
     def _with_constants(self, points: Array) -> Array:
         whole = np.broadcast_to(self._fixed, (*points.shape[:-1], len(self._fixed))).copy()
@@ -127,7 +147,9 @@ class Density(IntegratedFamily):
             )
         else:
             shortest = 1.5 * node_spacing(self._summary, self._nodes_a_side(len(sd)))
-        inputs = replace(super().kernel_inputs(data), x=self._warped(data))
+        own = iter(self.axes)
+        axes = tuple(Axis() if fixed else next(own) for fixed in self.schema.columns.constant)
+        inputs = replace(super().kernel_inputs(data), x=self._warped(data), axes=axes)
         return resolvable(inputs, shortest, typical=0.5)
 
     def log_base(self, data: Data) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.data.observations import Data, Prepared
 from bayes_kfam.data.responses import Numbers
-from bayes_kfam.data.schema import Reader
+from bayes_kfam.data.schema import Reader, Reading
 from bayes_kfam.data.tables import refuse_rows
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature, side_by_side, split_like
 from bayes_kfam.families.latent import Latent
@@ -72,7 +72,7 @@ class ExponentialFamily(Likelihood, Separable):
         """A draw of y for each θ, with shape (...). Needed only for predictive draws."""
         raise NotImplementedError(f"Give {type(self).__name__} a `sample` method to draw from it.")
 
-    def learn(self, data: Data, standardize: bool) -> dict[str, object]:
+    def learn(self, data: Data, reading: Reading) -> dict[str, object]:
         self._terms(data.y)
         centre = np.atleast_1d(np.asarray(self.centre(data.y), dtype=float))
         if np.any(self.outside_domain([centre])):

@@ -13,7 +13,7 @@ from bayes_kfam._util.memory import require_memory
 from bayes_kfam.data.columns import Columns
 from bayes_kfam.data.graphs import GraphLike, maximal_cliques, read_graph
 from bayes_kfam.data.observations import Data, Prepared
-from bayes_kfam.data.schema import Reader
+from bayes_kfam.data.schema import Reader, Reading
 from bayes_kfam.data.tables import Table
 from bayes_kfam.families.curvature import (
     Curvature,
@@ -73,7 +73,7 @@ class GaussianGraphical(Likelihood, ConjugatePrior):
     """
 
     name = "gaussian_graphical"
-    reader = Reader(None, columns=_varying_columns)
+    reader = Reader(None, columns=_varying_columns, mixed=False)
 
     _edges: Array
     #: The means and variances of the encoded columns.
@@ -101,7 +101,7 @@ class GaussianGraphical(Likelihood, ConjugatePrior):
         self.prior_rows = setting("prior_rows", prior_rows, "conjugate", 1.0)
         self.prior_sd = setting("prior_sd", prior_sd, "normal", 10.0)
 
-    def learn(self, data: Data, standardize: bool) -> dict[str, object]:
+    def learn(self, data: Data, reading: Reading) -> dict[str, object]:
         size, x, names = data.x.shape[1], data.x, self.schema.columns.names
         if self.graph is None:
             edges = list(combinations(range(size), 2))

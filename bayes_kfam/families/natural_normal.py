@@ -6,6 +6,7 @@ import numpy as np
 
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.data.observations import Data
+from bayes_kfam.data.schema import Reading
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.exponential import ExponentialFamily
 from bayes_kfam.families.gaussian import GaussianFamily
@@ -22,7 +23,7 @@ class NaturalNormal(GaussianFamily, ExponentialFamily):
 
     name = "natural_normal"
 
-    def learn(self, data: Data, standardize: bool) -> dict[str, object]:
+    def learn(self, data: Data, reading: Reading) -> dict[str, object]:
         return {}  # `latents` sets the centre
 
     def latents(self, data: Data) -> list[Latent]:

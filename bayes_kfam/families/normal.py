@@ -6,6 +6,7 @@ import numpy as np
 
 from bayes_kfam._util.arrays import Namespace, Tensor, is_constant
 from bayes_kfam.data.observations import Data
+from bayes_kfam.data.schema import Reading
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature
 from bayes_kfam.families.gaussian import GaussianFamily
 from bayes_kfam.families.latent import Latent
@@ -37,7 +38,7 @@ class Normal(GaussianFamily, NotConcave):
         self.constant_noise = constant_noise
         self.noise = noise
 
-    def learn(self, data: Data, standardize: bool) -> dict[str, object]:
+    def learn(self, data: Data, reading: Reading) -> dict[str, object]:
         varies = self.noise is None and not self.constant_noise
         return {"_floor": varies * (_LEAST_NOISE * self.response.spread) ** 2}
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Self, cast
 
 import numpy as np
+import pandas as pd
 
 from bayes_kfam._util.arguments import check_fraction, check_number
 from bayes_kfam._util.arrays import Array
@@ -22,7 +23,7 @@ _FAR = 8.0  # times the range of a column's middle 80%
 
 def _bulk_columns(table: Table, standardize: bool) -> Columns:
     """Scaled without values so far out, such as a 999 for missing, that they would set the unit."""
-    low, middle, high = np.quantile(table.values, [0.1, 0.5, 0.9], axis=0)
+    low, middle, high = pd.DataFrame(table.values).quantile([0.1, 0.5, 0.9]).to_numpy()
     far = (np.abs(table.values - middle) > _FAR * (high - low)) & (high > low)
     bulk = replace(table, values=np.where(far, middle, table.values))
     return Columns.learn(bulk, standardize=standardize, detector=True)

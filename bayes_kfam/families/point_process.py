@@ -13,7 +13,7 @@ from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array, Tensor, is_constant, softmax
 from bayes_kfam.data.columns import Columns
 from bayes_kfam.data.observations import Data
-from bayes_kfam.data.schema import Reader, RowValues
+from bayes_kfam.data.schema import Reader, Reading, RowValues
 from bayes_kfam.data.tables import Table, read_table, refuse_rows
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature
 from bayes_kfam.families.integrated import IntegratedFamily
@@ -101,7 +101,7 @@ class PointProcess(IntegratedFamily, CoupledSites):
 
     @property
     def reader(self) -> Reader:  # type: ignore[override]
-        return Reader(None, (), columns=self._window_columns)
+        return Reader(None, (), columns=self._window_columns, mixed=False)
 
     @property
     def corners(self) -> Array:
@@ -113,7 +113,7 @@ class PointProcess(IntegratedFamily, CoupledSites):
         # The standard deviation of a uniform point in the window, not that of its two corners.
         return replace(columns, scale=columns.scale / np.sqrt(3)) if standardize else columns
 
-    def learn(self, data: Data, standardize: bool) -> dict[str, object]:
+    def learn(self, data: Data, reading: Reading) -> dict[str, object]:
         corners = np.array([data.x.min(axis=0), data.x.max(axis=0)])
         if self.window is not None:
             corners = self.corners_of(self.window)
@@ -125,7 +125,7 @@ class PointProcess(IntegratedFamily, CoupledSites):
         others = _select(grid, [i for i in range(len(grid.names)) if i not in own])
         if len(own) < len(names) or not others.names:
             raise ValueError(f"covariates needs the columns {quoted(names)} and at least one more.")
-        columns = Columns.learn(others, standardize=standardize)
+        columns = Columns.learn(others, standardize=reading.standardize)
         places = self.schema.columns.encode(_select(grid, own), "covariates")
         return {
             "_corners": corners,
@@ -191,7 +191,8 @@ class PointProcess(IntegratedFamily, CoupledSites):
             names += self._covariate_columns.names
             scale = np.append(scale, self._covariate_columns.scale)
         self.check_inside(data)
-        inputs = Inputs(self.with_covariates(self.quadrature.nodes), names, scale)
+        nodes = self.with_covariates(self.quadrature.nodes)
+        inputs = replace(Inputs.of(nodes, self.schema.columns, False), names=names, scale=scale)
         return resolvable(inputs, 1.2 * self.quadrature.widths.max(), typical=0.5)
 
     def outside(self, x: Array) -> Array:

@@ -1,7 +1,7 @@
 """Counts: kernel Poisson regression."""
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.data.observations import Data, Prepared
@@ -10,13 +10,22 @@ from bayes_kfam.data.schema import Reader
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.exponential import ExponentialFamily
 from bayes_kfam.families.latent import Latent
+from bayes_kfam.families.laws import NamedLaw
 from bayes_kfam.families.protocols import Exponentiated
 from bayes_kfam.kernels.priors import LogNormal
 
-_LARGEST_LOG_RATE = 43.0  # a draw must fit in 64 bits
+LARGEST_LOG_RATE = 43.0  # a draw must fit in 64 bits
 
 
-class Poisson(ExponentialFamily, Exponentiated):
+def log_rate(data: Data) -> Latent:
+    exposure = len(data) if data.exposure is None else data.exposure.sum()
+    total = 0.0 if data.y is None else data.y.sum()
+    return Latent(
+        sigma=LogNormal(np.log(0.7), 1.0), intercept_mean=np.log((total + 0.5) / exposure)
+    )
+
+
+class Poisson(ExponentialFamily, NamedLaw, Exponentiated):
     """y ~ Poisson(exposure · exp θ(x)), with the joint kernel k(x, x′) y y′.
 
     Pass `exposure` to `fit` and to the predictions. Where it is left out it is 1.
@@ -24,15 +33,10 @@ class Poisson(ExponentialFamily, Exponentiated):
 
     name = "poisson"
     reader = Reader(Counts, ("weights", "exposure"))
+    law = stats.poisson
 
     def latents(self, data: Data) -> list[Latent]:
-        exposure = len(data) if data.exposure is None else data.exposure.sum()
-        total = 0.0 if data.y is None else data.y.sum()
-        return [
-            Latent(
-                sigma=LogNormal(np.log(0.7), 1.0), intercept_mean=np.log((total + 0.5) / exposure)
-            )
-        ]
+        return [log_rate(data)]
 
     def natural_parameter(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
         return theta[0] if data.exposure is None else theta[0] + np.log(data.exposure)[:, None]
@@ -57,8 +61,11 @@ class Poisson(ExponentialFamily, Exponentiated):
         at_anchor = data.y * np.log(anchor) - anchor + data.log_base
         return (data.y * gap - anchor * xp.expm1(gap)) + at_anchor
 
+    def parameters(self, theta: Latents, data: Data) -> tuple[Array]:
+        return (self.expectation(theta, data),)
+
     def sample(self, theta: Array, rng: np.random.Generator) -> Array:
-        return rng.poisson(np.exp(np.minimum(theta[..., 0], _LARGEST_LOG_RATE)))
+        return rng.poisson(np.exp(np.minimum(theta[..., 0], LARGEST_LOG_RATE)))
 
     def outside_domain(self, theta: Latents) -> None:
         return None

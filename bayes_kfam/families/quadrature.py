@@ -1,7 +1,7 @@
 """Nodes and weights for the integral in g, and the check of its error."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import Check
-from bayes_kfam.families.axes import Axis
+from bayes_kfam.data.axes import Axis
 from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.kernels.priors import Hyper, LogNormal
 
@@ -40,6 +40,12 @@ def node_spacing(summary: Array, count: int) -> float:
 
 def _along(axis: Axis, summary: Array, count: int) -> tuple[Array, Array, Array]:
     """Nodes, log weights and widths. On a lattice each node has the mass of the nearest cells."""
+    if axis.shares:
+        return (
+            np.arange(len(axis.shares), dtype=float),
+            np.log(axis.shares),
+            np.zeros(len(axis.shares)),
+        )
     (nodes, widths), (mean, sd) = _thinning_nodes(summary, count), summary[:2]
     if not axis.step:
         return nodes, np.log(widths) + Axis().log_base(nodes, mean, sd), widths
@@ -119,7 +125,7 @@ def resolvable(inputs: Inputs, shortest: float, typical: float) -> Inputs:
     def lengthscale(distance: float) -> Hyper:
         return LogNormal(np.log(max(typical * distance, shortest)), 1.0, lower=shortest)
 
-    return Inputs(inputs.x, inputs.names, inputs.scale, lengthscale)
+    return replace(inputs, lengthscale=lengthscale)
 
 
 def normaliser_check(error: float) -> Check:

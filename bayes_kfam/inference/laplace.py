@@ -94,11 +94,11 @@ def _averaged(objective: Objective, mode: Mode) -> Objective:
         raised = np.zeros_like(mode.theta[0])
         raised[-len(variances) :] = np.minimum(variances[..., 0] / 2, 50)
         return replace(objective, prior_means=[objective.prior_means[0] + raised])
-    rows, functions = variances.shape[:2]
-    roots = np.linalg.cholesky(
-        variances * (1 + 1e-9 * np.eye(functions)) + 1e-300 * np.eye(functions)
-    )
-    affordable = _AVERAGED_VALUES // variances.size
+    rows, identity = len(variances), np.eye(variances.shape[1])
+    roots = np.linalg.cholesky(variances * (1 + 1e-9 * identity) + 1e-300 * identity)
+    roots = roots[..., variances.any(axis=(0, 1))]  # a constant has no spread
+    functions = roots.shape[-1]
+    affordable = _AVERAGED_VALUES // (rows * functions**2)
     if functions <= 2:
         count = int(
             np.clip(affordable, 8, 48) if functions == 1 else np.clip(affordable**0.5, 3, 8)

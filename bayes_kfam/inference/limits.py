@@ -11,7 +11,7 @@ from bayes_kfam.inference.newton import DENSE_LIMIT
 METHODS = ("map", "laplace", "mcmc")
 
 _MAX_RANK = 2000
-_MAX_DESIGN = 40_000_000  # numbers in the design matrices, unless that leaves under 200 features
+_MAX_DESIGN = 50_000_000  # numbers in the design matrices, unless that leaves under 200 features
 
 
 def basis_limits(
@@ -19,11 +19,12 @@ def basis_limits(
 ) -> tuple[float, int]:
     """The basis's tolerance and cap, if the user set none. Refuses a fit too large for memory."""
     sites = len(problem.sites)
-    widths = [term.latent.width for term in problem.terms if term.kernel is not None]
+    widths = [t.latent.width for t in problem.terms if t.kernel is not None and not t.most_rank]
     if tolerance is None:
         tolerance = 1e-8 if sites <= 5000 and method != "mcmc" else 1e-6
     if max_rank is None:
-        max_rank = int(np.clip(_MAX_DESIGN // (sites * max(len(widths), 1)), 200, _MAX_RANK))
+        most = _MAX_RANK + sum(each.max() + 1 for each in problem.memberships) // 2
+        max_rank = int(np.clip(_MAX_DESIGN // (sites * max(len(widths), 1)), 200, most))
         if isinstance(problem.family, IntegratedFamily):
             max_rank = int(min(max_rank, problem.family.largest_rank))
         if method != "map" or not isinstance(problem.family, Likelihood):

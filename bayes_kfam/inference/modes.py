@@ -49,8 +49,10 @@ def find_peaks(surface: Surface) -> list[Peak]:
         for leaf, attribute, free in term.kernel_slots
     ]
 
+    enough = min(_ENOUGH * max(len(middle) / 3, 1) ** 2, 0.03)  # flat directions multiply
+
     def climb_from(starts: Iterator[Peak | None]) -> None:
-        peaks.extend(surface.climb(start, _ENOUGH) for start in list(starts) if start)
+        peaks.extend(surface.climb(start, enough) for start in list(starts) if start)
         peaks[:] = distinct(peaks)
 
     for slot in slots:
@@ -125,7 +127,7 @@ def _entries(ladder: list[_Slot], size: int) -> Array:
 
 def _spacing(x: Array) -> float:
     """The median distance to the nearest other site."""
-    x = np.unique(x, axis=0)
+    x = np.unique(np.nan_to_num(x), axis=0)
     some = x[spread_indices(len(x), 300)]
     return float(np.median(KDTree(x).query(some, k=2)[0][:, 1])) if len(x) > 1 else np.inf
 

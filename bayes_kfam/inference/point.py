@@ -9,7 +9,7 @@ from bayes_kfam._util.arrays import Array
 from bayes_kfam._util.parallel import progress
 from bayes_kfam.checks import Check
 from bayes_kfam.core.objective import Objective
-from bayes_kfam.core.problem import Problem
+from bayes_kfam.core.problem import FEW_GROUPS, GROUP_ROWS, Problem
 from bayes_kfam.families.margin import MarginFamily
 from bayes_kfam.inference.cross_validation import cross_validate
 from bayes_kfam.inference.dual import solve_margins
@@ -53,8 +53,7 @@ class Choice:
 
 def rank_within(problem: Problem, rank: int, weights: int) -> int:
     """At most `rank`, and few enough for this many weights in all."""
-    functions = sum(term.latent.width for term in problem.terms if term.kernel is not None)
-    return min(rank, max(weights // max(functions, 1), 50))
+    return min(rank, max(weights // problem.free_functions, 50))
 
 
 def choose_hyperparameters(
@@ -71,6 +70,8 @@ def choose_hyperparameters(
             values, check = maximise_held_out(problem, max_rank, bar)
             return Choice(values, [], [check])
         rows = _FIRST_ROWS if len(problem.data) > 2 * _FIRST_ROWS else len(problem.data)
+        if problem.group_count > FEW_GROUPS:
+            rows = FEW_GROUPS * min(len(problem.data) // problem.group_count + 1, GROUP_ROWS)
         # A tolerance that a user loosened stands. Otherwise the data's information sets it.
         tolerance = tolerance if tolerance > 1e-6 else 1e-11
         surface = Surface(problem.subsample(rows), tolerance, rank, bar)
@@ -93,7 +94,11 @@ def _next_surface(problem: Problem, surface: Surface, peak: Peak, max_rank: int)
     largest = min(rank * min(np.sqrt(room), 3), rank_within(problem, max_rank, DENSE_LIMIT))
     if min(largest, len(now.basis_sites)) > 1.2 * rank and now.basis_error(values) > _SEARCH_ERROR:
         return Surface(now, surface.tolerance, int(largest), surface.bar)
-    more = int(min(rows * min(room / 3, 10), len(problem.data), _MOST_ROWS))
+    growth = min(room / 3, 10)
+    if problem.group_count > FEW_GROUPS:  # more groups need more features too
+        growth = min(np.cbrt(room / 20), 10)
+        rank = int(min(max(rank, 1.2 * growth * max(term.rank for term in now.terms)), max_rank))
+    more = int(min(rows * growth, len(problem.data), _MOST_ROWS))
     if more > 1.9 * rows or more == len(problem.data) > rows:
         return Surface(problem.subsample(more), surface.tolerance, rank, surface.bar)
     return None

@@ -57,7 +57,9 @@ class Start:
         edges = [np.where(short, low, middle), *(np.where(short, middle, e) for e in (low, high))]
         rows = np.array([problem.constrain(edge) for edge in edges[: 1 + 2 * _has_shape(problem)]])
         errors = np.max([problem.basis_errors(row) for row in rows], axis=0)
-        has_room = np.array([term.rank < self.max_rank for term in problem.terms])
+        has_room = np.array(
+            [term.rank < min(self.max_rank, len(problem.basis_sites)) for term in problem.terms]
+        )
         if not (
             has_room & (errors > np.minimum(100 * self.tolerance, 1e-3).clip(self.tolerance * 10))
         ).any():

@@ -3,6 +3,7 @@
 from bayes_kfam.kernels.base import Constant, Kernel
 from bayes_kfam.kernels.cliques import Cliques
 from bayes_kfam.kernels.dot_product import Linear, Polynomial
+from bayes_kfam.kernels.groups import Group
 from bayes_kfam.kernels.stationary import RBF, B3Spline, Laplacian, Matern32, Matern52, Periodic
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "B3Spline",
     "Cliques",
     "Constant",
+    "Group",
     "Kernel",
     "Laplacian",
     "Linear",

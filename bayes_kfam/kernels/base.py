@@ -14,6 +14,7 @@ from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.data.columns import Columns
 from bayes_kfam.data.tables import TableLike, read_table
 from bayes_kfam.kernels.inputs import ColumnChoice, Inputs, column_positions, median_distance
+from bayes_kfam.kernels.mixed import MixedColumns
 from bayes_kfam.kernels.priors import (
     Hyper,
     LogNormal,
@@ -31,7 +32,7 @@ class Kernel(StoredByName, ABC):
     For a kernel of your own, subclass this and write `matrix`. Every attribute that holds a PreliZ
     distribution is a hyperparameter, and holds a value by the time `matrix` is called. An attribute
     `columns` limits the kernel to those columns, and an attribute `lengthscale` left as None gets
-    the default prior.
+    the default prior. Categories reach `matrix` one-hot encoded, and gaps as indicators.
 
     Examples
     --------
@@ -48,6 +49,9 @@ class Kernel(StoredByName, ABC):
     """
 
     columns: ColumnChoice = None
+    #: Set if its columns may hold categories or gaps: the first for ours, the second for a user's.
+    _mixed: MixedColumns | None = None
+    _spelled: MixedColumns | None = None
 
     @abstractmethod
     def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
@@ -59,13 +63,13 @@ class Kernel(StoredByName, ABC):
 
     def __call__(self, X: TableLike, Z: TableLike | None = None) -> Array:
         """The matrix of k between the rows of `X` and `Z` (by default `X`), with no scaling."""
-        table = read_table(X)
+        table = read_table(X, "X", text=True)
         columns = Columns.unscaled(table)
-        kernel = self._resolve(Inputs(table.values, table.names, columns.scale))
+        kernel = self._resolve(Inputs.of(table.values, columns, False))
         free = [name for _, name, _ in free_parameters(kernel)]
         if free:
             raise ValueError(f"To evaluate {self!r}, give {quoted(free)} a number.")
-        z = table.values if Z is None else columns.match(read_table(Z, "Z"), "Z")
+        z = table.values if Z is None else columns.match(read_table(Z, "Z", text=True), "Z")
         return kernel_matrix(kernel, table.values, z)
 
     def __add__(self, other: "Kernel | float") -> "Kernel":
@@ -89,14 +93,18 @@ class Kernel(StoredByName, ABC):
         return np.concatenate([np.diagonal(kernel_matrix(self, block, block)) for block in blocks])
 
     def _resolve(self, inputs: Inputs) -> "Kernel":
-        located = with_attributes(self, columns=column_positions(self.columns, inputs.names))
+        positions = column_positions(self.columns, inputs.names)
+        located = with_attributes(self, columns=positions)
+        if inputs.mixed is not None:
+            ours = type(self).matrix.__module__.startswith("bayes_kfam.")
+            mixed = inputs.mixed.select(positions or range(len(inputs.names)))
+            located = with_attributes(located, **{"_mixed" if ours else "_spelled": mixed})
         return with_attributes(located, **located._defaults(inputs))
 
     def _defaults(self, inputs: Inputs) -> dict[str, Hyper]:
         if getattr(self, "lengthscale", 1.0) is None:
-            return {
-                "lengthscale": inputs.lengthscale(median_distance(active_columns(self, inputs.x)))
-            }
+            distance = median_distance(active_columns(self, inputs.x), self._mixed or self._spelled)
+            return {"lengthscale": inputs.lengthscale(distance)}
         return {}
 
 
@@ -190,7 +198,14 @@ def active_columns(kernel: Kernel, x: Array) -> Array:
 
 
 def kernel_matrix(kernel: Kernel, x: Array, z: Array, xp: Namespace = np) -> Tensor:
-    return kernel.matrix(active_columns(kernel, x), active_columns(kernel, z), xp)
+    x, z = active_columns(kernel, x), active_columns(kernel, z)
+    if kernel._spelled is not None:
+        x, z = kernel._spelled.spelled_out(x), kernel._spelled.spelled_out(z)
+    return kernel.matrix(x, z, xp)
+
+
+def mixed_columns(kernel: Kernel) -> MixedColumns | None:
+    return kernel._mixed
 
 
 def kernel_diagonal(kernel: Kernel, x: Array) -> Array:

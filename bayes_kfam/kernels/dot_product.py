@@ -9,7 +9,16 @@ from bayes_kfam.kernels.inputs import ColumnChoice, Inputs
 from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper
 
 
-class Linear(Kernel):
+class DotProduct(Kernel):
+    def _inner(self, x: Array, z: Array) -> Array:
+        return x @ z.T if self._mixed is None else self._mixed.inner(x, z)
+
+    def _squared_norms(self, x: Array) -> Array:
+        x = active_columns(self, x)
+        return (x**2).sum(axis=1) if self._mixed is None else self._mixed.squared_norms(x)
+
+
+class Linear(DotProduct):
     """x · x′. With it, each family is the generalised linear model with a ridge penalty.
 
     Parameters
@@ -22,13 +31,13 @@ class Linear(Kernel):
         self.columns = columns
 
     def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
-        return x @ z.T
+        return self._inner(x, z)
 
     def _diagonal(self, x: Array) -> Array:
-        return (active_columns(self, x) ** 2).sum(axis=1)
+        return self._squared_norms(x)
 
 
-class Polynomial(Kernel):
+class Polynomial(DotProduct):
     """(x · x′ + offset) ** degree.
 
     Parameters
@@ -49,13 +58,13 @@ class Polynomial(Kernel):
         self.columns = columns
 
     def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
-        return (x @ z.T + self.offset) ** self.degree
+        return (self._inner(x, z) + self.offset) ** self.degree
 
     def _diagonal(self, x: Array) -> Array:
-        return ((active_columns(self, x) ** 2).sum(axis=1) + self.offset) ** self.degree
+        return (self._squared_norms(x) + self.offset) ** self.degree
 
     def _defaults(self, inputs: Inputs) -> dict[str, Hyper]:
         if self.offset is not None:
             return {}
-        typical = (active_columns(self, inputs.x) ** 2).sum(axis=1).mean() or 1.0
+        typical = self._squared_norms(inputs.x).mean() or 1.0
         return {"offset": LogNormal(math.log(typical), 1.0)}

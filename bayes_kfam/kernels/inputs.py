@@ -3,23 +3,31 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Self
 
 import numpy as np
 from scipy.spatial.distance import pdist
 
 from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array, spread_indices
+from bayes_kfam.data.axes import Axis
+from bayes_kfam.data.columns import Columns
+from bayes_kfam.kernels.mixed import MixedColumns
 from bayes_kfam.kernels.priors import Hyper, LogNormal
 
 type ColumnChoice = str | int | Sequence[str | int] | None
 
 
-def median_distance(x: Array) -> float:
+def median_distance(x: Array, mixed: MixedColumns | None = None) -> float:
     """The median distance between distinct rows, of at most 1,000; 1 if all rows are equal."""
-    distances = pdist(x[spread_indices(len(x), 1000)])
+
+    def between(rows: Array) -> Array:
+        rows = rows[spread_indices(len(rows), 1000)]
+        return np.sqrt(mixed.squared_distance(rows, rows, 1.0)) if mixed else pdist(rows)
+
+    distances = between(x)
     if not distances.any():  # the subsample may have missed the few rows that differ
-        distinct = np.unique(x, axis=0)
-        distances = pdist(distinct[spread_indices(len(distinct), 1000)])
+        distances = between(np.unique(x, axis=0))
     return float(np.median(distances[distances > 0])) if distances.any() else 1.0
 
 
@@ -38,6 +46,22 @@ class Inputs:
     names: tuple[str, ...]
     scale: Array
     lengthscale: Callable[[float], Hyper] = default_lengthscale
+    mixed: MixedColumns | None = None
+    #: The positions of the columns that hold times.
+    times: tuple[int, ...] = ()
+    #: The scales on which `x` holds the columns, if a family has warped any.
+    axes: tuple[Axis, ...] = ()
+
+    @classmethod
+    def of(cls, x: Array, columns: Columns, gaps: bool) -> Self:
+        """`x` may have a further column, for the response, which is a plain number."""
+        categories = np.zeros(x.shape[1], dtype=int)
+        categories[: len(columns.names)] = columns.categories
+        mixed = None
+        if gaps or categories.any():
+            mixed = MixedColumns(categories, np.nanmean(x, axis=0), (Axis(),) * x.shape[1])
+        times = tuple(i for i, kind in enumerate(columns.kinds) if "time" in kind)
+        return cls(x, columns.names, columns.scale, mixed=mixed, times=times)
 
 
 def column_positions(columns: ColumnChoice, names: tuple[str, ...]) -> list[int] | None:

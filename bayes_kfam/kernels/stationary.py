@@ -1,11 +1,16 @@
 """Kernels that depend only on x − x′. All have k(x, x) = 1."""
 
 import operator
+from collections.abc import Iterator
+from datetime import timedelta
 from functools import reduce
+from itertools import starmap
 
 import numpy as np
+import pandas as pd
 from scipy.spatial.distance import cdist
 
+from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.kernels.base import Kernel, active_columns
 from bayes_kfam.kernels.inputs import ColumnChoice, Inputs
@@ -48,19 +53,40 @@ class Stationary(Kernel):
         return {} if prior else {"lengthscale": value if value.ndim else float(value)}
 
     def _squared_distance(self, x: Array, z: Array, xp: Namespace) -> Tensor:
+        many = getattr(self.lengthscale, "ndim", 0)
+        if self._mixed is not None:
+            if xp is np:
+                return self._mixed.squared_distance(x, z, self.lengthscale)
+            if not many:
+                return (
+                    self._mixed.squared_distance(x, z, 1.0) * xp.as_tensor(self.lengthscale) ** -2.0
+                )
+            gaps = [self._mixed.squared_gaps(x, z, column) for column in range(x.shape[1])]
+            return xp.dot(np.stack(gaps, axis=-1), self.lengthscale**-2.0)
         # Differences, not |x|² + |z|² − 2x·z, whose rounding would swamp the basis's jitter.
         if xp is np and x.shape[1] == 1:
             gaps = (x - z.T) / self.lengthscale
             return np.multiply(gaps, gaps, out=gaps)
         if xp is np:
             return cdist(x / self.lengthscale, z / self.lengthscale, "sqeuclidean")
-        if getattr(self.lengthscale, "ndim", 0) == 0:
+        if not many:
             return cdist(x, z, "sqeuclidean") * xp.as_tensor(self.lengthscale) ** -2.0
         return xp.dot((x[:, None] - z[None]) ** 2, self.lengthscale**-2.0)
 
     def _distance(self, x: Array, z: Array, xp: Namespace) -> Tensor:
         squared = self._squared_distance(x, z, xp)
         return np.sqrt(squared) if xp is np else xp.sqrt(squared + 1e-40)  # a finite gradient at 0
+
+    def _gaps(self, x: Array, z: Array) -> Iterator[tuple[int, Array]]:
+        """Each column's differences, and then those of its levels or its gaps, which are 0 or 1."""
+        mixed = self._mixed
+        numbers = (mixed.numbers(x), mixed.numbers(z)) if mixed else (x, z)
+        for column, (a, b) in enumerate(zip(*(each.T for each in numbers), strict=True)):
+            yield column, a[:, None] - b
+        if mixed is not None:
+            at, _, left, right = mixed.labels(x, z)
+            for column, a, b in zip(at, left.T, right.T, strict=True):
+                yield column, 1.0 * (a[:, None] != b)
 
     def _column_lengthscale(self, column: int) -> Tensor:
         many = getattr(self.lengthscale, "ndim", 0)
@@ -74,9 +100,17 @@ class Radial(Stationary):
         """Each column's total, if each pair's amount is split as its squared distance is."""
         squared = self._squared_distance(x, z, np)
         rates = np.divide(amounts, squared, out=np.zeros_like(squared), where=squared > 1e-12)
-        x, z = ((each - z.mean(axis=0)) / self.lengthscale for each in (x, z))
-        crossed = np.einsum("ij,ij->j", x, rates @ z)
-        return rates.sum(axis=1) @ x**2 + rates.sum(axis=0) @ z**2 - 2 * crossed
+        totals = np.zeros(x.shape[1])
+        if self._mixed is not None:
+            at, sizes, left, right = self._mixed.labels(x, z)
+            differing = [
+                (rates * (a[:, None] != b)).sum() for a, b in zip(left.T, right.T, strict=True)
+            ]
+            totals[at] = sizes * differing
+            x, z = self._mixed.numbers(x), self._mixed.numbers(z)
+        x, z = x - z.mean(axis=0), z - z.mean(axis=0)
+        totals += rates.sum(axis=1) @ x**2 + rates.sum(axis=0) @ z**2
+        return (totals - 2 * np.einsum("ij,ij->j", x, rates @ z)) / self.lengthscale**2
 
 
 class RBF(Radial):
@@ -110,7 +144,13 @@ class Matern52(Radial):
 
     def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
         s = np.sqrt(5) * self._distance(x, z, xp)
-        return (1 + s + s**2 / 3) * xp.exp(-s)
+        if xp is not np:
+            return (1 + s + s**2 / 3) * xp.exp(-s)
+        values = s + 3  # in place: this is the inner loop of most fits to tables
+        values *= s
+        values += 3
+        values *= np.exp(np.subtract(-np.log(3), s, out=s), out=s)
+        return values
 
 
 class B3Spline(Stationary):
@@ -120,11 +160,11 @@ class B3Spline(Stationary):
     """
 
     def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
-        def factor(column: int) -> Tensor:
-            u = np.abs(x[:, column, None] - z[:, column]) / self._column_lengthscale(column)
+        def factor(column: int, gaps: Array) -> Tensor:
+            u = np.abs(gaps) / self._column_lengthscale(column)
             return xp.maximum(2 - u, 0) ** 3 / 4 - xp.maximum(1 - u, 0) ** 3
 
-        return reduce(operator.mul, map(factor, range(x.shape[1])))
+        return reduce(operator.mul, starmap(factor, self._gaps(x, z)))
 
 
 class Periodic(Stationary):
@@ -132,8 +172,8 @@ class Periodic(Stationary):
 
     Parameters
     ----------
-    period : float or PreliZ distribution
-        In the data's own units (seconds for times), even where the model standardises.
+    period : float, Timedelta or PreliZ distribution
+        In the data's own units (a number is seconds for times), even where the model standardises.
     lengthscale : float, one float for each column, PreliZ distribution or None
         Has no units. Left out, it has a log-normal prior with median 1.
     columns, per_column
@@ -141,10 +181,11 @@ class Periodic(Stationary):
     """
 
     _units: Array | None = None
+    _timed = False
 
     def __init__(
         self,
-        period: Hyper,
+        period: Hyper | timedelta | np.timedelta64,
         lengthscale: Hyper = None,
         *,
         columns: ColumnChoice = None,
@@ -152,27 +193,33 @@ class Periodic(Stationary):
     ) -> None:
         if period is None:
             raise ValueError("A periodic kernel needs a period: a number or a prior.")
+        if isinstance(period, timedelta | np.timedelta64):
+            period, self._timed = pd.Timedelta(period).total_seconds(), True
         check_hyper(period, "period")
         self.period: Tensor = period
         super().__init__(lengthscale, columns=columns, per_column=per_column)
 
     def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
-        if self._units is not None:
-            x, z = x * self._units, z * self._units
-
-        def exponent(column: int) -> Tensor:
-            angle = np.pi * (x[:, column, None] - z[:, column]) / self.period
-            return (xp.sin(angle) / self._column_lengthscale(column)) ** 2
-
-        return xp.exp(-2 * sum(map(exponent, range(x.shape[1]))))
+        units, total = np.ones(x.shape[1]) if self._units is None else self._units, 0.0
+        for number, (column, gaps) in enumerate(self._gaps(x, z)):
+            if number < len(units):  # the rest are levels and gaps, which have no phase
+                gaps = xp.sin(np.pi * units[column] * gaps / self.period)
+            total = total + (gaps / self._column_lengthscale(column)) ** 2
+        return xp.exp(-2 * total)
 
     def periods_to_try(self, x: Array, shortest: float, longest: float) -> Array:
         """Close enough that neighbours drift apart by an eighth of a cycle over the rows `x`."""
-        span = (np.ptp(active_columns(self, x), axis=0) * self._units).max()
+        span = (np.ptp(np.nan_to_num(active_columns(self, x)), axis=0) * self._units).max()
         count = np.clip(8 * span * (1 / shortest - 1 / longest), 5, _MOST_PERIODS)
         return 1 / np.linspace(1 / longest, 1 / shortest, round(count))
 
     def _defaults(self, inputs: Inputs) -> dict[str, Hyper]:
+        own = active_columns(self, np.arange(len(inputs.names))[None])[0]
+        if self._timed and (others := [inputs.names[i] for i in own if i not in inputs.times]):
+            raise ValueError(
+                f"The period is a length of time, but column(s) {quoted(others)} hold no times. "
+                "Choose the time column with `columns`, or give the period as a number."
+            )
         units = active_columns(self, np.nan_to_num(inputs.scale, posinf=0.0)[None])[0]
         if self.lengthscale is None:
             return {"_units": units, "lengthscale": LogNormal(0.0, 1.0)}

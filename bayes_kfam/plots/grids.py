@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.plots.style import plain
+from bayes_kfam.data.tables import Levels
+from bayes_kfam.plots.style import label_levels, plain
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,6 +27,8 @@ class Grid:
     #: The response at those rows, where there is one, and its name.
     response: Array
     response_name: str
+    #: If the line runs through a category's levels: those, the grid's places and the rows'.
+    levels: tuple[Levels, Array, Array] | None = None
 
     @property
     def is_plane(self) -> bool:
@@ -33,17 +36,23 @@ class Grid:
 
     @property
     def mesh(self) -> list[Array]:
+        if self.levels:
+            return [self.levels[1]]
         return [_plottable(self.frame[name]).reshape(self.shape) for name in self.names]
 
     @property
     def points(self) -> list[Array]:
+        if self.levels:
+            return [self.levels[2]]
         return [_plottable(self.training[name]) for name in self.names]
 
     def label(self, ax: Axes, vertical: str = "") -> None:
         from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
-        held = " (other columns at their medians)" if self.frame.shape[1] > len(self.names) else ""
+        held = " (other columns at typical values)" if self.frame.shape[1] > len(self.names) else ""
         ax.set_ylabel(plain(vertical))
+        if self.levels:
+            label_levels(ax, self.levels[0])
         for axis, name, note in zip((ax.xaxis, ax.yaxis), self.names, (held, ""), strict=False):
             kind = self.frame[name].dtype
             zone = " (UTC)" if isinstance(kind, pd.DatetimeTZDtype) else ""

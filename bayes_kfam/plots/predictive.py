@@ -138,7 +138,7 @@ def _distributions(idata: xr.DataTree, schema: Schema, group: str) -> Figure:
         inside = 0.98 * float(reach[panel])
         limits = max(left, float(low[panel]) - inside), min(right, float(high[panel]) + inside)
         ax.set(xlabel=name, ylabel="cumulative share", xlim=limits)
-        if kind != "number":
+        if "time" in kind:
             _show_seconds_as_times(ax)
     return figure
 

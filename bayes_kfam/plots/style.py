@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
 
-from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.arrays import Array, spread_indices
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -67,3 +68,12 @@ def curve(ax: Axes, x: Array, draws: xr.DataArray, label: str, shade: str = BLUE
     low, high = np.quantile(values, [(1 - BAND) / 2, (1 + BAND) / 2], axis=0)
     ax.fill_between(x, low, high, color=shade, alpha=0.25, linewidth=0)
     ax.plot(x, values.mean(axis=0), color=shade, label=f"{label}, {BAND:.0%} band")
+
+
+def label_levels(ax: Axes, levels: Sequence[object]) -> None:
+    """Name the positions 0, 1, 2 and so on, or some of them if there are many."""
+    places = spread_indices(len(levels), 25)
+    names = [plain("(missing)" if levels[i] is None else levels[i])[:24] for i in places]
+    crowded = sum(map(len, names)) > 40
+    ax.set_xticks(places, names, rotation=45 * crowded, ha="right" if crowded else "center")
+    ax.set_xlim(-0.5, len(levels) - 0.5)

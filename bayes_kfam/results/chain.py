@@ -64,11 +64,12 @@ class ChainFit(Fit[Chain]):
         X: TableLike,
         *,
         exposure: RowValues = None,
+        trials: RowValues = None,
         average: bool = False,
         joint: bool = False,
     ) -> xr.DataArray:
         """The marginal p(yₜ | whole sequence) at each site, for each draw or their `average`."""
-        family, data = self._family, self._encode(X, exposure=exposure)
+        family, data = self._family, self._encode(X, exposure=exposure, trials=trials)
         if not average:
             return self._at_sites("prediction", family.expectation, data, joint)
         coords = _site_index(data).assign(family.schema.class_coords)
@@ -81,12 +82,13 @@ class ChainFit(Fit[Chain]):
         X: TableLike,
         *,
         exposure: RowValues = None,
+        trials: RowValues = None,
         joint: bool = False,
         random_seed: Seed = None,
     ) -> xr.DataArray:
         """One posterior predictive path of labels for each sequence, for each draw of θ."""
         family, rng = self._family, np.random.default_rng(read_seed(random_seed))
-        data = self._encode(X, exposure=exposure)
+        data = self._encode(X, exposure=exposure, trials=trials)
         codes = self._at_sites("y", lambda theta, rows: family.paths(theta, rows, rng), data, joint)
         return codes.copy(data=self.classes_[codes.to_numpy()])
 
@@ -129,10 +131,8 @@ class ChainFit(Fit[Chain]):
         figure = "How strongly each label draws the next", lambda: self.plot_transitions().figure
         return replace(page, figures=[page.figures[0], figure, *page.figures[1:]])
 
-    def _encode(
-        self, X: TableLike, y: RowValues = None, exposure: RowValues = None
-    ) -> SequenceData:
-        return cast(SequenceData, encoded(self._family, X, y, exposure=exposure))
+    def _encode(self, X: TableLike, y: RowValues = None, **rows: RowValues) -> SequenceData:
+        return cast(SequenceData, encoded(self._family, X, y, **rows))
 
     def _at_sites(
         self, name: str, function: RowFunction, data: SequenceData, joint: bool

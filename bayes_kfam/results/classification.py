@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+import numpy as np
 import xarray as xr
 
 from bayes_kfam._util.arrays import Array, Seed
@@ -28,19 +29,27 @@ class ClassifierFit(Fit[LabelFamily]):
 
     def classify(self, X: TableLike) -> Array:
         """The most probable label for each row."""
-        return self.classes_[self.predict(X, average=True).to_numpy().argmax(axis=-1)]
+        shares = self.predict(X, average=True).to_numpy()
+        return self._labels(np.where(np.isnan(shares[:, 0]), np.nan, shares.argmax(axis=-1)))
 
     def sample(
         self,
         X: TableLike,
         *,
         exposure: RowValues = None,
+        trials: RowValues = None,
         joint: bool = False,
         random_seed: Seed = None,
     ) -> xr.DataArray:
         """One posterior predictive label at each row, for each draw of θ."""
-        codes = super().sample(X, exposure=exposure, joint=joint, random_seed=random_seed)
-        return codes.copy(data=self.classes_[codes.to_numpy()])
+        codes = super().sample(
+            X, exposure=exposure, trials=trials, joint=joint, random_seed=random_seed
+        )
+        return codes.copy(data=self._labels(codes.to_numpy()))
+
+    def _labels(self, codes: Array) -> Array:
+        labels, gaps = self.classes_[np.nan_to_num(codes).astype(int)], np.isnan(codes)
+        return np.where(gaps, np.array(None), labels) if gaps.any() else labels
 
     def plot(self, column: str | int | None = None, *, ax: "Axes | None" = None) -> "Axes":
         """Class regions for two columns, and otherwise probabilities along one `column`."""

@@ -84,6 +84,9 @@ class Draws:
                     theta[i][run] = _product(bound.at_pivots(blocks[i]), link) + bound.prior_mean
                     theta[i][run] += constant[:, None]
                     continue
+                if self.seed is None and len(blocks[i]) == 1 and bound.term.kernel is not None:
+                    theta[i][run] = bound.values(sites, blocks[i][0])
+                    continue
                 design = bound.design(sites)
                 values = _product(blocks[i], design)
                 if self.seed is not None and bound.term.kernel is not None:

@@ -9,24 +9,30 @@ import pandas as pd
 import xarray as xr
 from scipy.special import logsumexp
 
-from bayes_kfam._util.arguments import read_seed
+from bayes_kfam._util.arguments import check_fraction, read_seed
 from bayes_kfam._util.arrays import Array, Seed
 from bayes_kfam._util.arviz_notices import quiet_arviz
-from bayes_kfam.checks import Check
+from bayes_kfam.checks import Check, warn
 from bayes_kfam.core.joint import ModelKernel
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.core.pymc_model import build_model
 from bayes_kfam.data.observations import Data
+from bayes_kfam.data.responses import Numbers
 from bayes_kfam.data.schema import RowValues
 from bayes_kfam.data.tables import TableLike
 from bayes_kfam.families.base import Family, encoded
+from bayes_kfam.families.gaussian import RealFamily
 from bayes_kfam.families.integrated import for_sampling
 from bayes_kfam.families.protocols import Predictive
+from bayes_kfam.kernels.inputs import column_positions
 from bayes_kfam.kernels.joint import JointKernel
+from bayes_kfam.plots.effects import plot_effect, plot_importance
 from bayes_kfam.plots.fits import plot_expectation
+from bayes_kfam.results.effects import SHOWN_EFFECTS, effect, has_effects, importance
 from bayes_kfam.results.grids import PLOTTED_DRAWS, grid_through
 from bayes_kfam.results.page import Page, Reportable
-from bayes_kfam.results.predictive import PredictiveCheck, check_predictions
+from bayes_kfam.results.pareto import laplace_log_weights, pareto_k
+from bayes_kfam.results.predictive import PredictiveCheck, check_predictions, simulated_quantiles
 from bayes_kfam.results.sensitivity import prior_sensitivity
 from bayes_kfam.results.solution import Solution
 from bayes_kfam.results.summary import (
@@ -129,6 +135,7 @@ class Fit[F: Family](Reportable):
         X: TableLike,
         *,
         exposure: RowValues = None,
+        trials: RowValues = None,
         average: bool = False,
         joint: bool = False,
     ) -> xr.DataArray:
@@ -137,7 +144,7 @@ class Fit[F: Family](Reportable):
         `average` gives the mean over the draws without holding them all. `joint` is as in `theta`.
         """
         family = self._family
-        data, coords = encoded(family, X, exposure=exposure), family.schema.class_coords
+        data, coords = self._encoded(X, None, exposure, trials), family.schema.class_coords
         if not average:
             return self._solution.per_draw(
                 "prediction", family.expectation, X, data, coords, joint=joint
@@ -155,6 +162,7 @@ class Fit[F: Family](Reportable):
         X: TableLike,
         *,
         exposure: RowValues = None,
+        trials: RowValues = None,
         joint: bool = False,
         random_seed: Seed = None,
     ) -> xr.DataArray:
@@ -163,7 +171,7 @@ class Fit[F: Family](Reportable):
             for_sampling(self._predictive_family()),
             np.random.default_rng(read_seed(random_seed)),
         )
-        data = encoded(family, X, exposure=exposure)
+        data = self._encoded(X, None, exposure, trials)
         return self._solution.per_draw(
             "y",
             lambda theta, rows: family.replicate(theta, rows, rng),
@@ -175,7 +183,12 @@ class Fit[F: Family](Reportable):
         )
 
     def log_density(
-        self, X: TableLike, y: RowValues = None, *, exposure: RowValues = None
+        self,
+        X: TableLike,
+        y: RowValues = None,
+        *,
+        exposure: RowValues = None,
+        trials: RowValues = None,
     ) -> xr.DataArray:
         """log p(y | x) for each row, with p averaged over the posterior, in the data's units."""
         family = self._predictive_family()
@@ -186,8 +199,80 @@ class Fit[F: Family](Reportable):
             return logsumexp(terms, axis=0) - np.log(len(terms))
 
         return self._solution.per_row(
-            "log_density", averaged, X, encoded(family, X, y, exposure=exposure), {}
+            "log_density", averaged, X, self._encoded(X, y, exposure, trials), {}
         )
+
+    def interval(
+        self,
+        X: TableLike,
+        *,
+        prob: float = 0.9,
+        exposure: RowValues = None,
+        trials: RowValues = None,
+    ) -> xr.DataArray:
+        """The equal-tailed predictive interval for a new y, with dimensions (obs, ci_bound).
+
+        For counts its ends are whole numbers, and it holds at least `prob`.
+        """
+        tail, family = (1 - check_fraction(prob, "prob")) / 2, for_sampling(self._family)
+        if not isinstance(family.schema.response, Numbers):
+            raise ValueError(f"The {family.name} family has no numeric response, so no interval.")
+        if isinstance(family, RealFamily):
+            quantiles = family.predictive_quantiles
+        else:
+            quantiles = partial(simulated_quantiles, self._predictive_family(), self.random_seed)
+        return self._solution.per_row(
+            "interval",
+            lambda theta, rows: quantiles(theta, rows, np.array([tail, 1 - tail])),
+            X,
+            self._encoded(X, None, exposure, trials),
+            {"ci_bound": ["lower", "upper"]},
+            family,
+        )
+
+    def effect(self, column: str | int, *, at: TableLike | None = None) -> xr.DataArray:
+        """E[y] with `column` set to each value in `at`, averaged over the training rows.
+
+        The difference between two values is a contrast, with a posterior. It describes the fit, and
+        is no causal claim. With a `Group` kernel, the groups stand for their population.
+
+        Parameters
+        ----------
+        column : name or position
+        at : values, optional
+            By default the column's levels, or a grid over all but its outer 2% on each side.
+
+        Returns
+        -------
+        xarray.DataArray
+            On (chain, draw, column), and "class" for labels. Large fits use some of their rows,
+            and large MCMC fits 400 of their draws.
+        """
+        return effect(self._solution, column, at)
+
+    def importance(self) -> pd.DataFrame:
+        """How much each column moves E[y], largest first: "mean", and a 90% "low" and "high".
+
+        It is the standard deviation of E[y] as that column varies and the others stay, in the units
+        of y or as a probability. Columns that carry the same information share their importance.
+        """
+        return self._importance.copy()
+
+    def plot_effect(
+        self, column: str | int, *, at: TableLike | None = None, ax: "Axes | None" = None
+    ) -> "Axes":
+        """The `effect` of a column, with its 90% band."""
+        draws, schema = self.effect(column, at=at), self._family.schema
+        (position,) = cast(list[int], column_positions(column, schema.columns.names))
+        return plot_effect(
+            draws, schema.response_name, bool(schema.columns.levels_of(position)), ax
+        )
+
+    def plot_importance(self, *, ax: "Axes | None" = None) -> "Axes":
+        """The columns' `importance`, with its 90% intervals."""
+        schema = self._family.schema
+        unit = "probability" if schema.has_classes else f"units of {schema.response_name}"
+        return plot_importance(self._importance, unit, ax)
 
     def log_likelihood(self) -> xr.DataArray:
         """Each training observation's log likelihood for each draw, stored or computed now."""
@@ -220,16 +305,28 @@ class Fit[F: Family](Reportable):
         return prior_sensitivity(self._solution, options)
 
     def summary(self, var_names: list[str] | None = None, **options: object) -> pd.DataFrame:
-        """The MAP beside `arviz.summary`, with its options; by default of all but θ and weights."""
-        return summarise(self._solution, var_names, options)
+        """The MAP beside `arviz.summary`, with its options; by default of all but θ and weights.
+
+        Rows such as "lengthscale of age" are in the data's units, and the others as in `idata`.
+        A Laplace fit has "pareto_k" where MCMC has R-hat and ESS: above 0.7, its Gaussian misses
+        part of the joint posterior of the weights.
+        """
+        table = summarise(self._solution, var_names, options, self.model.kernel is None)
+        if self.method == "laplace":
+            table["pareto_k"] = np.where(
+                table.iloc[:, 1:].notna().any(axis=1), self._pareto_k, np.nan
+            )
+        return table
 
     def plot(self, column: str | int | None = None, *, ax: "Axes | None" = None) -> "Axes":
-        """The data and the fit. Many columns are held at their medians, but for one `column`.
+        """The data and the fit. Many columns are held at typical values, but for one `column`.
 
         By default that is the one along which the prediction moves most.
         """
         grid = grid_through(self._solution, column)
-        mean = self._thinned(PLOTTED_DRAWS).predict(grid.frame)
+        mean = self._thinned(PLOTTED_DRAWS).predict(
+            grid.frame, **self._unit_sizes(), average=False, joint=False
+        )
         return plot_expectation(grid, mean, ax)
 
     def build(self) -> "pm.Model":
@@ -255,8 +352,51 @@ class Fit[F: Family](Reportable):
             figures=[("The data and the fit.", lambda: self.plot().figure)],
             checks=self.checks,
             random_seed=self.random_seed,
-            expand=partial(with_diagnostics, solution),
+            expand=lambda page: with_diagnostics(solution, self._with_effects(page)),
         )
+
+    def _with_effects(self, page: Page) -> Page:
+        if not (
+            self.converged
+            and has_effects(self._family)
+            and len(self._family.schema.columns.names) > 1
+        ):
+            return page
+        ranked = self._importance
+        figures = [
+            ("How much each column moves the prediction.", lambda: self.plot_importance().figure)
+        ]
+        figures += [
+            (
+                f"The prediction along {name}, averaged over the rows. It is no causal claim.",
+                partial(lambda column: self.plot_effect(column).figure, name),
+            )
+            for name in ranked.index[ranked["mean"] > 0][:SHOWN_EFFECTS]
+        ]
+        tables = [*page.tables, ("Importance of the columns", ranked)]
+        return replace(page, tables=tables, figures=[*page.figures, *figures])
+
+    @cached_property
+    def _pareto_k(self) -> float:
+        return pareto_k(
+            laplace_log_weights(self._solution, np.random.default_rng(self.random_seed))
+        )
+
+    @cached_property
+    def _importance(self) -> pd.DataFrame:
+        return importance(self._solution)
+
+    def _unit_sizes(self) -> dict[str, RowValues]:
+        """An exposure or trials of 1, if the fit had them."""
+        data = self._problem.data
+        return {name: 1.0 for name in ("exposure", "trials") if getattr(data, name) is not None}
+
+    def _encoded(self, X: TableLike, y: RowValues, exposure: RowValues, trials: RowValues) -> Data:
+        given = {"exposure": exposure, "trials": trials}
+        for name in self._unit_sizes():
+            if given[name] is None:
+                warn(f"The fit had {name}, but none is given here, so it is 1. Pass `{name}`.")
+        return encoded(self._family, X, y, **given)
 
     def _finding(self) -> str:
         return finding(self._problem, self.method, self.seconds, self.checks)

@@ -11,12 +11,14 @@ from bayes_kfam._util.memory import require_memory
 from bayes_kfam.checks import Check
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.families.integrated import IntegratedFamily
+from bayes_kfam.families.poisson import Poisson
 from bayes_kfam.families.protocols import ConjugatePrior, Likelihood
 from bayes_kfam.families.quadrature import normaliser_check
 from bayes_kfam.inference.diagnostics import convergence_checks
 from bayes_kfam.inference.laplace import laplace_draws
 from bayes_kfam.inference.limits import basis_limits
 from bayes_kfam.inference.mcmc import Sampling, sample_posterior
+from bayes_kfam.inference.overdispersion import overdispersion_check
 from bayes_kfam.inference.pace import Pace
 from bayes_kfam.inference.point import (
     PointEstimate,
@@ -73,6 +75,8 @@ def infer(
     has_evidence = mode.factor is not None and not isinstance(family, ConjugatePrior)
     error = 0.0 if estimate.exact else problem.basis_error(shortest)
     checks += [] if estimate.exact else _basis_checks(problem, error, *limits)
+    if isinstance(family, Poisson):
+        checks.append(overdispersion_check(estimate, *limits))
     if isinstance(family, IntegratedFamily):
         theta_at = partial(problem.theta_at, values=values, weights=mode.weights)
         checks.append(normaliser_check(family.normaliser_error(theta_at, problem.data)))

@@ -1,9 +1,12 @@
 """Choose the rows at which a fit is drawn."""
 
 import numpy as np
+import pandas as pd
 
 from bayes_kfam._util.arrays import Array, spread_indices
+from bayes_kfam.data.columns import Columns
 from bayes_kfam.data.observations import Data
+from bayes_kfam.data.tables import LABELLED
 from bayes_kfam.kernels.inputs import column_positions
 from bayes_kfam.plots.grids import Grid
 from bayes_kfam.results.solution import Solution
@@ -25,20 +28,45 @@ def grid_through(
     schema, data = solution.schema, solution.problem.data
     columns, x = schema.columns, data.x
     shown = column_positions(column, columns.names) or [_most_telling(solution)]
-    if plane and column is None and len(columns.names) == 2 and not columns.constant.any():
+    if plane and column is None and len(columns.names) == 2 and _is_numeric_plane(columns):
         shown = [0, 1]
-    low, high = (x.min(axis=0), x.max(axis=0)) if span is None else span
+    low, high = (np.nanmin(x, axis=0), np.nanmax(x, axis=0)) if span is None else span
     pad = margin * (high - low)
     size = 200 if len(shown) == 1 else 70
     mesh = np.meshgrid(*(np.linspace(low[i] - pad[i], high[i] + pad[i], size) for i in shown))
-    points = np.tile(np.median(x, axis=0), (mesh[0].size, 1))
-    points[:, shown] = np.stack([axis.ravel() for axis in mesh], axis=1)
     rows, names = spread_indices(len(x), _PLOTTED_ROWS), [columns.names[i] for i in shown]
+    levels = None
+    if columns.kinds[shown[0]] in ("category", "ordered category"):
+        own, at = columns.select(shown[0]), x[rows][:, shown]
+        codes = np.arange(len(own.levels[0]))
+        mesh = (np.repeat((codes - own.centre) / own.scale, 2),)  # a step for each level
+        jitter = np.random.default_rng(0).uniform(-0.3, 0.3, len(rows))
+        levels = (
+            own.levels[0],
+            np.add.outer(codes, [-0.5, 0.499]).ravel(),
+            own.decode(at)[:, 0] + jitter,
+        )
+    points = np.tile(_typical_row(columns, x), (mesh[0].size, 1))
+    points[:, shown] = np.stack([axis.ravel() for axis in mesh], axis=1)
     response, name = schema.observed(data)[1], schema.response_name
     if data.exposure is not None:
         response, name = response / data.exposure, f"{name} per unit of exposure"
+    if data.trials is not None:
+        response, name = response / data.trials, f"{name} per trial"
     frame, training = columns.to_frame(points), columns.to_frame(x[rows])
-    return Grid(frame, names, mesh[0].shape, training, rows, response[rows], name)
+    return Grid(frame, names, mesh[0].shape, training, rows, response[rows], name, levels)
+
+
+def _is_numeric_plane(columns: Columns) -> bool:
+    return not (columns.constant.any() or set(columns.kinds) & set(LABELLED))
+
+
+def _typical_row(columns: Columns, x: Array) -> Array:
+    """The medians, and the commonest levels."""
+    row = np.nanmedian(x, axis=0)
+    for i in np.flatnonzero(np.isin(columns.kinds, LABELLED)):
+        row[i] = pd.Series(x[:, i]).mode()[0]
+    return row
 
 
 def _most_telling(solution: Solution) -> int:
@@ -47,8 +75,8 @@ def _most_telling(solution: Solution) -> int:
     varying = np.flatnonzero(~columns.constant)[:_SEARCHED_COLUMNS]
     if len(varying) < 2 or not family.schema.conditional:
         return int(np.argmin(columns.constant))
-    levels = np.quantile(x[:, varying], np.linspace(0.05, 0.95, 9), axis=0)
-    points = np.tile(np.median(x, axis=0), (len(varying), len(levels), 1))
+    levels = np.nanquantile(x[:, varying], np.linspace(0.05, 0.95, 9), axis=0, method="nearest")
+    points = np.tile(_typical_row(columns, x), (len(varying), len(levels), 1))
     points[np.arange(len(varying)), :, varying] = levels.T
     rows = Data(points.reshape(-1, x.shape[1]))
     predictions = solution.at_point().draws().over_rows(family.expectation, rows, family)

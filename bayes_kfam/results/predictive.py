@@ -13,10 +13,12 @@ from scipy.stats import pearsonr
 from bayes_kfam._util.arrays import Array, labelled, spread_indices
 from bayes_kfam._util.arviz_notices import quiet_arviz
 from bayes_kfam.checks import Check
+from bayes_kfam.data.observations import Data
 from bayes_kfam.data.responses import Counts
 from bayes_kfam.families.base import Family
+from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.point_process import PointProcess
-from bayes_kfam.families.protocols import Likelihood
+from bayes_kfam.families.protocols import Likelihood, Predictive
 from bayes_kfam.plots.predictive import pit_method, predictive_figure
 from bayes_kfam.results.draws import affordable_rows
 from bayes_kfam.results.page import Page, Reportable, cell
@@ -162,7 +164,7 @@ def _column_statistics(family: Family, data_sets: Array) -> dict[str, Array]:
     # A window may end at the outermost events, which then say nothing about the fit.
     measures = ["mean", "sd"] if isinstance(family, PointProcess) else list(_MEASURES)
     for i, name in product(varying, measures):
-        unit = "" if columns.kinds[i] == "number" else ", in seconds"
+        unit = ", in seconds" if "time" in columns.kinds[i] else ""
         named[f"{name} of {columns.names[i]}{unit}"] = _MEASURES[name](data_sets[..., i], axis=1)
     for i, j in combinations(varying, 2):
         correlation = pearsonr(data_sets[..., i], data_sets[..., j], axis=1).statistic
@@ -178,7 +180,7 @@ def _spread_statistics(family: Family, data_sets: Array, x: Array) -> dict[str, 
     simulated, named = data_sets[1:], {}
     errors = (data_sets - simulated.mean(axis=0)) ** 2 / (simulated.var(axis=0) + 1e-300)
     for name, column in zip(family.schema.columns.names[:_MOST_COLUMNS], x.T, strict=False):
-        quarter = np.searchsorted(np.quantile(column, [0.25, 0.5, 0.75]), column)
+        quarter = np.searchsorted(np.nanquantile(column, [0.25, 0.5, 0.75]), column)
         parts = [quarter == k for k in range(4) if np.sum(quarter == k) >= 5]
         if len(parts) > 1:
             sds = np.sqrt([errors[:, part].mean(axis=1) for part in parts])
@@ -239,3 +241,12 @@ def check_predictions(fit: Solution, seed: int) -> PredictiveCheck:
     total = groups["log_likelihood"][name].sum("obs")
     groups["posterior"] = total.to_dataset(name="total_log_likelihood")
     return PredictiveCheck.of(xr.DataTree.from_dict(groups), family, seed)
+
+
+def simulated_quantiles(
+    family: Predictive, seed: int, theta: Latents, data: Data, levels: Array
+) -> Array:
+    """Quantiles (rows, levels) of y, for a family that can only be drawn from."""
+    rng = np.random.default_rng([seed, 7])
+    draws = [family.replicate(theta, data, rng) for _ in range(-(-2 * _DRAWS // len(theta[0])))]
+    return np.quantile(np.concatenate(draws), levels, axis=0, method="inverted_cdf").T

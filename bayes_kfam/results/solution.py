@@ -103,7 +103,7 @@ class Solution:
         joint: bool = False,
     ) -> xr.DataArray:
         values = self.draws(joint=joint).over_rows(function, data, family or self.family)
-        return self.with_draw_dims(values, row_labels(X) | coords).rename(name)
+        return _blanked(self.with_draw_dims(values, row_labels(X) | coords).rename(name), data)
 
     def per_row(
         self,
@@ -116,4 +116,12 @@ class Solution:
     ) -> xr.DataArray:
         """For a `function` that has already reduced over the draws."""
         values = self.draws().over_rows(function, data, family or self.family, axis=0)
-        return labelled(values, ("obs", *coords), row_labels(X) | coords).rename(name)
+        return _blanked(
+            labelled(values, ("obs", *coords), row_labels(X) | coords).rename(name), data
+        )
+
+
+def _blanked(values: xr.DataArray, data: Data) -> xr.DataArray:
+    if data.incomplete is None:
+        return values
+    return values.where(xr.DataArray(~data.incomplete, dims="obs"))

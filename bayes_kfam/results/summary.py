@@ -17,6 +17,7 @@ from bayes_kfam.plots.diagnostics import diagnostic_figures
 from bayes_kfam.results.page import Page, cell
 from bayes_kfam.results.predictive import FEWEST_DRAWS, check_predictions
 from bayes_kfam.results.solution import Solution
+from bayes_kfam.results.units import in_data_units
 
 METHOD_NAMES = {"map": "MAP", "laplace": "the Laplace approximation", "mcmc": "MCMC"}
 _DESCRIBED_ROWS = 5000
@@ -28,6 +29,8 @@ def finding(problem: Problem, method: str, seconds: float, checks: Sequence[Chec
         f"The {family.name} model was fitted to {len(problem.data):,} observations by "
         f"{METHOD_NAMES[method]} in {seconds:.2g} s."
     )
+    if dropped := family.schema.dropped:
+        text += f" Another {dropped:,} had missing values, and were dropped."
     if method == "map":
         text += " It is a point estimate, with no measure of its uncertainty."
     elif not isinstance(family, Likelihood):
@@ -47,8 +50,9 @@ def headline_names(fit: Solution) -> list[str]:
 
 
 def summarise(
-    fit: Solution, var_names: list[str] | None, options: Mapping[str, Any]
+    fit: Solution, var_names: list[str] | None, options: Mapping[str, Any], is_default: bool
 ) -> pd.DataFrame:
+    """If the kernel `is_default`, length scales by column stand in the data's units alone."""
     point = fit.point
     posterior = xr.Dataset() if fit.method == "map" else fit.posterior
     names = [var_names] if isinstance(var_names, str) else var_names or headline_names(fit)
@@ -57,20 +61,31 @@ def summarise(
         dim = fit.problem.data.site_dim
         rows = {dim: spread_indices(point.sizes[dim], 5)}
         point, posterior = point.isel(rows), posterior.isel(rows, missing_dims="ignore")
+    if unknown := [name for name in names if name not in point]:
+        raise ValueError(f"The fit has no variable {unknown[0]!r}. It has {list(point.data_vars)}.")
+    entries = []
+    if not var_names:
+        restated = in_data_units(fit.problem, posterior)
+        for label, value in in_data_units(fit.problem, point).items():
+            entries.append(({label: value.item()}, restated.get(label)))
+        by_column = [free.name for free, _ in fit.problem.hyperparameters if free.labels]
+        names = [name for name in names if not (is_default and name in by_column)]
+    entries += [(scalars(point, [name]), posterior.get(name)) for name in names]
     tables = []
-    for name in names:
-        if name not in point:
-            raise ValueError(f"The fit has no variable {name!r}. It has {list(point.data_vars)}.")
-        table = pd.DataFrame({"map": scalars(point, [name])}, dtype=float)
-        if name in posterior:
+    for values, draws in entries:
+        table = pd.DataFrame({"map": values}, dtype=float)
+        if draws is not None:
             from arviz_stats import summary
 
             defaults = {"round_to": "none", "kind": "all" if fit.method == "mcmc" else "stats"}
-            draws = xr.DataTree.from_dict({"posterior": posterior[[name]]})
-            statistics = pd.DataFrame(summary(draws, **{**defaults, **options}))
+            tree = xr.DataTree.from_dict({"posterior": draws.to_dataset(name="value")})
+            statistics = pd.DataFrame(summary(tree, **{**defaults, **options}))
             table = table.join(statistics.set_axis(table.index))
         tables.append(table)
-    return pd.concat(tables)
+    table = pd.concat(tables)
+    if fit.method == "laplace":  # its draws are independent, so R-hat and ESS would say nothing
+        table = table.drop(columns=["r_hat", "ess_bulk", "ess_tail"], errors="ignore")
+    return table
 
 
 def model_table(fit: Solution, standardize: bool) -> pd.DataFrame:

@@ -6,6 +6,7 @@ import pandas as pd
 from bayes_kfam._util.arrays import spread_indices
 from bayes_kfam.change.two_windows.outcome import ChangeTest
 from bayes_kfam.results.fit import solution_of
+from bayes_kfam.results.pareto import laplace_log_weights, pareto_check, pareto_k
 from bayes_kfam.workflow.comparison import (
     Comparison,
     Moments,
@@ -14,7 +15,6 @@ from bayes_kfam.workflow.comparison import (
     locate,
     spread_criterion,
 )
-from bayes_kfam.workflow.importance import laplace_log_weights, pareto_check, pareto_k
 
 _ROWS = 300
 

@@ -16,6 +16,7 @@ from bayes_kfam.data.schema import RowValues
 from bayes_kfam.families.base import Family, encoded
 from bayes_kfam.families.protocols import Likelihood, Predictive
 from bayes_kfam.results.fit import Fit, solution_of
+from bayes_kfam.results.pareto import laplace_log_weights, pareto_check, pareto_k
 from bayes_kfam.results.summary import headline_names, model_table
 from bayes_kfam.workflow import predictions as at_rows
 from bayes_kfam.workflow.calibration import score
@@ -30,7 +31,6 @@ from bayes_kfam.workflow.comparison import (
     rms,
     spread_criterion,
 )
-from bayes_kfam.workflow.importance import laplace_log_weights, pareto_check, pareto_k
 from bayes_kfam.workflow.predictions import Predictions
 from bayes_kfam.workflow.ranking import nearly_equal, same_observations
 
@@ -40,13 +40,13 @@ type Figures = defaultdict[str, dict[str, float]]
 
 
 def compare_fits(
-    fits: dict[str, Fit], X: RowValues, y: RowValues, exposure: RowValues, seed: int
+    fits: dict[str, Fit], X: RowValues, y: RowValues, seed: int, **sizes: RowValues
 ) -> Comparison:
     """`fits` runs from the cheapest method to the reference."""
     *others, reference = fits
     checks = convergence(fits) + _check_alike(fits)
     family, rng = solution_of(fits[reference]).problem.family, np.random.default_rng([seed, 2])
-    data, rows = _rows(fits[reference], X, y, exposure)
+    data, rows = _rows(fits[reference], X, y, **sizes)
     scored = (
         X is not None
         and (y is not None or not family.schema.conditional)
@@ -146,12 +146,13 @@ def _check_alike(fits: dict[str, Fit]) -> list[Check]:
     return [Check("same model", False, detail, convergence=False)] if len(differing) else []
 
 
-def _rows(fit: Fit, X: RowValues, y: RowValues, exposure: RowValues) -> tuple[Data, str]:
+def _rows(fit: Fit, X: RowValues, y: RowValues, **sizes: RowValues) -> tuple[Data, str]:
     family, data = solution_of(fit).problem.family, solution_of(fit).problem.data
     if X is not None:
         if y is not None:
             family.schema.check_response(y)
-        data = encoded(family, X, y, exposure=exposure)
+        data = encoded(family, X, y, **sizes)
+        data = data if data.incomplete is None else data.take(~data.incomplete)
         return data, f"{len(data):,} held-out ones"
     size = at_rows.affordable_rows(family, data, _TRAINING_ROWS, _TRAINING_SITES)
     words = "those same ones" if size >= len(data) else f"{size} of them"

@@ -18,6 +18,7 @@ def compare(
     X_test: RowValues = None,
     y_test: RowValues = None,
     exposure: RowValues = None,
+    trials: RowValues = None,
     random_seed: Seed = None,
 ) -> Comparison:
     """Set a MAP or Laplace result beside the posterior, and say whether it was enough.
@@ -27,7 +28,7 @@ def compare(
     *results
         Two or three fits of one model to the same data, or change tests of the same windows, each
         by a different method. The reference is the MCMC result, or else the Laplace one.
-    X_test, y_test, exposure : optional
+    X_test, y_test, exposure, trials : optional
         Held-out rows, at which fits are then compared and scored. Without them the training rows
         serve, and those flatter a point estimate. Without `y_test` nothing is scored.
     random_seed : int or Generator, optional
@@ -61,12 +62,14 @@ def compare(
             "different models, use compare_models."
         )
     ordered = {each: results[methods.index(each)] for each in METHODS if each in methods}
-    if X_test is None and not (y_test is None and exposure is None):
-        raise ValueError("y_test and exposure need X_test.")
+    if X_test is None and not (y_test is None and exposure is None and trials is None):
+        raise ValueError("y_test, exposure and trials need X_test.")
     reference = list(ordered.values())[-1]
     seed = reference.random_seed if random_seed is None else read_seed(random_seed)
     if are_fits:
-        return compare_fits(cast(dict[str, Fit], ordered), X_test, y_test, exposure, seed)
+        return compare_fits(
+            cast(dict[str, Fit], ordered), X_test, y_test, seed, exposure=exposure, trials=trials
+        )
     if X_test is not None:
         raise ValueError("Change tests are compared on their own rows, and take no X_test.")
     return compare_tests(cast(dict[str, ChangeTest], ordered), seed)

@@ -9,7 +9,7 @@ from scipy.special import logsumexp, rel_entr
 
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.data.observations import Data
-from bayes_kfam.families.base import encoded
+from bayes_kfam.data.responses import Numbers
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.protocols import Predictive
 from bayes_kfam.results.draws import affordable_rows
@@ -91,8 +91,10 @@ def simulate(fit: Solution, data: Data, rng: np.random.Generator) -> Data:
 
     values = fit.thinned(DRAWS // 2).draws().over_rows(one_each, rows, family, axis=0)
     if family.schema.conditional:
-        return encoded(family, columns.to_frame(rows.x), values, exposure=rows.exposure)
-    return encoded(family, columns.to_frame((values - columns.centre) / columns.scale))
+        response = family.schema.response
+        y = values if family.schema.has_classes else cast(Numbers, response).encode(values, size)
+        return family.prepare(Data(rows.x, y, exposure=rows.exposure, trials=rows.trials))
+    return family.prepare(Data((values - columns.centre) / columns.scale))
 
 
 def divergence(log_reference: Array, log_other: Array) -> float:

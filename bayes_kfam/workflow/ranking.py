@@ -53,4 +53,7 @@ def nearly_equal(first: Array, second: Array) -> bool:
     """Equal but for the rounding that standardising and undoing it leaves."""
     if np.shape(first) != np.shape(second):
         return False
+    if not np.array_equal(np.isnan(first), np.isnan(second)):
+        return False
+    first, second = np.nan_to_num(first), np.nan_to_num(second)
     return bool(np.all(np.abs(first - second) <= 1e-12 * np.abs(first).max(axis=0)))

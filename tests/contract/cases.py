@@ -27,9 +27,20 @@ def real(family, **settings):
     return bk.KernelModel(family, **settings), X, 50 + 10 * signal + rng.normal(0, 5, ROWS)
 
 
-def counts():
+def counts(family="poisson"):
     X, signal, rng = rows()
-    return bk.KernelModel("poisson"), X, rng.poisson(np.exp(1 + signal))
+    return bk.KernelModel(family), X, rng.poisson(np.exp(1 + signal))
+
+
+def successes():
+    X, signal, rng = rows()
+    return bk.KernelModel("binomial"), X, rng.binomial(1, (2 + signal) / 4)
+
+
+def mixed_table():
+    X, signal, rng = rows()
+    X["kind"] = rng.choice(["p", "q", "r"], ROWS)
+    return bk.KernelModel("normal"), X, signal + (X["kind"] == "q") + rng.normal(0, 0.5, ROWS)
 
 
 def waiting_times():
@@ -50,7 +61,12 @@ CASES = {
     "normal": lambda: real("normal"),
     "normal_constant": lambda: real(bk.families.Normal(constant_noise=True)),
     "natural_normal": lambda: real("natural_normal"),
+    "student_t": lambda: real("student_t"),
+    "gamma": lambda: real("gamma"),
     "poisson": counts,
+    "negative_binomial": lambda: counts("negative_binomial"),
+    "binomial": successes,
+    "mixed_table": mixed_table,
     "density": lambda: unlabelled(bk.families.Density(nodes=64), 1),
     "point_process": lambda: unlabelled(bk.families.PointProcess(nodes=48), 1),
     "conditional_density": lambda: real(bk.families.ConditionalDensity(nodes=20), max_rank=60),

@@ -26,7 +26,7 @@ NAMES = [
     name
     for name, case in CASES.items()
     if isinstance(case()[0].family, Likelihood)
-    and name not in ("own", "cliques", "graphical_conjugate")
+    and name not in ("own", "cliques", "mixed_table", "graphical_conjugate")
 ]
 
 

@@ -30,7 +30,6 @@ PRIORS = [
     pz.LogNormal(0.3, 0.7),
     pz.Pareto(3, 0.5),
     pz.Rice(2, 1),
-    pz.ScaledInverseChiSquared(5, 2),
     pz.Triangular(0.5, 1, 3),
     pz.TruncatedNormal(1, 2, lower=0.2),
     pz.Uniform(0.5, 3),

@@ -11,7 +11,7 @@ from sklearn.gaussian_process import kernels as sk
 
 import bayes_kfam as bk
 from bayes_kfam.inference.diagnostics import convergence_checks
-from bayes_kfam.inference.sampler import hamiltonian, warm_up
+from bayes_kfam.inference.sampler import hamiltonian, stand_in, warm_up
 from tests.contract.cases import CASES
 from tests.own import WaitingTime
 
@@ -203,3 +203,18 @@ def test_the_checks_find_one_bad_entry_among_many(fault):
     else:
         entry[:] = {"shifted": entry + 0.6, "wider": 3 * entry, "frozen": 0 * entry}[fault]
     assert not passed()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::bayes_kfam.ConvergenceWarning")
+def test_joint_paths_and_factors_by_class_leave_the_posterior_as_it_is(monkeypatch):
+    _, X, y = CASES["categorical"]()
+    model = bk.KernelModel("categorical", sigma=pz.LogNormal(0, 0.5))
+    options = {"chains": 2, "draws": 2000, "tune": 150, "random_seed": 0}
+    usual = model.fit(X, y, **options).idata
+    monkeypatch.setattr(warm_up, "_STUCK", 0)
+    monkeypatch.setattr(stand_in, "_CLASS_WEIGHTS", 0)
+    joint = model.fit(X, y, **options).idata
+    rates = joint["sample_stats"]
+    assert (rates["acceptance_rate"] == rates["hyper_acceptance_rate"]).all()
+    assert_same_posterior(usual, joint, ["sigma", "intercept", "theta"])

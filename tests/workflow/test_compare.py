@@ -7,8 +7,8 @@ from sklearn.gaussian_process.kernels import RBF
 
 import bayes_kfam as bk
 from bayes_kfam.checks import Check
+from bayes_kfam.results.pareto import pareto_k
 from bayes_kfam.workflow.calibration import reliability
-from bayes_kfam.workflow.importance import pareto_k
 from tests.workflow.examples import FAMILIES, data, fitted, methods, model
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.frames import State
+from bayes_kfam.inference.sampler.joint import JointState
 
 _MAX_STEPS = 100
 _UNSTABLE = 6.0  # the range of the energy along a path
@@ -14,8 +15,8 @@ _REFINEMENTS = (1, 3, 12, 48)
 
 
 @dataclass(slots=True)
-class Proposal:
-    state: State
+class Proposal[S]:
+    state: S
     log_ratio: float
     steps: int
     refined: bool
@@ -23,8 +24,8 @@ class Proposal:
 
 
 @dataclass(slots=True)
-class _Path:
-    end: State
+class _Path[S]:
+    end: S
     momentum: Array
     energy_error: float
     steps: int
@@ -32,7 +33,9 @@ class _Path:
     last_step: Array
 
 
-def propose(state: State, step_size: float, rng: np.random.Generator) -> Proposal:
+def propose[S: (State, JointState)](
+    state: S, step_size: float, rng: np.random.Generator
+) -> Proposal[S]:
     """Follow one path, again with finer steps if it is unstable.
 
     A refined path counts only if the way back would have been refined as far, which keeps the
@@ -61,7 +64,7 @@ def propose(state: State, step_size: float, rng: np.random.Generator) -> Proposa
     return Proposal(state, -np.inf, taken, refined=True, diverged=diverged)
 
 
-def _follow(state: State, momentum: Array, step: float, steps: int) -> _Path:
+def _follow[S: (State, JointState)](state: S, momentum: Array, step: float, steps: int) -> _Path[S]:
     cos, sin = math.cos(step), math.sin(step)
     first = low = high = energy = momentum @ momentum / 2 - state.log_density
     force = state.force()

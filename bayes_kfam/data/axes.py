@@ -1,6 +1,6 @@
-"""The scale on which a density is modelled along one column, and the lattice it was rounded to.
+"""The scale on which a column is modelled, and the lattice it was rounded to.
 
-Without the first, one outlier or a long tail leaves the bulk of the data between two nodes.
+Without the first, one outlier or a long tail leaves the bulk of a density between two nodes.
 Without the second, the evidence runs off to a spike at each rounded value.
 """
 
@@ -32,6 +32,8 @@ class Axis:
     unit: float = 1.0
     origin: float = 0.0
     step: float = 0.0
+    #: For a category, each level's share of the base measure. Its u is the level's number.
+    shares: tuple[float, ...] = ()
 
     @classmethod
     def learn(cls, x: Array, name: str, nodes: int, may_warp: bool) -> Self:
@@ -40,7 +42,7 @@ class Axis:
         origin = float(levels[counts.argmax()])
         step = _lattice_step(levels) if len(levels) < 0.9 * len(x) else 0.0
         spread_out = x + step * (np.random.default_rng(0).random(len(x)) - 0.5)
-        axis = cls(*_best_warp(spread_out)) if may_warp else cls()
+        axis = cls._best_warp(spread_out) if may_warp else cls()
         widest_cell = step * np.exp(axis.log_slope(levels).max())
         if widest_cell > np.ptp(axis.warp(levels)) / nodes:
             return replace(axis, origin=origin, step=step)
@@ -51,6 +53,42 @@ class Axis:
                 "with the bernoulli family, and fit the density to the others."
             )
         return axis
+
+    @classmethod
+    def of_category(cls, codes: Array) -> Self:
+        return cls(shares=tuple((np.bincount(codes.astype(int)) / len(codes)).tolist()))
+
+    def nearest_level(self, z: Array) -> Array:
+        """For a standard normal z, levels with the right shares."""
+        return np.searchsorted(np.cumsum(self.shares)[:-1], special.ndtr(z)).astype(float)
+
+    def normal_score(self, codes: Array) -> Array:
+        middles = np.cumsum(self.shares) - np.array(self.shares) / 2
+        return special.ndtri(middles)[codes.astype(int)]
+
+    @classmethod
+    def against_long_tails(cls, x: Array) -> Self:
+        return cls._best_warp(x) if len(np.unique(x[spread_indices(len(x), 2000)])) > 5 else cls()
+
+    @classmethod
+    def _best_warp(cls, x: Array) -> Self:
+        """Johnson's S_U transform, by likelihood over a grid. No warp if a normal does as well."""
+        ordered = np.sort(x)
+        some = ordered[spread_indices(len(x), 2000)]
+        distinct = np.unique(some)
+        best = cls()
+        needed = _WORTH_WARPING + 4 / len(x)
+        for centre in np.quantile(ordered, [0, 0.1, 0.3, 0.5, 0.7, 0.9, 1]):
+            # Narrower than its neighbourhood, the warp would put a spike on the centre.
+            distances = np.sort(np.abs(distinct - centre))
+            least = distances[min(len(distinct) // 50 + 3, len(distinct) - 1)]
+            for width in np.geomspace(least, max(distances[len(distinct) * 9 // 10], least), 12):
+                u = np.arcsinh((some - centre) / width)
+                gain = np.log(some.std() / u.std()) - np.log(np.hypot(width, some - centre)).mean()
+                if gain > needed:
+                    best = cls(float(centre), float(width), float(u.mean()), float(u.std()))
+                    needed = gain
+        return best
 
     def warp(self, x: Array) -> Array:
         if self.width is None:
@@ -78,12 +116,16 @@ class Axis:
 
     def summary(self, x: Array) -> list[float]:
         """The mean and sd of a normal base measure for u, and the range of u."""
+        if self.shares:
+            return [0.0, 1.0, 0.0, 0.0]
         u = self.forward(x)
         cells = self.step * np.exp(self.log_slope(x))
         return [u.mean(), np.sqrt(u.var() + np.mean(cells**2) / 12), u.min(), u.max()]
 
     def log_base(self, x: Array, mean: float, sd: float) -> Array:
         """The log density of x if u is normal. Over a cell of the lattice, it is the mean."""
+        if self.shares:  # a new level has a negative code, and no mass
+            return np.where(x < 0, -np.inf, np.log(self.shares)[x.clip(0).astype(int)])
         if not self.step:
             z = (self.warp(x) - mean) / sd
             return self.log_slope(x) - z**2 / 2 - np.log(sd * np.sqrt(2 * np.pi))
@@ -106,22 +148,3 @@ def _lattice_step(levels: Array) -> float:
     if np.abs(near / step - cells).max() > 0.1 or len(near) < len(gaps) / 2:
         return 0.0
     return float(near.sum() / cells.sum())
-
-
-def _best_warp(x: Array) -> tuple[float, ...]:
-    """Johnson's S_U transform, by likelihood over a grid. Empty where a normal does as well."""
-    ordered = np.sort(x)
-    some = ordered[spread_indices(len(x), 2000)]
-    distinct = np.unique(some)
-    best: tuple[float, ...] = ()
-    needed = _WORTH_WARPING + 4 / len(x)
-    for centre in np.quantile(ordered, [0, 0.1, 0.3, 0.5, 0.7, 0.9, 1]):
-        # Narrower than its neighbourhood, the warp would put a spike on the centre.
-        distances = np.sort(np.abs(distinct - centre))
-        least = distances[min(len(distinct) // 50 + 3, len(distinct) - 1)]
-        for width in np.geomspace(least, max(distances[len(distinct) * 9 // 10], least), 12):
-            u = np.arcsinh((some - centre) / width)
-            gain = np.log(some.std() / u.std()) - np.log(np.hypot(width, some - centre)).mean()
-            if gain > needed:
-                best, needed = (float(centre), float(width), float(u.mean()), float(u.std())), gain
-    return best

@@ -12,7 +12,7 @@ from bayes_kfam.results.draws import Draws, training_draws
 from bayes_kfam.results.solution import Solution
 
 MAX_PARETO_K = 0.7
-_DRAWS = 2000
+_DRAWS, _LIKELIHOOD_TERMS = 2000, 20_000_000
 
 
 def laplace_log_weights(fit: Solution, rng: np.random.Generator) -> Array:
@@ -25,8 +25,9 @@ def laplace_log_weights(fit: Solution, rng: np.random.Generator) -> Array:
     point = problem.flat_weights(fit.point, 1)[0]
     near = PseudoLikelihood.at(problem, objective.theta(point))
     gaussian = laplace_gaussian(objective, find_mode(objective, near, dense=True))
-    weights = gaussian.draw(_DRAWS, rng)
-    draws = Draws(problem, np.tile(values, (_DRAWS, 1)), weights)
+    count = int(np.clip(_LIKELIHOOD_TERMS // len(problem.sites), 200, _DRAWS))
+    weights = gaussian.draw(count, rng)
+    draws = Draws(problem, np.tile(values, (count, 1)), weights)
     log_likelihood = np.array([value for value, _ in training_draws(draws)])
     white = (weights - gaussian.mean) @ np.tril(gaussian.factor)
     return log_likelihood - 0.5 * (weights**2 @ problem.precision - (white**2).sum(axis=1))

@@ -1,0 +1,108 @@
+"""What a column of text is: a category, an identifier, or numbers with something wrong."""
+
+import zlib
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from bayes_kfam._util.arguments import quoted
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.checks import warn
+from bayes_kfam.data.tables import LABELLED, Level, Levels, Table
+
+_NEARLY_ALL = 0.9
+_FEW_LEVELS = 10
+# With marks, a currency or a unit, or as a date.
+_AMOUNT = r"\s*[-−+(<>~]?\s*[$€£¥]?\s*[0-9][0-9.,'/:T\s-]*(?:%|[$€£¥)]|[^\W\d]{1,4})?\s*"
+
+
+def settle_columns(table: Table, groups: Collection[int]) -> Table:
+    """The training table with no "text" left. The columns in `groups` are categories."""
+    values, kinds, levels = table.values.copy(), list(table.kinds), list(table.levels)
+    for i, name in enumerate(table.names):
+        if i in groups and "time" not in kinds[i]:
+            values[:, i], levels[i] = codes_of(table, i)
+            kinds[i] = "category"
+        elif kinds[i] in ("text", "category"):
+            kinds[i] = _judge(values[:, i], kinds[i] == "text", levels[i], name)
+    if names := [name for name, k in zip(table.names, kinds, strict=True) if k == "identifier"]:
+        problem = f"Column(s) {quoted(names)} differ in nearly every row, as identifiers do"
+        if len(names) == len(kinds):
+            raise ValueError(f"{problem}, and X has no other.")
+        warn(f"{problem}, and are left out.")
+    return replace(table, values=values, kinds=tuple(kinds), levels=tuple(levels))
+
+
+def _judge(codes: Array, is_text: bool, levels: Levels, name: str) -> str:
+    counts = np.bincount(codes[~np.isnan(codes)].astype(int), minlength=len(levels))
+    distinct = counts.sum() >= _FEW_LEVELS and len(levels) > _NEARLY_ALL * counts.sum()
+    if not is_text or not levels:
+        return "identifier" if distinct else "category"
+    labels, many = pd.Series(levels, dtype=str), len(levels) > _FEW_LEVELS
+    numeric = pd.to_numeric(labels, errors="coerce").notna().to_numpy()
+    remedy = "If it holds categories, convert it with astype('category')."
+    if labels.str.fullmatch("[0-9]+").all():
+        if labels.str.match("0[0-9]").any():  # codes, since no amount is padded
+            return "identifier" if distinct else "category"
+        if len(levels) <= counts.sum() / 2:
+            warn(
+                f"Column {name!r} holds whole numbers as text, and is read as categories. If they "
+                "are amounts, convert it with pandas.to_numeric."
+            )
+            return "category"
+    if counts[numeric].sum() >= _NEARLY_ALL * counts.sum() or (many and numeric.mean() > 0.7):
+        odd = np.isin(codes, np.flatnonzero(~numeric))
+        if not odd.any():
+            raise ValueError(
+                f"Column {name!r} holds numbers as text, such as {levels[0]!r}. Convert it with "
+                f"pandas.to_numeric. {remedy}"
+            )
+        raise ValueError(
+            f"Column {name!r} is nearly all numbers, but has {levels[int(codes[odd][0])]!r} at row "
+            f"{odd.argmax()}. Correct that cell, or mark it as missing. {remedy}"
+        )
+    amounts = labels[labels.str.fullmatch(_AMOUNT)]
+    units = amounts.str.replace(r"[\W\d]", "", regex=True).nunique()
+    if len(amounts) > max(2 * _FEW_LEVELS, _NEARLY_ALL * len(levels)) and units <= 2:
+        raise ValueError(
+            f"Column {name!r} holds amounts or dates as text, such as {amounts.iloc[0]!r}. Convert "
+            f"it to numbers or dates. {remedy}"
+        )
+    return "identifier" if distinct else "category"
+
+
+def codes_of(table: Table, column: int) -> tuple[Array, Levels]:
+    """Positions in the levels, and those, even if the column holds numbers."""
+    values = table.values[:, column]
+    if table.kinds[column] in LABELLED or table.levels[column]:
+        return values, table.levels[column]
+    codes, numbers = pd.factorize(values, sort=True)
+    return np.where(codes < 0, np.nan, codes), tuple(map(_plain, numbers.tolist()))
+
+
+def _plain(level: Level) -> Level:
+    return int(level) if isinstance(level, float) and level.is_integer() else level
+
+
+def recoded(codes: Array, given: Levels, known: Levels) -> tuple[Array, list[Level]]:
+    """Positions in the `known` levels, and the labels that are new.
+
+    Labels match as text, since 7 may come back as 7.0 or "7". A new one has a negative code of its
+    own, the same in any table.
+    """
+    places = {str(_plain(level)): code for code, level in enumerate(known) if level is not None}
+    keys = [str(_plain(level)) for level in given]
+    gap = known.index(None) if None in known else np.nan
+    lookup = np.array([*(places.get(key, -1 - zlib.crc32(key.encode())) for key in keys), gap])
+    positions = np.nan_to_num(codes, nan=-1).astype(int)
+    return lookup[positions], [given[i] for i in np.unique(positions) if lookup[i] < 0]
+
+
+def without_unused_levels(table: Table) -> Table:
+    values, levels = table.values.copy(), list(table.levels)
+    for i in np.flatnonzero(np.array(table.kinds) == "category"):
+        used, values[:, i] = np.unique(values[:, i], return_inverse=True)
+        levels[i] = tuple(levels[i][int(code)] for code in used)
+    return replace(table, values=values, levels=tuple(levels))

@@ -1,0 +1,72 @@
+"""Successes out of a number of trials."""
+
+import numpy as np
+from scipy import special, stats
+
+from bayes_kfam._util.arrays import Array, Namespace, Tensor
+from bayes_kfam.data.observations import Data
+from bayes_kfam.data.responses import Counts
+from bayes_kfam.data.schema import Reader
+from bayes_kfam.data.tables import refuse_rows
+from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature
+from bayes_kfam.families.latent import Latent
+from bayes_kfam.families.laws import NamedLaw
+from bayes_kfam.families.protocols import Separable
+from bayes_kfam.kernels.priors import LogNormal
+
+
+class Binomial(NamedLaw, Separable):
+    """y ~ Binomial(trials, p), where the log odds are 2θ(x).
+
+    It is the bernoulli family with a row's trials taken together. Pass `trials` to `fit` and to the
+    predictions. Where it is left out it is 1, so that `predict` gives p.
+    """
+
+    name = "binomial"
+    reader = Reader(Counts, ("weights", "trials"))
+    law = stats.binom
+
+    def prepare(self, data: Data) -> Data:
+        refuse_rows(_trials(data) % 1 > 0, "trials", "fractional value(s)")
+        if data.y is not None:
+            remedy = "Pass `trials`." if data.trials is None else ""
+            refuse_rows(data.y > _trials(data), "y", "count(s) above the number of trials", remedy)
+        return data
+
+    def latents(self, data: Data) -> list[Latent]:
+        return [Latent(sigma=LogNormal(0.0, 1.0), intercept_sd=1.25)]
+
+    def pointwise(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
+        odds, failures = 2 * theta[0][..., 0], _trials(data) - data.y
+        ways = -np.log1p(_trials(data)) - special.betaln(data.y + 1, failures + 1)
+        return ways - data.y * xp.logaddexp(0, -odds) - failures * xp.logaddexp(0, odds)
+
+    def value_and_gradient(self, theta: Latents, data: Data) -> tuple[float, Latents]:
+        slope = 2 * (data.y - self.expectation(theta, data))
+        return data.total(self.pointwise(theta, data)), [data.weighted(slope)[:, None]]
+
+    def curvature(self, theta: Latents, data: Data) -> Curvature:
+        variance = self.expectation(theta, data) * special.expit(-2 * theta[0][:, 0])
+        return RowCurvature(data.weighted(4 * variance)[:, None, None])
+
+    def parameters(self, theta: Latents, data: Data) -> tuple[Array, Array]:
+        return _trials(data).astype("int64"), special.expit(2 * theta[0][..., 0])
+
+    def expectation(self, theta: Latents, data: Data) -> Array:
+        return np.multiply(*self.parameters(theta, data))
+
+    def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
+        return rng.binomial(*self.parameters(theta, data))
+
+    def joint_features(self, data: Data) -> tuple[Array, list[Array]]:
+        return data.x, [(2 * data.y - _trials(data))[:, None]]
+
+    def observe(self, theta: list[Tensor], data: Data) -> Tensor:
+        import pymc as pm
+
+        trials, y = _trials(data).astype("int64"), data.y.astype("int64")
+        return pm.Binomial("y", trials, logit_p=2 * theta[0][:, 0], observed=y, dims="obs")
+
+
+def _trials(data: Data) -> Array:
+    return np.ones(len(data)) if data.trials is None else data.trials

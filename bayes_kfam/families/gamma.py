@@ -1,0 +1,74 @@
+"""Positive amounts, whose spread grows with their size."""
+
+import numpy as np
+from scipy import special, stats
+
+from bayes_kfam._util.arrays import Array, Namespace, Tensor
+from bayes_kfam.data.observations import Data
+from bayes_kfam.data.responses import Amounts
+from bayes_kfam.data.schema import Reader
+from bayes_kfam.families.curvature import Latents
+from bayes_kfam.families.latent import Latent
+from bayes_kfam.families.laws import Dispersed, constant, log_gamma, trigamma
+from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper
+
+
+class Gamma(Dispersed):
+    """Positive y with mean μ = exp θ(x) and variance dispersion · μ².
+
+    Parameters
+    ----------
+    dispersion : float, PreliZ distribution or None
+        The inverse of the shape.
+    """
+
+    name = "gamma"
+    reader = Reader(Amounts)
+    law = stats.gamma
+
+    def __init__(self, *, dispersion: Hyper = None) -> None:
+        check_hyper(dispersion, "dispersion")
+        self.dispersion = dispersion
+
+    def latents(self, data: Data) -> list[Latent]:
+        y = np.ones(1) if data.y is None else data.y
+        sd = max(np.log(y).std(), 1e-3)
+        mean = Latent(
+            centre=np.log(y.mean()), sigma=LogNormal(np.log(sd), 1.0), intercept_sd=2 * sd
+        )
+        default = LogNormal(2 * np.log(min(sd, 2) / 2), 2.0, lower=1e-6 * min(sd, 1))
+        return [mean, constant("dispersion", self.dispersion or default)]
+
+    def pointwise(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
+        log_shape, gap = -theta[1][..., 0] / 2, np.log(data.y) - theta[0][..., 0]
+        shape = xp.exp(log_shape)
+        scale = shape * (log_shape - 1) - log_gamma(shape, xp)
+        return shape * (gap - xp.expm1(gap)) + scale - np.log(data.y)
+
+    def slopes(self, theta: list[Array], data: Data) -> list[Array]:
+        shape, gap = np.exp(-theta[1] / 2), np.log(data.y) - theta[0]
+        by_shape = gap - np.expm1(gap) + (np.log(shape) - special.digamma(shape))
+        return [shape * np.expm1(gap), -shape * by_shape / 2]
+
+    def bends(self, theta: list[Array], data: Data) -> list[list[Array]]:
+        shape, (first, second) = np.exp(-theta[1] / 2), self.slopes(theta, data)
+        own = -shape * data.y * np.exp(-theta[0])
+        return [[own], [-first / 2, (shape - shape**2 * trigamma(shape)) / 4 - second / 2]]
+
+    def expectation(self, theta: Latents, data: Data) -> Array:
+        return np.exp(theta[0][..., 0])
+
+    def parameters(self, theta: Latents, data: Data) -> tuple[Array, float, Array]:
+        shape = np.exp(-theta[1][..., 0] / 2)
+        return shape, 0.0, self.expectation(theta, data) / shape
+
+    def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
+        shape, _, scale = self.parameters(theta, data)
+        return np.maximum(rng.gamma(shape, scale), np.finfo(float).tiny)
+
+    def observe(self, theta: list[Tensor], data: Data) -> Tensor:
+        import pymc as pm
+
+        shape = pm.math.exp(-theta[1][:, 0] / 2)
+        rate = shape * pm.math.exp(-theta[0][:, 0])
+        return pm.Gamma("y", shape, rate, observed=data.y, dims="obs")

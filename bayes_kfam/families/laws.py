@@ -1,0 +1,112 @@
+"""Families whose rows follow a distribution that SciPy knows, and those with a dispersion."""
+
+from abc import abstractmethod
+from typing import ClassVar
+
+import numpy as np
+from scipy import special, stats
+from scipy.optimize.elementwise import find_root
+
+from bayes_kfam._util.arrays import Array, Coords, Namespace, Tensor, spread_indices
+from bayes_kfam.data.observations import Data
+from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature
+from bayes_kfam.families.gaussian import RealFamily
+from bayes_kfam.families.latent import Latent
+from bayes_kfam.families.protocols import NotConcave
+from bayes_kfam.kernels.priors import Hyper
+
+_MIXED_DRAWS = 125  # mirrored pairs of them, in a predictive distribution
+
+
+class NamedLaw(RealFamily):
+    law: ClassVar[stats.rv_continuous | stats.rv_discrete]
+
+    @abstractmethod
+    def parameters(self, theta: Latents, data: Data) -> tuple[Array | float, ...]:
+        """The arguments of `law`, in the data's units."""
+
+    def noise_sd(self, theta: Latents, data: Data) -> Array:
+        return self.law.std(*self.parameters(theta, data))
+
+    def predictive_quantiles(self, theta: Latents, data: Data, levels: Array) -> Array:
+        half = len(theta[0]) // 2
+        if half > _MIXED_DRAWS:
+            some = spread_indices(half, _MIXED_DRAWS)
+            theta = [part[np.append(some, half + some)] for part in theta]
+        parameters = np.broadcast_arrays(*self.parameters(theta, data))
+        mean, sd = self.expectation(theta, data), self.noise_sd(theta, data)
+        least, whole = self.law.support(*parameters)[0].min(axis=0), hasattr(self.law, "pmf")
+
+        def excess(y: Array, row: Array, level: float) -> Array:
+            return self.law.cdf(y, *(part[:, row] for part in parameters)).mean(axis=0) - level
+
+        quantiles = []
+        for level in levels:  # Cantelli's inequality brackets each draw's quantile
+            low = np.maximum((mean - 1.01 * sd * np.sqrt(1 / level - 1)).min(axis=0), least)
+            high = (mean + 1.01 * sd * np.sqrt(level / (1 - level))).max(axis=0)
+            if not whole:
+                options = {"args": (np.arange(len(data)), level), "tolerances": {"fatol": 1e-7}}
+                quantiles.append(find_root(excess, (low, high), **options).x)
+                continue
+            low, high = np.floor(low) - 1, np.ceil(high).clip(max=2.0**52)
+            while len(rows := np.flatnonzero(high - low > 1)):
+                middle = (low[rows] + high[rows]) // 2
+                reached = excess(middle, rows, level) >= 0
+                high[rows[reached]], low[rows[~reached]] = middle[reached], middle[~reached]
+            quantiles.append(high)
+        return np.stack(quantiles, axis=-1)
+
+
+class Dispersed(NamedLaw, NotConcave):
+    """One latent function θ, and then constant hyperparameters, each as twice its log."""
+
+    @abstractmethod
+    def slopes(self, theta: list[Array], data: Data) -> list[Array]:
+        """Each row's derivatives of the log likelihood. `theta` holds θ and then numbers."""
+
+    @abstractmethod
+    def bends(self, theta: list[Array], data: Data) -> list[list[Array]]:
+        """The lower triangle of each row's second derivatives."""
+
+    def information(self, theta: list[Array], data: Data) -> Array:
+        """About θ, and never negative. By default the observed information."""
+        return -self.bends(theta, data)[0][0]
+
+    def value_and_gradient(self, theta: Latents, data: Data) -> tuple[float, Latents]:
+        slopes = self.slopes(_compact(theta), data)
+        value = data.total(self.pointwise([theta[0], *(part[:1] for part in theta[1:])], data))
+        return value, [data.weighted(slope)[:, None] for slope in slopes]
+
+    def curvature(self, theta: Latents, data: Data) -> Curvature:
+        blocks = np.zeros((len(data), len(theta), len(theta)))
+        blocks[:, 0, 0] = self.information(_compact(theta), data)
+        return RowCurvature(data.weighted(blocks))
+
+    def hessian(self, theta: Latents, data: Data) -> Curvature:
+        blocks = np.empty((len(data), len(theta), len(theta)))
+        for j, row in enumerate(self.bends(_compact(theta), data)):
+            for k, bend in enumerate(row):
+                blocks[:, j, k] = blocks[:, k, j] = -bend
+        return RowCurvature(data.weighted(blocks))
+
+    def theta_at_rows(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
+        return theta[0][..., 0]
+
+    def theta_coords(self, data: Data) -> Coords:
+        return {}
+
+
+def _compact(theta: Latents) -> list[Array]:
+    return [theta[0][:, 0], *(part[0, 0] for part in theta[1:])]
+
+
+def constant(name: str, value: Hyper, centre: float = 0.0) -> Latent:
+    return Latent(f"log_{name}", centre=centre, sigma=None, intercept_sd=0.0, level=(name, value))
+
+
+def log_gamma(x: Tensor, xp: Namespace) -> Tensor:
+    return special.gammaln(x) if xp is np else xp.gammaln(x)
+
+
+def trigamma(x: Array) -> Array:
+    return special.zeta(2, x)

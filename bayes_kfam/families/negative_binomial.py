@@ -1,0 +1,89 @@
+"""Counts that vary more than Poisson counts do."""
+
+import numpy as np
+from scipy import special, stats
+
+from bayes_kfam._util.arrays import Array, Namespace, Tensor
+from bayes_kfam.data.observations import Data
+from bayes_kfam.data.responses import Counts
+from bayes_kfam.data.schema import Reader
+from bayes_kfam.families.curvature import Latents
+from bayes_kfam.families.latent import Latent
+from bayes_kfam.families.laws import Dispersed, constant, log_gamma, trigamma
+from bayes_kfam.families.poisson import LARGEST_LOG_RATE, log_rate
+from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper
+
+
+class NegativeBinomial(Dispersed):
+    """Counts with mean μ = exposure · exp θ(x) and variance μ + dispersion · μ².
+
+    Parameters
+    ----------
+    dispersion : float, PreliZ distribution or None
+        The inverse of PyMC's `alpha`. Near zero, the family is the Poisson.
+    """
+
+    name = "negative_binomial"
+    reader = Reader(Counts, ("weights", "exposure"))
+    law = stats.nbinom
+
+    def __init__(self, *, dispersion: Hyper = None) -> None:
+        check_hyper(dispersion, "dispersion")
+        self.dispersion = dispersion
+
+    def latents(self, data: Data) -> list[Latent]:
+        default = LogNormal(np.log(0.2), 2.0, lower=1e-6)
+        return [log_rate(data), constant("dispersion", self.dispersion or default)]
+
+    def _log_mean(self, theta: Tensor, data: Data) -> Tensor:
+        return theta if data.exposure is None else theta + np.log(data.exposure)
+
+    def pointwise(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
+        y, log_size = data.y, -theta[1][..., 0] / 2
+        size, odds = xp.exp(log_size), self._log_mean(theta[0][..., 0], data) - log_size
+        ways = log_gamma(y + size, xp) - log_gamma(size, xp) - special.gammaln(y + 1)
+        return ways - y * xp.logaddexp(0, -odds) - size * xp.logaddexp(0, odds)
+
+    def _parts(self, theta: list[Array], data: Data) -> tuple[Array, Array, Array, Array]:
+        """The size, the log odds of a count, their probability, and the slope in θ."""
+        size, odds = np.exp(-theta[1] / 2), self._log_mean(theta[0], data) + theta[1] / 2
+        p = special.expit(odds)
+        return size, odds, p, data.y * special.expit(-odds) - size * p
+
+    def _by_size(self, size: Array, odds: Array, y: Array) -> Array:
+        """The slope in the log size, at fixed odds."""
+        return size * (special.digamma(y + size) - special.digamma(size) - np.logaddexp(0, odds))
+
+    def slopes(self, theta: list[Array], data: Data) -> list[Array]:
+        size, odds, _, slope = self._parts(theta, data)
+        return [slope, (slope - self._by_size(size, odds, data.y)) / 2]
+
+    def information(self, theta: list[Array], data: Data) -> Array:
+        size, odds, p, _ = self._parts(theta, data)
+        return (data.y + size) * p * special.expit(-odds)
+
+    def bends(self, theta: list[Array], data: Data) -> list[list[Array]]:
+        (size, odds, p, _), own = self._parts(theta, data), -self.information(theta, data)
+        counts, which = np.unique(data.y, return_inverse=True)
+        by_size = size**2 * (trigamma(counts + size)[which] - trigamma(size))
+        by_size += self._by_size(size, odds, data.y)
+        return [[own], [(own + size * p) / 2, (own + 2 * size * p + by_size) / 4]]
+
+    def expectation(self, theta: Latents, data: Data) -> Array:
+        return np.exp(self._log_mean(theta[0][..., 0], data))
+
+    def parameters(self, theta: Latents, data: Data) -> tuple[Array, Array]:
+        size = np.exp(-theta[1][..., 0] / 2)
+        return size, (size / (size + self.expectation(theta, data))).clip(1e-100, 1 - 1e-16)
+
+    def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
+        size = np.exp(-theta[1][..., 0] / 2)
+        rate = rng.gamma(size, 1 / size) * self.expectation(theta, data)
+        return rng.poisson(np.fmin(rate, np.exp(LARGEST_LOG_RATE)))
+
+    def observe(self, theta: list[Tensor], data: Data) -> Tensor:
+        import pymc as pm
+
+        mean = pm.math.exp(self._log_mean(theta[0][:, 0], data))
+        size, counts = pm.math.exp(-theta[1][:, 0] / 2), data.y.astype("int64")
+        return pm.NegativeBinomial("y", mu=mean, alpha=size, observed=counts, dims="obs")

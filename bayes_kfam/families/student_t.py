@@ -1,0 +1,105 @@
+"""Regression that outliers do not drag."""
+
+from typing import cast
+
+import numpy as np
+from scipy import special, stats
+
+from bayes_kfam._util.arrays import Array, Namespace, Tensor
+from bayes_kfam.data.observations import Data
+from bayes_kfam.data.responses import RobustMeasurements
+from bayes_kfam.data.schema import Reader
+from bayes_kfam.families.curvature import Latents
+from bayes_kfam.families.latent import Latent
+from bayes_kfam.families.laws import Dispersed, constant, log_gamma, trigamma
+from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper, is_prior
+
+
+class StudentT(Dispersed):
+    """y = θ(x) + noise · t, where t has Student's distribution.
+
+    It is not convex, so its MAP is a local optimum.
+
+    Parameters
+    ----------
+    noise : float, PreliZ distribution or None
+        The scale of the errors, in the units of y.
+    degrees_of_freedom : float, PreliZ distribution or None
+        More than 2, so that y has a variance. The fewer, the heavier the tails.
+    """
+
+    name = "student_t"
+    reader = Reader(RobustMeasurements)
+    law = stats.t
+
+    def __init__(self, *, noise: Hyper = None, degrees_of_freedom: Hyper = None) -> None:
+        check_hyper(noise, "noise")
+        check_hyper(freedom := degrees_of_freedom, "degrees_of_freedom")
+        if freedom is not None and np.any(
+            np.less_equal(freedom.ppf(1e-9) if is_prior(freedom) else cast(float, freedom), 2)
+        ):
+            raise ValueError("degrees_of_freedom must stay above 2, or y would have no variance.")
+        self.noise = noise
+        self.degrees_of_freedom = degrees_of_freedom
+
+    def latents(self, data: Data) -> list[Latent]:
+        spread, unit = self.response.spread, self.response.unit
+        size = spread if data.y is None else max(spread, abs(np.median(data.y)))
+        noise = LogNormal(np.log(unit * spread / 2), 1.5, lower=1e-3 * unit * spread)
+        return [
+            Latent(sigma=LogNormal(np.log(spread), 1.0), intercept_sd=size),
+            constant("noise", self.noise or noise, centre=-2 * np.log(unit)),
+            constant(
+                "degrees_of_freedom", self.degrees_of_freedom or LogNormal(np.log(6), 1.0, 2.1)
+            ),
+        ]
+
+    def pointwise(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
+        mean, log_variance, nu = theta[0][..., 0], theta[1][..., 0], xp.exp(theta[2][..., 0] / 2)
+        scale = log_gamma((nu + 1) / 2, xp) - log_gamma(nu / 2, xp) - xp.log(nu * np.pi) / 2
+        tail = xp.log1p((data.y - mean) ** 2 * xp.exp(-log_variance) / nu)
+        return scale - log_variance / 2 - np.log(self.response.unit) - (nu + 1) / 2 * tail
+
+    def _parts(self, theta: list[Array], data: Data) -> tuple[Array, Array, Array, Array]:
+        """ν, the error over the squared scale, the squared standard error, and the row's weight."""
+        nu, error = np.exp(theta[2] / 2), data.y - theta[0]
+        pull = error * np.exp(-theta[1])
+        return nu, pull, pull * error, (nu + 1) / (nu + pull * error)
+
+    def slopes(self, theta: list[Array], data: Data) -> list[Array]:
+        nu, pull, q, w = self._parts(theta, data)
+        by_scale = special.digamma((nu + 1) / 2) - special.digamma(nu / 2)
+        return [w * pull, (w * q - 1) / 2, (nu * (by_scale - np.log1p(q / nu)) + w * q - 1) / 4]
+
+    def information(self, theta: list[Array], data: Data) -> Array:
+        nu = np.exp(theta[2] / 2)
+        return (nu + 1) / (nu + 3) * np.exp(-theta[1])
+
+    def bends(self, theta: list[Array], data: Data) -> list[list[Array]]:
+        nu, pull, q, w = self._parts(theta, data)
+        damped, by_nu = w * nu / (nu + q), nu / 2 * (q - 1) / (nu + q) ** 2
+        scale = nu**2 / 4 * (trigamma((nu + 1) / 2) - trigamma(nu / 2))
+        last = (scale + nu * q / (nu + q) / 2 + q * by_nu - (w * q - 1) / 2) / 4
+        return [
+            [(w - 2 * damped) * np.exp(-theta[1])],
+            [-pull * damped, -q * damped / 2],
+            [pull * by_nu, q * by_nu / 2, last + self.slopes(theta, data)[2] / 2],
+        ]
+
+    def expectation(self, theta: Latents, data: Data) -> Array:
+        return self.response.decode(theta[0][..., 0])
+
+    def parameters(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> tuple[Tensor, ...]:
+        scale = self.response.unit * xp.exp(theta[1][..., 0] / 2)
+        return xp.exp(theta[2][..., 0] / 2), self.expectation(theta, data), scale
+
+    def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
+        nu, mean, scale = self.parameters(theta, data)
+        return mean + scale * rng.standard_t(nu)
+
+    def observe(self, theta: list[Tensor], data: Data) -> Tensor:
+        import pymc as pm
+        import pytensor.tensor as pt
+
+        (nu, mean, scale), y = self.parameters(theta, data, pt), self.response.decode(data.y)
+        return pm.StudentT("y", nu=nu, mu=mean, sigma=scale, observed=y, dims="obs")

@@ -1,0 +1,43 @@
+"""The default kernels for a table, where one length scale for all columns would be wrong."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bayes_kfam.data.axes import Axis
+from bayes_kfam.kernels.base import Constant, Kernel, Sum, resolved
+from bayes_kfam.kernels.dot_product import Linear
+from bayes_kfam.kernels.inputs import Inputs
+from bayes_kfam.kernels.mixed import MixedColumns
+from bayes_kfam.kernels.priors import LogNormal
+from bayes_kfam.kernels.stationary import RBF, Matern52
+
+#: Beyond this, there are too many length scales to choose.
+MOST_COLUMNS = 60
+
+
+def for_the_mean(inputs: Inputs, columns: list[int]) -> Kernel:
+    """Columns with long tails reach the Matérn term on an asinh scale, and the linear one as is."""
+    count, chosen = len(columns), None if len(columns) == len(inputs.names) else columns
+    curved = Matern52(LogNormal(np.log(2 * np.sqrt(count)), 1.5), columns=chosen, per_column=True)
+    straight = Constant(LogNormal(np.log(0.3 / count), 2.0)) * Linear(columns=chosen)
+    return Sum([resolved(curved, _warped(inputs)), resolved(straight, inputs)])
+
+
+def for_the_noise(inputs: Inputs, columns: list[int]) -> Kernel:
+    """So smooth that it is close to linear, since in many columns the noise easily overfits."""
+    chosen = None if len(columns) == len(inputs.names) else columns
+    kernel = RBF(LogNormal(np.log(2 * np.sqrt(len(columns))), 0.3), columns=chosen)
+    return resolved(kernel, _warped(inputs))
+
+
+def _warped(inputs: Inputs) -> Inputs:
+    x, width = inputs.x, inputs.x.shape[1]
+    mixed = inputs.mixed or MixedColumns(np.zeros(width, dtype=int), np.zeros(width), ())
+    axes = tuple(
+        Axis() if levels else Axis.against_long_tails(column[~np.isnan(column)])
+        for levels, column in zip(mixed.categories, x.T, strict=True)
+    )
+    if inputs.mixed is None and all(axis.width is None for axis in axes):
+        return inputs
+    return replace(inputs, mixed=replace(mixed, axes=axes))

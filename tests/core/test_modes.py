@@ -1,0 +1,128 @@
+"""The search for hyperparameters, against differences and against an exact grid."""
+
+import os
+import signal
+import threading
+import warnings
+
+import numpy as np
+import preliz as pz
+import pytest
+from scipy import optimize, special
+from sklearn.gaussian_process import kernels as sk
+
+import bayes_kfam as bk
+from bayes_kfam._util.parallel import progress
+from bayes_kfam.families.protocols import Likelihood
+from bayes_kfam.inference import pace
+from bayes_kfam.inference.evidence import Surface
+from bayes_kfam.model import problem_of
+from tests.contract.cases import CASES
+
+CONSTANT_NOISE = bk.families.Normal(constant_noise=True)
+
+
+def has_evidence_to_climb(name):
+    return isinstance(CASES[name]()[0].family, Likelihood) and "graphical" not in name
+
+
+@pytest.mark.parametrize("name", list(filter(has_evidence_to_climb, CASES)))
+def test_the_gradient_of_the_evidence_is_its_slope(name):
+    model, X, y = CASES[name]()
+    if name == "mixed_table":
+        X = X.mask(np.random.default_rng(0).random(X.shape) < 0.1)
+    problem = problem_of(model, X, y, "keep" if name == "mixed_table" else "error")
+    surface = Surface(problem, 1e-9, 200, progress(None, "", False))
+    point = problem.unconstrain(problem.prior_quantile(0.45))
+    gradient = surface.at(point, np.eye(len(point))).gradient
+    for slope, step in zip(gradient, 1e-3 * np.eye(len(point)), strict=True):
+        ends = [
+            surface.at(point + s, np.eye(len(point)), pivot=False).height for s in (step, -step)
+        ]
+        assert slope == pytest.approx((ends[0] - ends[1]) / 2e-3, rel=0.01, abs=0.003)
+
+
+def two_scales(seed, fine):
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(-3, 3, 60)
+    return x, np.sin(x) + fine * np.sin(8 * x) + 0.2 * rng.normal(size=60)
+
+
+def mass_of_short_lengths(x, y, cut):
+    """Under the default priors, by the exact marginal likelihood on a grid."""
+    problem = problem_of(bk.KernelModel(CONSTANT_NOISE), x, y)
+    axes = [np.geomspace(0.03, 10, 70), np.geomspace(0.1, 10, 30), np.geomspace(0.05, 1, 40)]
+    priors = [
+        free.prior.logpdf(a) + np.log(a)
+        for (free, _), a in zip(problem.hyperparameters, axes, strict=True)
+    ]
+    sigma, noise = np.meshgrid(axes[1], axes[2] / y.std(), indexing="ij")
+    logs = []
+    for length in axes[0]:
+        values, vectors = np.linalg.eigh(sk.RBF(length)(problem.data.x))
+        variance = sigma[..., None] ** 2 * values + noise[..., None] ** 2
+        a, b = problem.data.y @ vectors, vectors.sum(axis=0)  # the intercept adds rank one
+        lift = 1 + (b**2 / variance).sum(-1)
+        quadratic = (a**2 / variance).sum(-1) - (a * b / variance).sum(-1) ** 2 / lift
+        total = -(quadratic + np.log(variance).sum(-1) + np.log(lift)) / 2
+        logs.append(special.logsumexp(total + priors[1][:, None] + priors[2]))
+    return special.softmax(logs + priors[0])[axes[0] < cut].sum()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_point_estimate_takes_the_mode_with_the_mass(seed):
+    x, y = two_scales(seed, 0.35)
+    mass = mass_of_short_lengths(x, y, 0.35)
+    with warnings.catch_warnings(action="ignore"):
+        fit = bk.KernelModel(CONSTANT_NOISE).fit(x, y, method="map")
+    rival = any(check.name == "single mode" for check in fit.checks)
+    if abs(mass - 0.5) > 0.1:
+        assert (fit.hyperparameters["lengthscale_mean"] < 0.35) == (mass > 0.5)
+    assert rival if abs(mass - 0.5) < 0.25 else (not rival or abs(mass - 0.5) < 0.42)
+
+
+def test_close_rivals_are_named_by_a_point_estimate_and_both_visited_by_mcmc():
+    fine = optimize.brentq(
+        lambda f: mass_of_short_lengths(*two_scales(0, f), 0.35) - 0.5, 0.1, 0.5, xtol=0.005
+    )
+    (x, y), model = two_scales(0, fine), bk.KernelModel(CONSTANT_NOISE)
+    with pytest.warns(UserWarning, match="a rival fit"):
+        model.fit(x, y, method="map")
+    short = model.fit(x, y, random_seed=0, chains=2).idata["posterior"]["lengthscale_mean"] < 0.35
+    assert short.mean("draw").to_numpy() == pytest.approx(
+        mass_of_short_lengths(x, y, 0.35), abs=0.1
+    )
+
+
+@pytest.mark.parametrize(
+    ("cycles", "kernel"), [(15, None), (11.3, bk.kernels.Periodic(pz.Uniform(0.06, 0.12)))]
+)
+def test_a_fast_oscillation_and_a_free_period_are_found(cycles, kernel):
+    x = np.linspace(0, 1, 200)
+    truth = np.sin(2 * np.pi * cycles * x)
+    y = np.random.default_rng(3).normal(truth, 0.15)
+    fit = bk.KernelModel(CONSTANT_NOISE, kernel=kernel).fit(x, y, method="map")
+    assert np.std(fit.predict(x).to_numpy() - truth) < 0.1
+
+
+def test_laplace_expects_as_many_rare_events_as_were_seen():
+    X = np.random.default_rng(5).normal(size=(1500, 2))
+    y = ((X + 1.2) ** 2).sum(axis=1).argsort().argsort() < 12
+    fit = bk.KernelModel("bernoulli").fit(X, y, method="laplace", random_seed=0)
+    assert fit.predict(X, average=True)[:, 1].sum() == pytest.approx(12, abs=3)
+
+
+def test_a_long_fit_says_so_and_names_a_quicker_method(monkeypatch):
+    monkeypatch.setattr(pace, "_LONG", 0.0)
+    model, X, y = CASES["bernoulli"]()
+    with pytest.warns(UserWarning) as caught:
+        model.fit(X, y, draws=10, tune=10, chains=1)
+    assert any("more minute. method='laplace'" in str(each.message) for each in caught)
+
+
+def test_an_interrupt_is_not_swallowed():
+    model, X, y = CASES["bernoulli"]()
+    timer = threading.Timer(1.5, os.kill, (os.getpid(), signal.SIGINT))
+    with warnings.catch_warnings(action="ignore"), pytest.raises(KeyboardInterrupt):
+        timer.start()
+        model.fit(X, y, draws=100_000, chains=1)
