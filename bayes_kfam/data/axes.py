@@ -41,17 +41,23 @@ class Axis:
         levels, counts = np.unique(x, return_counts=True)
         origin = float(levels[counts.argmax()])
         step = _lattice_step(levels) if len(levels) < 0.9 * len(x) else 0.0
-        spread_out = x + step * (np.random.default_rng(0).random(len(x)) - 0.5)
+        atom = len(x) * _ATOM_SHARE + 3 < counts.max() > 4 * np.sort(counts)[-min(3, len(counts))]
+        others = np.append(x[x != origin], origin) if atom and not step else x
+        spread_out = others + step * (np.random.default_rng(0).random(len(others)) - 0.5)
         axis = cls._best_warp(spread_out) if may_warp else cls()
         widest_cell = step * np.exp(axis.log_slope(levels).max())
         if widest_cell > np.ptp(axis.warp(levels)) / nodes:
             return replace(axis, origin=origin, step=step)
-        if len(x) * _ATOM_SHARE + 3 < counts.max() > 4 * np.sort(counts)[-min(3, len(counts))]:
+        if atom:
             warn(
                 f"{counts.max() / len(x):.0%} of the values of {name!r} are tied at one point, "
                 "where no density exists, so the fit has a spike there. Model those rows apart, "
                 "with the bernoulli family, and fit the density to the others."
             )
+            # Cells as wide as the nodes' keep the spike finite, and in the normaliser's sight.
+            width = 1.5 * np.ptp(axis.warp(levels)) / nodes
+            step = float(width * np.exp(-axis.log_slope(np.array(origin))))
+            return replace(axis, origin=origin, step=step)
         return axis
 
     @classmethod

@@ -49,7 +49,10 @@ def _along(axis: Axis, summary: Array, count: int) -> tuple[Array, Array, Array]
     (nodes, widths), (mean, sd) = _thinning_nodes(summary, count), summary[:2]
     if not axis.step:
         return nodes, np.log(widths) + Axis().log_base(nodes, mean, sd), widths
-    x = np.unique(axis.backward(nodes))
+    # Every cell that the data spans, or else those about the commonest value, where θ could spike.
+    first, last = np.round((axis.unwarp(summary[2:]) - axis.origin) / axis.step)
+    cells = np.arange(first - 2, last + 3) if last - first < 1.5 * count else np.arange(-3, 4)
+    x = np.unique(axis.rounded(np.append(axis.unwarp(nodes), axis.origin + axis.step * cells)))
     edges = np.r_[
         -np.inf, axis.rounded((x[1:] + x[:-1]) / 2 - axis.step / 4) + axis.step / 2, np.inf
     ]

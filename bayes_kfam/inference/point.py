@@ -91,6 +91,7 @@ def _next_surface(problem: Problem, surface: Surface, peak: Peak, max_rank: int)
     values, rows, rank = problem.constrain(peak.point), len(surface.problem.data), surface.max_rank
     now = surface.problem.with_pivots(values, 1e-6, rank)
     room = _MOST_WORK / (len(now.sites) * len(now.precision) ** 2)
+    room /= max(len(values) / 5, 1)  # more hyperparameters take more steps
     largest = min(rank * min(np.sqrt(room), 3), rank_within(problem, max_rank, DENSE_LIMIT))
     if min(largest, len(now.basis_sites)) > 1.2 * rank and now.basis_error(values) > _SEARCH_ERROR:
         return Surface(now, surface.tolerance, int(largest), surface.bar)

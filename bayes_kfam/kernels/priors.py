@@ -28,7 +28,6 @@ _SAME_IN_PYMC = [
     "LogNormal",
     "Pareto",
     "Triangular",
-    "TruncatedNormal",
     "Uniform",
     "Wald",
     "Weibull",

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import bayes_kfam as bk
+from bayes_kfam.cli.__init__ import main
 
 SAVE = ("--method", "map", "--save", "fit.nc")
 
@@ -130,3 +131,22 @@ def test_predict_refuses_what_it_cannot_use(data, succeeds, fails):
     assert "already has the column(s) 'prediction'" in fails("predict", "fit.nc", "out.csv")
     bk.change_test(data["x"][:25], data["x"][25:], method="map").save("test.nc")
     assert "does not hold a fit" in fails("predict", "test.nc", "data.csv")
+
+
+def test_a_mixed_table_is_fitted_explained_and_predicted(tmp_path, capsys):
+    rng, paths = np.random.default_rng(0), [str(tmp_path / n) for n in ("a.csv", "a.nc", "b.csv")]
+    frame = pd.DataFrame({"dose": rng.uniform(0, 3, 80), "care": rng.choice(["None", "full"], 80)})
+    frame["n"] = rng.integers(5, 20, 80)
+    frame["cured"] = rng.binomial(frame["n"], np.where(frame["care"] == "full", 0.8, 0.2))
+    frame.loc[3, "dose"], frame.loc[5, "care"] = np.nan, None
+    frame.to_csv(paths[0], index=False)
+    command = ["fit", paths[0], "--target", "cured", "--trials", "n", "--method", "laplace"]
+    assert main(command) != 0
+    assert "--missing keep" in capsys.readouterr().err
+    assert main([*command, "--missing", "keep", "--seed", "0", "--save", paths[1]]) == 0
+    assert "The prediction along care" in capsys.readouterr().out
+    assert main(["predict", paths[1], paths[0], "--trials", "n", "--output", paths[2]]) == 0
+    X, fit = frame[["dose", "care"]], bk.load(paths[1])
+    assert fit.importance().index[0] == "care"
+    expected = fit.predict(X, trials=frame["n"], average=True)
+    np.testing.assert_allclose(pd.read_csv(paths[2])["prediction"], expected)

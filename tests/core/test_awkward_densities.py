@@ -62,7 +62,8 @@ def test_several_columns_each_get_their_own_scale(others):
 def test_a_point_mass_among_continuous_values_is_named():
     x = np.random.default_rng(0).normal(size=300).clip(0)
     with pytest.warns(UserWarning) as caught:
-        fitted(x)
+        fit, grid = fitted(x), np.linspace(-5, 6, 20_000)
+    assert np.trapezoid(fit.predict(grid, average=True), grid) == pytest.approx(1, abs=0.03)
     assert any("tied at one point" in str(each.message) for each in caught)
 
 

@@ -36,7 +36,8 @@ PRIORS = [
     pz.Wald(1, 3),
     pz.Wald(mu=2, phi=3),
     pz.Weibull(2, 3),
-    pz.Weibull(mu=2, sigma=1),
+    pz.BetaPrime(3, 4),
+    pz.Frechet(3, 2),
     pz.Truncated(pz.Laplace(1, 2), 0.1, 5),
     pz.Mixture([pz.Gamma(2, 3), pz.LogLogistic(4, 5)], [0.3, 0.7]),
 ]

@@ -36,7 +36,7 @@ def by_hand(X, training):
     [
         (k.RBF(1.5), sk.RBF(1.5)),
         (k.Matern52([0.7, 2.0]), sk.Matern([0.7] * 2 + [2.0] * 5, nu=2.5)),
-        (k.Linear(), sk.DotProduct(0)),
+        (k.Linear(), sk.DotProduct(1e-9)),
         (k.Polynomial(2), sk.DotProduct(1) ** 2),
         (Cauchy(2.0), sk.RationalQuadratic(2**0.5, 1.0)),
     ],
@@ -143,7 +143,7 @@ def test_dropping_is_fitting_the_complete_rows():
         (lambda X, y: (X.fillna({"dose": np.inf}), y), "keep", "infinite"),
         (lambda X, y: (X.fillna({"dose": np.inf}), y), "drop", "infinite"),
         (lambda X, y: (X.assign(dose=np.nan), y), "keep", "'dose' of X have no values"),
-        (lambda X, y: (X, y), "impute", "missing must be"),
+        (lambda X, y: (X, y), "impute", "Unknown missing"),
     ],
 )
 def test_gaps_that_cannot_be_used_are_named(change, missing, message):

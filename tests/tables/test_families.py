@@ -1,5 +1,7 @@
 """The families for counts, amounts and outliers, against SciPy and against each other."""
 
+import warnings
+
 import numpy as np
 import pytest
 from scipy import optimize, stats
@@ -117,9 +119,9 @@ def test_only_overdispersed_counts_get_the_warning(level, columns):
 @pytest.mark.parametrize("method", ["map", "laplace"])
 @pytest.mark.parametrize("rows", [3, 12, 100])
 @pytest.mark.parametrize("family", ["normal", "natural_normal", "student_t", "gamma"])
-@pytest.mark.filterwarnings("ignore:The (single mode|domain) check", "ignore:At . row")
 def test_exact_or_few_rows_fit(family, rows, method):
     x = np.linspace(1, 2, rows)
+    warnings.filterwarnings("ignore", "The (single mode|domain) check|At . row")
     fit = bk.KernelModel(family).fit(x, x, method=method, random_seed=0)
     assert fit.converged
     assert fit.predict([1.3], average=True).item() == pytest.approx(
