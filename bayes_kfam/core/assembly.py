@@ -59,7 +59,8 @@ def assemble(
             scale = _default_sigma(latent, own, inputs.x)
         constant = latent.shared or (intercept and latent.intercept_sd > 0)
         settings = "" if alone else f"_{latent.name}", own, scale, constant
-        terms.append(Term(latent, *settings, inputs.names, inputs.x[:0], most_rank=most_rank))
+        rest = inputs.names, inputs.x[:0], None, most_rank, bool(columns)
+        terms.append(Term(latent, *settings, *rest))
     return Problem(family, data, tuple(terms))
 
 

@@ -59,6 +59,8 @@ class Term:
     reference: Kernel | None = None
     #: A cap on the rank that is part of the model, for a latent that is meant to be simple.
     most_rank: int | None = None
+    #: Whether the kernel is the default for tables.
+    tabular: bool = False
 
     @cached_property
     def rank(self) -> int:

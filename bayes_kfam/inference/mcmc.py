@@ -26,7 +26,6 @@ from bayes_kfam.inference.sampler.warm_up import (
     stage_lengths,
     stickiness,
     sweeps_needed,
-    wants_joint_paths,
     warm,
 )
 from bayes_kfam.inference.start import Start
@@ -149,13 +148,6 @@ def _warm_up(
             if left:  # the last stage is too short to judge, and only fits the step sizes
                 for walker in walkers:
                     walker.sweeps = sweeps_needed(correlation, sweeps, last=left == 1)
-            if left > 1 and wants_joint_paths(guide, correlation, sweeps):
-                guide = replace(guide, joint=True)
-                for walker in walkers:
-                    walker.step_size = 0.15
-            if guide.joint:  # a path is long, and chains that fail their checks run on anyway
-                for walker in walkers:
-                    walker.sweeps = 1
         # The first draws give a rough figure at once. With workers, it would be their start-up.
         if stage or not sampling.n_jobs:
             pace.expect(seconds * walkers[0].sweeps * (sum(lengths[stage + 1 :]) + sampling.draws))
@@ -205,7 +197,7 @@ def _sample_chain(guide: Guide, draws: int, progressbar: bool, walker: Walker) -
     """The walker as it then stands, and its draws of values, weights, u, means and statistics."""
     run = progress(walker.run(guide, draws, tuning=False), "Sampling", progressbar, total=draws)
     rows = [
-        (state.prior.values, state.weights, state.u, state.prior.means, statistics)
+        (state.frame.prior.values, state.weights, state.u, state.frame.prior.means, statistics)
         for state, statistics in run
     ]
     return walker, *zip(*rows, strict=True)

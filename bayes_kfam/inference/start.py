@@ -92,21 +92,17 @@ def plan_start(
     best = solve_point(problem.with_pivots(values, allowed, cap), values, dense=True, near=near)
     if tolerance is None:
         allowed = np.minimum(5 * affordable_tolerance(best.problem, best.mode), _LOOSEST_TOLERANCE)
-    if cap < max_rank and best.problem.basis_error(values) > 1e-3:
+    # Where classes separate, so many length scales would take hours to mix.
+    held = any_rank and has_many_classes(problem) and problem.terms[0].tabular
+    if not held and cap < max_rank and best.problem.basis_error(values) > 1e-3:
         larger = problem.with_pivots(values, allowed, max_rank)
         gain = solve_point(larger, values, dense=True, near=near).mode.log_evidence
-        if gain - best.mode.log_evidence > _WORTH_HOLDING:
-            fixed = _first_mixture(problem.fixed_at(values), Choice(values[:0], [], []))
-            return Start(
-                problem,
-                fixed,
-                values[None],
-                np.ones(1),
-                allowed,
-                max_rank,
-                expansions[:1],
-                held=True,
-            )
+        held = gain - best.mode.log_evidence > _WORTH_HOLDING
+    if held:
+        fixed = _first_mixture(problem.fixed_at(values), Choice(values[:0], [], []))
+        return Start(
+            problem, fixed, values[None], np.ones(1), allowed, max_rank, expansions[:1], True
+        )
     return Start(problem, mixture, *served, allowed, cap, expansions)
 
 

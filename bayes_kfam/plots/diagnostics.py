@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import xarray as xr
 
 from bayes_kfam._util.arrays import Array, scalars
@@ -71,8 +72,12 @@ def diagnostic_figures(
     posterior = idata["posterior"].to_dataset()
     entries: dict[str, Array] = {}
     for name in var_names or [str(list(posterior.data_vars)[-1])]:
+        if not np.ptp(posterior[name].to_numpy(), axis=(0, 1)).any():  # held, and not sampled
+            continue
         first = posterior.head(dict.fromkeys(posterior[name].dims[2:], 3))
         entries |= list(scalars(first, [name]).items())[:3]
+    if not entries:
+        return []
     # A DataTree allows no slash in a name, so the division sign stands in for it.
     named = {
         label.replace("/", "∕"): (("chain", "draw"), draws) for label, draws in entries.items()

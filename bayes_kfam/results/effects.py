@@ -9,10 +9,12 @@ import xarray as xr
 
 from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array, spread_indices
+from bayes_kfam._util.parallel import blas_threads
 from bayes_kfam.data.columns import Columns
 from bayes_kfam.data.observations import Data
 from bayes_kfam.data.tables import TableLike, as_pandas_or_numpy, read_table, refuse_rows
 from bayes_kfam.families.base import Family
+from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.integrated import IntegratedFamily
 from bayes_kfam.kernels.base import active_columns, kernel_matrix
 from bayes_kfam.kernels.groups import groups_in, memberships
@@ -28,6 +30,7 @@ _KERNEL_VALUES = 2e8  # that one call may evaluate
 _FEWEST_ROWS, _MOST_ROWS, _IMPORTANCE_ROWS = 150, 5000, 500
 _SAMPLED_DRAWS = 400  # where each has hyperparameters of its own
 _JOINT_SITES = 2000
+_HELD_VALUES = 10_000_000
 
 
 def has_effects(family: Family) -> bool:
@@ -65,18 +68,17 @@ def effect(fit: Solution, column: str | int, at: TableLike | None) -> xr.DataArr
 def importance(fit: Solution) -> pd.DataFrame:
     columns, rng = _columns(fit), np.random.default_rng([fit.seed, 6])
     used = np.flatnonzero(~columns.constant).tolist()
-    fit, rows = _affordable(fit, len(used) + 1, _IMPORTANCE_ROWS)
+    fit, rows = _affordable(fit.thinned(_SAMPLED_DRAWS), len(used) + 1, _IMPORTANCE_ROWS)
     x = fit.problem.data.x
     # With no exposure or trials, whose own variation is no column's doing.
     some = Data(x[np.resize(rows, max(len(rows), _FEWEST_ROWS))])
     draws, family = replace(fit.draws(), seed=None), fit.family
-    base, sizes = (
-        draws.over_rows(family.expectation, some, family),
-        np.zeros((len(draws), x.shape[1])),
-    )
     donors = x[np.resize(rng.permutation(len(x)), len(some))]
-    for i in used:
-        moved = draws.over_rows(family.expectation, _with_column(some, i, donors[:, i]), family)
+    stacked = np.vstack([some.x, *(_with_column(some, i, donors[:, i]).x for i in used)])
+    expected = draws.over_rows(family.expectation, Data(stacked), family)
+    base, *others = np.split(expected, len(used) + 1, axis=1)
+    sizes = np.zeros((len(draws), x.shape[1]))
+    for i, moved in zip(used, others, strict=True):
         squares = (moved - base) ** 2
         squares = squares.sum(axis=-1) / 2 if fit.schema.has_classes else squares
         sizes[:, i] = np.sqrt(squares.mean(axis=1) / 2)
@@ -196,12 +198,22 @@ def _expectations(
         yield from (fit.draws().over_rows(family.expectation, rows, family) for rows in moved)
         return
     residuals = [_residuals(fit, draws, i, moved, rng) for i in range(len(fit.problem.terms))]
-    for level, rows in enumerate(moved):
-        theta = draws.theta(rows.x, family, lambda _: None)
+    for level, (rows, theta) in enumerate(zip(moved, _thetas(draws, moved), strict=True)):
         for part, (shared, own) in zip(theta, residuals, strict=True):
             scatter = rng.standard_normal(part.shape) if own[level] > 1e-3 else np.zeros(part.shape)
             part += shared[:, level, None] + own[level] * (scatter - scatter.mean(1, keepdims=True))
         yield family.expectation(theta, rows)
+
+
+def _thetas(draws: Draws, moved: list[Data]) -> Iterator[Latents]:
+    """Several sets at a time, since each pass pays for each draw's hyperparameters."""
+    step = max(_HELD_VALUES // (len(draws) * len(moved[0]) * sum(draws.problem.widths)), 1)
+    for start in range(0, len(moved), step):
+        some = moved[start : start + step]
+        with blas_threads(1 if len(list(draws.runs())) > 1 else None):
+            sites = np.vstack([rows.x for rows in some])
+            theta = draws.theta(sites, draws.problem.family, lambda _: None)
+        yield from map(list, zip(*(np.split(part, len(some), 1) for part in theta), strict=True))
 
 
 def _residuals(

@@ -311,7 +311,7 @@ class Fit[F: Family](Reportable):
         A Laplace fit has "pareto_k" where MCMC has R-hat and ESS: above 0.7, its Gaussian misses
         part of the joint posterior of the weights.
         """
-        table = summarise(self._solution, var_names, options, self.model.kernel is None)
+        table = summarise(self._solution, var_names, options)
         if self.method == "laplace":
             table["pareto_k"] = np.where(
                 table.iloc[:, 1:].notna().any(axis=1), self._pareto_k, np.nan

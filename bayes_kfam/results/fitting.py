@@ -104,8 +104,8 @@ def _sample_until_converged(
             break
     if held:
         detail = (
-            "the data needs a basis too large to factorise at each draw, so they are held at their "
-            "best values and their uncertainty is left out; set `max_rank` to sample them"
+            "sampling them would take hours here, so they are held at their best values and their "
+            "uncertainty is left out; set `max_rank` to sample them"
         )
         checks.append(Check("sampled hyperparameters", False, detail, convergence=False))
     return estimate, idata, checks

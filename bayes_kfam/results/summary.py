@@ -50,9 +50,8 @@ def headline_names(fit: Solution) -> list[str]:
 
 
 def summarise(
-    fit: Solution, var_names: list[str] | None, options: Mapping[str, Any], is_default: bool
+    fit: Solution, var_names: list[str] | None, options: Mapping[str, Any]
 ) -> pd.DataFrame:
-    """If the kernel `is_default`, length scales by column stand in the data's units alone."""
     point = fit.point
     posterior = xr.Dataset() if fit.method == "map" else fit.posterior
     names = [var_names] if isinstance(var_names, str) else var_names or headline_names(fit)
@@ -68,13 +67,14 @@ def summarise(
         restated = in_data_units(fit.problem, posterior)
         for label, value in in_data_units(fit.problem, point).items():
             entries.append(({label: value.item()}, restated.get(label)))
-        by_column = [free.name for free, _ in fit.problem.hyperparameters if free.labels]
-        names = [name for name in names if not (is_default and name in by_column)]
+        tabular = [term for term in fit.problem.terms if term.tabular]
+        by_column = [free.name for t in tabular for free in t.hyperparameters if free.labels]
+        names = [name for name in names if name not in by_column]
     entries += [(scalars(point, [name]), posterior.get(name)) for name in names]
     tables = []
     for values, draws in entries:
         table = pd.DataFrame({"map": values}, dtype=float)
-        if draws is not None:
+        if draws is not None and np.ptp(draws.to_numpy(), axis=(0, 1)).any():  # not held
             from arviz_stats import summary
 
             defaults = {"round_to": "none", "kind": "all" if fit.method == "mcmc" else "stats"}

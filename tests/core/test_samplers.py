@@ -6,12 +6,13 @@ import preliz as pz
 import pymc as pm
 import pytest
 import xarray as xr
-from scipy import special, stats
+from scipy import linalg, special, stats
 from sklearn.gaussian_process import kernels as sk
 
 import bayes_kfam as bk
 from bayes_kfam.inference.diagnostics import convergence_checks
-from bayes_kfam.inference.sampler import hamiltonian, stand_in, warm_up
+from bayes_kfam.inference.sampler import hamiltonian, warm_up
+from bayes_kfam.inference.sampler.factors import ClassFactor
 from tests.contract.cases import CASES
 from tests.own import WaitingTime
 
@@ -205,16 +206,26 @@ def test_the_checks_find_one_bad_entry_among_many(fault):
     assert not passed()
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::bayes_kfam.ConvergenceWarning")
-def test_joint_paths_and_factors_by_class_leave_the_posterior_as_it_is(monkeypatch):
+def test_the_factor_by_classes_is_a_root_of_the_whole_precision():
+    rng = np.random.default_rng(0)
+    roots = rng.normal(size=(4, 5, 9))
+    *grams, precision = roots @ roots.mT
+    factor, stack = ClassFactor(np.array(grams), np.tril(precision)), np.vstack(grams)
+    coupling = stack @ np.linalg.solve(sum(grams), stack.T)
+    whole = linalg.block_diag(*(gram + precision for gram in grams)) - coupling
+    colour = np.column_stack([factor.colour(z) for z in np.eye(15)])
+    np.testing.assert_allclose(colour @ colour.T, np.linalg.inv(whole), atol=1e-6)
+    assert factor.log_volume == pytest.approx(np.linalg.slogdet(colour)[1])
+    z = rng.normal(size=15)
+    np.testing.assert_allclose(factor.whiten(colour @ z), z)
+    np.testing.assert_allclose(factor.pull(z), colour.T @ z)
+
+
+def test_many_classes_in_a_table_hold_their_length_scales_and_say_so():
     _, X, y = CASES["categorical"]()
-    model = bk.KernelModel("categorical", sigma=pz.LogNormal(0, 0.5))
-    options = {"chains": 2, "draws": 2000, "tune": 150, "random_seed": 0}
-    usual = model.fit(X, y, **options).idata
-    monkeypatch.setattr(warm_up, "_STUCK", 0)
-    monkeypatch.setattr(stand_in, "_CLASS_WEIGHTS", 0)
-    joint = model.fit(X, y, **options).idata
-    rates = joint["sample_stats"]
-    assert (rates["acceptance_rate"] == rates["hyper_acceptance_rate"]).all()
-    assert_same_posterior(usual, joint, ["sigma", "intercept", "theta"])
+    with pytest.warns(UserWarning, match="held at their best values"):
+        fit = bk.KernelModel("categorical").fit(X.assign(c=X["b"] ** 2), y, random_seed=0)
+    assert fit.converged
+    assert (fit.idata["posterior"]["sigma"] == fit.hyperparameters["sigma"]).all()
+    assert np.isfinite(fit.importance()).all(axis=None)
+    assert "r_hat" not in fit.summary("sigma")

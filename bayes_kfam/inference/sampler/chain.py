@@ -3,35 +3,23 @@
 - z, by Hamiltonian dynamics;
 - η at fixed z, by Metropolis about the mixture, at the cost of one factorisation;
 - now and then, η at fixed weights, which works where the stand-in fails.
-
-Or, if the guide says so, it moves both along one path.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
-from typing import cast
 
 import numpy as np
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.frames import Frame, Guide, State, log_posterior
-from bayes_kfam.inference.sampler.hamiltonian import Proposal, propose
-from bayes_kfam.inference.sampler.joint import JointFrame, JointState
+from bayes_kfam.inference.sampler.hamiltonian import propose
 from bayes_kfam.inference.sampler.stand_in import Visit
 
 _SHORT_SHARE = 0.15
 _WIDEST_ANGLE = 2.05
 STATISTICS = ("diverging", "n_steps", "acceptance_rate", "hyper_acceptance_rate", "step_size", "lp")
-
-#: The state, the Hamiltonian proposals, and the acceptance rates of z and of η.
-type _Sweep = tuple[State | JointState, Sequence[Proposal], float, float]
-
-
-def _probability(log_ratio: float) -> float:
-    return math.exp(min(log_ratio, 0.0)) if log_ratio > -np.inf else 0.0  # NaN gives 0
 
 
 def _need(state: State) -> float:
@@ -54,48 +42,36 @@ class Walker:
 
     def run(
         self, guide: Guide, count: int, tuning: bool
-    ) -> Iterator[tuple[State | JointState, tuple[float, ...]]]:
+    ) -> Iterator[tuple[State, tuple[float, ...]]]:
         """Each draw, with its `STATISTICS`. Between runs a chain holds no large matrix."""
-        self.guide, sweeps = guide, self._joint_sweeps() if guide.joint else self._sweeps()
+        self.guide = guide
         log_step_sizes: list[float] = []
         with np.errstate(all="ignore"):
+            last = self.last
+            self.state = (
+                self._frame(last.point).located(last.u) if last else self._dispersed_start()
+            )
             for _ in range(count):
-                diverged, steps, rate, hyper_rate = False, 0, 0.0, 0.0
-                for state, proposals, accepted, moved in islice(sweeps, self.sweeps):  # noqa: B007
-                    for proposal in proposals:
+                diverged, steps, rates, hyper_rates = False, 0, [], []
+                for _ in range(self.sweeps):
+                    for _ in range(self._repeats()):
+                        proposal = propose(self.state, self.step_size, self.rng)
+                        rates.append(self._accept(proposal.state, proposal.log_ratio))
                         diverged, steps = diverged or proposal.diverged, steps + proposal.steps
-                    rate, hyper_rate = rate + accepted, hyper_rate + moved
+                    hyper_rates.append(self._move_hyperparameters())
                     if tuning:
-                        self._adapt(
-                            0.0 if proposal.refined else accepted, moved, len(log_step_sizes)
-                        )
+                        accepted = 0.0 if proposal.refined else rates[-1]
+                        self._adapt(accepted, hyper_rates[-1], len(log_step_sizes))
                         log_step_sizes.append(math.log(self.step_size))
-                rates = rate / self.sweeps, hyper_rate / self.sweeps
-                yield state, (diverged, steps, *rates, self.step_size, state.log_posterior)
+                means = sum(rates) / len(rates), sum(hyper_rates) / len(hyper_rates)
+                yield (
+                    self.state,
+                    (diverged, steps, *means, self.step_size, self.state.log_posterior),
+                )
         if log_step_sizes:
             self.step_size = math.exp(np.mean(log_step_sizes[len(log_step_sizes) // 2 :]))
-        self.last = Visit.at(state.prior, state.u)
-        vars(self).pop("state", None)
-        del self.guide
-
-    def _sweeps(self) -> Iterator[_Sweep]:
-        last = self.last
-        self.state = self._frame(last.point).located(last.u) if last else self._dispersed_start()
-        while True:
-            proposals = []
-            for _ in range(self._repeats()):
-                proposals.append(proposal := propose(self.state, self.step_size, self.rng))
-                accepted = self._accept(proposal.state, proposal.log_ratio)
-            moved = self._move_hyperparameters()
-            yield self.state, proposals, accepted, moved
-
-    def _joint_sweeps(self) -> Iterator[_Sweep]:
-        state = JointFrame(self.guide).located(cast(Visit, self.last))
-        while True:
-            proposal = propose(state, self.step_size, self.rng)
-            accepted = _probability(proposal.log_ratio)
-            state = proposal.state if self.rng.random() < accepted else state
-            yield state, [proposal], accepted, accepted
+        self.last = self.state.visit()
+        del self.state, self.guide
 
     def _frame(self, point: Array) -> Frame:
         return Frame(self.guide, self.guide.space.prior(point))
@@ -124,7 +100,7 @@ class Walker:
         return best
 
     def _accept(self, proposal: State, log_ratio: float) -> float:
-        probability = _probability(log_ratio)
+        probability = math.exp(min(log_ratio, 0.0)) if log_ratio > -np.inf else 0.0  # NaN gives 0
         if self.rng.random() < probability:
             self.state = proposal
         return probability

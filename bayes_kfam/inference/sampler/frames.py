@@ -8,7 +8,7 @@ from bayes_kfam._util.arrays import Array
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.inference.sampler.mixture import Mixture
 from bayes_kfam.inference.sampler.space import LatentPrior, Space
-from bayes_kfam.inference.sampler.stand_in import StandIn
+from bayes_kfam.inference.sampler.stand_in import StandIn, Visit
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,8 +18,6 @@ class Guide:
     space: Space
     mixture: Mixture
     stand_ins: list[StandIn]
-    #: Whether the chains move η and the weights together, in a `JointFrame`.
-    joint: bool = False
 
 
 class Frame:
@@ -49,7 +47,7 @@ def log_posterior(
 
 class State:
     def __init__(self, frame: Frame, z: Array, u: Array) -> None:
-        self.frame, self.prior, self.z, self.u = frame, frame.prior, z, u
+        self.frame, self.z, self.u = frame, z, u
         self.weights = frame.space.weights(frame.prior, u)
         self.log_posterior, self._slopes = log_posterior(frame.space, frame.prior, u, self.weights)
         self.log_density = self.log_posterior + frame.log_volume
@@ -63,3 +61,7 @@ class State:
             shrinkage = space.each(pulls, space.problem.precision * self.weights)
             self._force = frame.factor.pull(space.linear.pull(self._slopes) - shrinkage) + self.z
         return self._force
+
+    def visit(self) -> Visit:
+        prior = self.frame.prior
+        return Visit(prior.point, self.u, prior.means, prior.levels)

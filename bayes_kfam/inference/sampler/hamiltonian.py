@@ -7,7 +7,6 @@ import numpy as np
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.frames import State
-from bayes_kfam.inference.sampler.joint import JointState
 
 _MAX_STEPS = 100
 _UNSTABLE = 6.0  # the range of the energy along a path
@@ -15,8 +14,8 @@ _REFINEMENTS = (1, 3, 12, 48)
 
 
 @dataclass(slots=True)
-class Proposal[S]:
-    state: S
+class Proposal:
+    state: State
     log_ratio: float
     steps: int
     refined: bool
@@ -24,8 +23,8 @@ class Proposal[S]:
 
 
 @dataclass(slots=True)
-class _Path[S]:
-    end: S
+class _Path:
+    end: State
     momentum: Array
     energy_error: float
     steps: int
@@ -33,9 +32,7 @@ class _Path[S]:
     last_step: Array
 
 
-def propose[S: (State, JointState)](
-    state: S, step_size: float, rng: np.random.Generator
-) -> Proposal[S]:
+def propose(state: State, step_size: float, rng: np.random.Generator) -> Proposal:
     """Follow one path, again with finer steps if it is unstable.
 
     A refined path counts only if the way back would have been refined as far, which keeps the
@@ -64,7 +61,7 @@ def propose[S: (State, JointState)](
     return Proposal(state, -np.inf, taken, refined=True, diverged=diverged)
 
 
-def _follow[S: (State, JointState)](state: S, momentum: Array, step: float, steps: int) -> _Path[S]:
+def _follow(state: State, momentum: Array, step: float, steps: int) -> _Path:
     cos, sin = math.cos(step), math.sin(step)
     first = low = high = energy = momentum @ momentum / 2 - state.log_density
     force = state.force()

@@ -57,20 +57,17 @@ class Mixture:
             component = _pick(self.weights, rng)
         return self.centres[component] + self.roots[component] @ new
 
-    def moments(self, mode: int) -> tuple[Array, Array]:
-        weights = self.weights * (self.modes == mode)
-        centre = weights @ self.centres / weights.sum()
-        gaps = self.centres - centre
-        spread = self.covariances + gaps[:, None] * gaps[..., None]
-        return centre, np.tensordot(weights / weights.sum(), spread, 1)
-
     def refitted(self, points: Array, modes: Array, worth: float) -> "Mixture":
         """To draws that are each `worth` that much of an independent one."""
         parts = []
         for mode in range(self.modes.max() + 1):
-            own = points[modes == mode]
-            mass = worth * len(own) + 10 * self.weights[self.modes == mode].sum()
-            for weight, *shape in _components(own, worth, *self.moments(mode)):
+            own, weights = points[modes == mode], self.weights * (self.modes == mode)
+            centre = weights @ self.centres / weights.sum()
+            gaps = self.centres - centre
+            spread = self.covariances + gaps[:, None] * gaps[..., None]
+            covariance = np.tensordot(weights / weights.sum(), spread, 1)
+            mass = worth * len(own) + 10 * weights.sum()
+            for weight, *shape in _components(own, worth, centre, covariance):
                 parts.append((weight * mass, *shape, mode))
         return Mixture(*map(np.array, zip(*parts, strict=True)))
 

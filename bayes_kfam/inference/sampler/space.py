@@ -29,7 +29,7 @@ class _DiagonalRoot:
     def whiten(self, u: Array) -> Array:
         return u / self.root
 
-    pull, push = whiten, colour
+    pull = whiten
 
     def precision(self) -> Array:
         return np.diag(self.root**-2.0)
@@ -50,10 +50,6 @@ class _TriangularRoot:
     def pull(self, gradient: Array) -> Array:
         """A gradient in w as one in u."""
         return self.whiten(gradient, 1)
-
-    def push(self, gradient: Array) -> Array:
-        """A gradient in u as one in w."""
-        return gradient @ self.root
 
     def precision(self) -> Array:
         """Its lower triangle."""

@@ -72,10 +72,6 @@ class Visit(NamedTuple):
     means: list[Array | float]
     levels: Array
 
-    @classmethod
-    def at(cls, prior: LatentPrior, u: Array) -> "Visit":
-        return cls(prior.point, u, prior.means, prior.levels)
-
 
 def has_many_classes(problem: Problem) -> bool:
     """One latent function for each of several classes, whose common part changes nothing."""

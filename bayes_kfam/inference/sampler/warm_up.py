@@ -15,12 +15,11 @@ from bayes_kfam.inference.sampler.chain import Walker
 from bayes_kfam.inference.sampler.frames import Guide
 from bayes_kfam.inference.sampler.mixture import Mixture
 from bayes_kfam.inference.sampler.space import Space
-from bayes_kfam.inference.sampler.stand_in import StandIn, Visit, has_many_classes
+from bayes_kfam.inference.sampler.stand_in import StandIn, Visit
 
 _STAGES = (0.01, 0.12, 0.3, 0.55, 0.88, 1.0)  # where each ends, as a share of the warm-up
 _FEWEST_REFITTED = 30
 _MAX_SWEEPS = 6
-_STUCK = 0.85  # the correlation over one sweep, beyond which joint paths do better
 _PROBES = 48  # entries of u whose mixing is watched
 
 
@@ -34,15 +33,13 @@ def first_guide(space: Space, estimates: Sequence[PointEstimate], mixture: Mixtu
     stand_ins = []
     for estimate, point in zip(estimates, mixture.centres, strict=True):
         prior = space.prior(point)
-        visit = Visit.at(prior, space.values(prior, estimate.mode.weights))
+        visit = Visit(point, space.values(prior, estimate.mode.weights), prior.means, prior.levels)
         stand_ins.append(StandIn.at_mode(space, visit))
     return Guide(space, mixture, stand_ins)
 
 
 def warm(guide: Guide, count: int, walker: Walker) -> tuple[Walker, list[Visit]]:
-    return walker, [
-        Visit.at(state.prior, state.u) for state, _ in walker.run(guide, count, tuning=True)
-    ]
+    return walker, [state.visit() for state, _ in walker.run(guide, count, tuning=True)]
 
 
 def stickiness(visits: Sequence[Sequence[Visit]]) -> float:
@@ -62,13 +59,6 @@ def sweeps_needed(correlation: float, sweeps: int, last: bool) -> int:
     return min(max(needed, 1), _MAX_SWEEPS if last else 3)
 
 
-def wants_joint_paths(guide: Guide, correlation: float, sweeps: int) -> bool:
-    """They cannot cross between modes, and each step costs a kernel matrix for each entry of η."""
-    suited = has_many_classes(guide.space.problem) and not guide.mixture.has_rivals
-    few = 0 < guide.mixture.centres.shape[1] <= 3
-    return suited and few and not guide.joint and correlation ** (1 / sweeps) > _STUCK
-
-
 def refitted(guide: Guide, visits: Sequence[Visit], correlation: float) -> Guide:
     points = np.array([visit.point for visit in visits])
     modes = np.array([guide.mixture.locate(point).mode for point in points])
@@ -78,4 +68,4 @@ def refitted(guide: Guide, visits: Sequence[Visit], correlation: float) -> Guide
         stand_ins[mode] = StandIn.fitted(guide.space, own)
     worth = (1 - correlation) / (1 + correlation)
     mixture = guide.mixture.refitted(points, modes, worth) if points.size else guide.mixture
-    return Guide(guide.space, mixture, stand_ins, guide.joint)
+    return Guide(guide.space, mixture, stand_ins)
