@@ -1,0 +1,247 @@
+"""The loops over rows, compiled by numba on first use and then cached on disk.
+
+`gap[t]` numbers the matrices that lead from row t − 1 to row t.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache, wraps
+
+import numpy as np
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.change.search.shapes import LAWS, SHAPES
+
+_SHAPES, _LAWS = len(SHAPES), len(LAWS)  # constants, so that the compiler can vectorise
+_F = np.float32  # for the densities, which take most of the time
+_YOUNG = 3  # rows for which a new start is safe from being merged
+_T_CONSTANTS = np.array(
+    [0.0]
+    + [math.exp(math.lgamma(d / 2 + 0.5) - math.lgamma(d / 2)) / math.pi**0.5 for d in range(1, 63)]
+)
+
+
+def _compiled[**P, R](function: Callable[P, R]) -> Callable[P, R]:
+    @cache
+    def build() -> Callable[P, R]:
+        from numba import njit
+
+        fast = {"contract", "reassoc", "arcp", "nsz"}
+        try:
+            return njit(function, cache=True, fastmath=fast, error_model="numpy")
+        except RuntimeError:  # there is nowhere to keep the cache
+            return njit(function, fastmath=fast, error_model="numpy")
+
+    @wraps(function)
+    def call(*arguments: P.args, **options: P.kwargs) -> R:
+        return build()(*arguments, **options)
+
+    return call
+
+
+@_compiled
+def sum_over_segmentations(
+    y: Array,
+    gap: Array,
+    move: Array,
+    push: Array,
+    initial: Array,
+    noise: Array,
+    prior: Array,
+    laws: Array,
+    floor: float,
+    log_rate: Array,
+    shortest: int,
+    most_starts: int,
+) -> tuple[Array, float, Array, Array, Array]:
+    """Fearnhead's forward recursion, with a Kalman filter for each start and shape.
+
+    `log_rate` is the log prior odds of a change at each row. When there are `most_starts`, the two
+    neighbours that are most alike become one. The scale has a conjugate prior worth one row.
+
+    Returns the log evidence of each y[:t + 1] as one segment; that of all of y with any change;
+    the likeliest start of a segment that ends before each row (at the very end, other than 0);
+    the posterior over laws and shapes of y as one segment; and, when no change is allowed, the
+    mean and variance of the first state at each row.
+    """
+    n = len(y)
+    mean, cov = np.zeros((most_starts, 3, _SHAPES), _F), np.zeros((most_starts, 6, _SHAPES))
+    weight = np.zeros((most_starts, _LAWS, _SHAPES), _F)
+    scales = np.zeros((most_starts, _LAWS, _SHAPES), _F)
+    volatility = np.zeros((most_starts, _LAWS, _SHAPES), _F)
+    gains = np.empty((n if len(move) == 1 < most_starts else 1, 3, _SHAPES), _F)
+    seen, brief = np.zeros((2, _SHAPES), _F), np.zeros((9, _SHAPES), _F)
+    lowest, least_variance = (1e-22 * prior).astype(_F), _F(floor**2)
+    a, q = np.zeros((9, _SHAPES)), np.zeros((6, _SHAPES))
+    start, log_mass = np.zeros(most_starts, np.int64), np.zeros(most_starts)
+    norm, order = np.ones(most_starts), np.arange(most_starts)
+    whole, parent, state = np.zeros(n), np.zeros(n + 1, np.int64), np.zeros((n, 2))
+    pairs = ((0, 0), (0, 1), (0, 2), (1, 1), (1, 2), (2, 2))
+    live, loaded, total = 0, -1, 0.0
+    for t in range(n + 1):
+        if t == n or log_rate[t] > -np.inf:
+            best, total = -np.inf, -np.inf
+            for k in order[(t == n) : live]:
+                if t == n or k == 0 or t - start[k] >= shortest:
+                    total = np.logaddexp(total, log_mass[k])
+                    if log_mass[k] > best:
+                        best, parent[t] = log_mass[k], start[k]
+        if t == n:
+            break
+        if t == 0 or log_rate[t] > -np.inf:
+            if live == most_starts:
+                least, at = np.inf, 1
+                for i in range(1, live - _YOUNG):
+                    old, new = order[i], order[i + 1]
+                    apart = (start[new] - start[old]) / (t - start[new])
+                    loss = min(log_mass[old], log_mass[new]) + math.log(apart)
+                    if loss < least:
+                        least, at = loss, i
+                old, new = order[at], order[at + 1]
+                if log_mass[old] > log_mass[new]:
+                    order[at], order[at + 1] = new, old
+                freed = order[at]
+                log_mass[order[at + 1]] = np.logaddexp(log_mass[old], log_mass[new])
+                for i in range(at, live - 1):
+                    order[i] = order[i + 1]
+                live -= 1
+                order[live] = freed
+            k = order[live]
+            live += 1
+            start[k], norm[k], log_mass[k] = t, 1.0, total + log_rate[t] if t else 0.0
+            for s in range(_SHAPES):
+                for i in range(3):
+                    mean[k, i, s] = 0.0
+                for i in range(6):
+                    cov[k, i, s] = initial[pairs[i][0], pairs[i][1], s]
+                for law in range(_LAWS):
+                    weight[k, law, s] = prior[law, s]
+                    scales[k, law, s] = volatility[k, law, s] = 1.0
+        if gap[t] != loaded:
+            loaded = gap[t]
+            for s in range(_SHAPES):
+                for i in range(9):
+                    a[i, s] = brief[i, s] = move[loaded, i // 3, i % 3, s]
+                brief[0, s] = noise[s]
+                for i in range(6):
+                    q[i, s] = push[loaded, pairs[i][0], pairs[i][1], s]
+        for k in order[:live]:
+            rows = t - start[k]
+            rise = _F(y[t] - y[t - 1] if rows else y[t])
+            # On evenly spaced rows the gains depend on the lag alone: the first start's serve all.
+            own, lag = k == 0 or len(move) > 1, rows % len(gains)
+            # Written out, since loops over three states would keep the compiler from vectorising.
+            for s in range(_SHAPES if own and rows else 0):
+                a1, a2, b1, b2, c1, c2 = a[1, s], a[2, s], a[4, s], a[5, s], a[7, s], a[8, s]
+                p01, p02, p11 = cov[k, 1, s], cov[k, 2, s], cov[k, 3, s]
+                p12, p22 = cov[k, 4, s], cov[k, 5, s]
+                u0 = cov[k, 0, s] + a1 * p01 + a2 * p02
+                u1, u2 = p01 + a1 * p11 + a2 * p12, p02 + a1 * p12 + a2 * p22
+                v1, v2 = b1 * p11 + b2 * p12, b1 * p12 + b2 * p22
+                cov[k, 0, s] = u0 + u1 * a1 + u2 * a2 + q[0, s]
+                cov[k, 1, s] = u1 * b1 + u2 * b2 + q[1, s]
+                cov[k, 2, s] = u1 * c1 + u2 * c2 + q[2, s]
+                cov[k, 3, s] = v1 * b1 + v2 * b2 + q[3, s]
+                cov[k, 4, s] = v1 * c1 + v2 * c2 + q[4, s]
+                cov[k, 5, s] = c1 * c1 * p11 + 2 * c1 * c2 * p12 + c2 * c2 * p22 + q[5, s]
+            for s in range(_SHAPES if own else 0):
+                p0, p1, p2 = cov[k, 0, s], cov[k, 1, s], cov[k, 2, s]
+                f = 1 / (p0 + noise[s])
+                gains[lag, 0, s], gains[lag, 1, s], gains[lag, 2, s] = f, p1 * f, p2 * f
+                left = noise[s] * f
+                cov[k, 0, s], cov[k, 1, s], cov[k, 2, s] = p0 * left, p1 * left, p2 * left
+                cov[k, 3, s] -= p1 * p1 * f
+                cov[k, 4, s] -= p1 * p2 * f
+                cov[k, 5, s] -= p2 * p2 * f
+            # The first mean is kept less the last value, so that single precision holds it.
+            for s in range(_SHAPES):
+                m1, m2, f = mean[k, 1, s], mean[k, 2, s], gains[lag, 0, s]
+                e = rise - (mean[k, 0, s] + brief[1, s] * m1 + brief[2, s] * m2)
+                seen[0, s], seen[1, s] = e * e * f, f
+                mean[k, 0, s] = -brief[0, s] * f * e
+                mean[k, 1, s] = brief[4, s] * m1 + brief[5, s] * m2 + gains[lag, 1, s] * e
+                mean[k, 2, s] = brief[7, s] * m1 + brief[8, s] * m2 + gains[lag, 2, s] * e
+            mass, step = _F(0), _F(1 / (rows + 2))
+            for law in range(_LAWS):
+                most, arch, persistence = laws[law, 1], _F(laws[law, 2]), _F(laws[law, 3])
+                degrees = min(rows + 1, int(most))
+                constant, nu = _F(_T_CONSTANTS[degrees] / norm[k]), _F(degrees)
+                # Under heavy tails, an outlier counts for less in the scale.
+                damped = _F((degrees + 1) / degrees if law and rows >= most else 0)
+                plain, rest = _F(damped == 0), _F(1) - arch - persistence
+                d0, d1, d2 = _F(~degrees & 1), _F(~degrees >> 1 & 1), _F(~degrees >> 2 & 1)
+                d3, d4, d5 = _F(~degrees >> 3 & 1), _F(~degrees >> 4 & 1), _F(~degrees >> 5 & 1)
+                for s in range(_SHAPES):
+                    usual, local = scales[k, law, s], volatility[k, law, s]
+                    error, inverse = seen[0, s], seen[1, s]
+                    scale = nu * max(usual * local, least_variance * inverse)
+                    reciprocal = _F(1) / (scale + error)
+                    # Student's density by repeated squaring, since `pow` is not vectorised.
+                    x = scale * reciprocal
+                    x2 = x * x
+                    x4 = x2 * x2
+                    x8 = x4 * x4
+                    density = np.sqrt(inverse * reciprocal * max(x, d0)) * max(x, d1)
+                    density *= max(x2, d2) * max(x4, d3) * max(x8, d4) * max(x8 * x8, d5)
+                    density = max(density * weight[k, law, s] * constant, lowest[law, s])
+                    weight[k, law, s] = density
+                    mass += density
+                    square = error * (plain + damped * x) / (usual * local)
+                    scales[k, law, s] = usual + usual * step * (square - _F(1))
+                    volatility[k, law, s] = rest + (persistence + arch * square) * local
+            norm[k] = mass
+            log_mass[k] += math.log(norm[k])
+        whole[t] = log_mass[0]
+        if most_starts == 1:
+            first = second = 0.0
+            for law in range(_LAWS):
+                for s in range(_SHAPES):
+                    share, off = weight[0, law, s] / norm[0], mean[0, 0, s]
+                    ahead = cov[0, 0, s] + q[0, s]
+                    first += share * off
+                    second += share * (off * off + ahead * scales[0, law, s])
+            state[t, 0], state[t, 1] = y[t] + first, second - first * first
+    return whole, total, parent, weight[0].astype(np.float64) / norm[0], state
+
+
+@_compiled
+def covariances(gap: Array, move: Array, push: Array, initial: Array, noise: float) -> Array:
+    """For one shape, the states' covariance at each row, given the rows before it."""
+    result, left = np.zeros((len(gap), 3, 3)), np.zeros((3, 3))
+    for t in range(len(gap)):
+        g = gap[t]
+        for i, j in np.ndindex(3, 3):
+            result[t, i, j] = push[g, i, j] if t else initial[i, j]
+            for u in range(3):
+                for v in range(3):
+                    result[t, i, j] += move[g, i, u] * left[u, v] * move[g, j, v]
+        for i, j in np.ndindex(3, 3):
+            seen = result[t, 0, i] * result[t, 0, j] / (result[t, 0, 0] + noise)
+            left[i, j] = result[t, i, j] - seen
+    return result
+
+
+@_compiled
+def run_filter(x: Array, gap: Array, move: Array, gain: Array, inverse: bool) -> Array:
+    """Each column's errors of prediction; or, if `inverse`, the columns that have these errors."""
+    result, mean = np.zeros(x.shape), np.zeros((3, x.shape[1]))
+    for t in range(len(x)):
+        a = move[gap[t]]
+        for j in range(x.shape[1]):
+            m0, m1, m2 = mean[0, j], mean[1, j], mean[2, j]
+            expected = a[0, 0] * m0 + a[0, 1] * m1 + a[0, 2] * m2
+            error = x[t, j] if inverse else x[t, j] - expected
+            result[t, j] = expected + error if inverse else error
+            for i in range(3):
+                mean[i, j] = a[i, 0] * m0 + a[i, 1] * m1 + a[i, 2] * m2 + gain[t, i] * error
+    return result
+
+
+@_compiled
+def cluster_volatility(z: Array, arch: float, persistence: float) -> Array:
+    """GARCH(1, 1) with unit variance, from its standardised innovations."""
+    result, variance = np.zeros(len(z)), 1.0
+    for t in range(len(z)):
+        result[t] = z[t] * math.sqrt(variance)
+        variance = 1 - arch - persistence + arch * result[t] ** 2 + persistence * variance
+    return result

@@ -1,0 +1,109 @@
+"""The Gaussian processes in time that a segment may follow, in state-space form.
+
+Each has three states, of which the first is observed under white noise. Variances are in units of
+the segment's unknown scale, which is half the variance of a row-to-row difference.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from bayes_kfam._util.arrays import Array
+
+
+class Shape(NamedTuple):
+    """A level, a trend and a fluctuation, of which the last two may be absent.
+
+    `slope` is the prior sd of a line's rise over the whole series, and `curve` that of a smooth
+    curve's, both in the series' sds. `share` is the part of the row-to-row variance that is not
+    white noise: a random walk if `memory` is 1, and otherwise an AR(1) process, or with a `period`
+    a damped cycle.
+    """
+
+    weight: float
+    slope: float = 0.0
+    curve: float = 0.0
+    share: float = 0.0
+    memory: float = 0.0
+    period: float = np.inf
+
+
+_ALL = 0.99  # a little white noise lets rows that share a time differ
+SHAPES = (
+    Shape(30),
+    *(Shape(3, share=_ALL, memory=memory) for memory in (0.3, 0.55, 0.75, 0.9)),
+    Shape(1, share=0.1, memory=0.9),
+    Shape(1, share=0.4, memory=0.85),
+    *(Shape(1, share=share, memory=1) for share in (0.01, 0.04, 0.12, 0.4)),
+    Shape(4, share=_ALL, memory=1),
+    Shape(4, slope=6),
+    *(Shape(1, slope=6, share=_ALL, memory=memory) for memory in (0.45, 0.8, 1)),
+    *(Shape(0.5, slope=6, share=share, memory=1) for share in (0.04, 0.25)),
+    Shape(2, slope=40),
+    *(Shape(1, slope=40, share=_ALL, memory=memory) for memory in (0.6, 1)),
+    *(Shape(1, slope=6, curve=curve) for curve in (3, 30)),
+    Shape(1, slope=6, curve=10, share=0.1, memory=1),
+    Shape(1, share=_ALL, memory=0.5, period=2),
+    *(Shape(0.2, share=0.6, memory=0.8, period=period) for period in (2.5, 4)),
+    *(
+        Shape(0.2, share=0.6, memory=0.45 ** (1 / period), period=period)
+        for period in (6, 9, 13, 20, 32)
+    ),
+)
+WEIGHT, SLOPE, CURVE, SHARE, MEMORY, PERIOD = np.array(SHAPES).T
+WANDERS, CYCLES = MEMORY == 1, np.isfinite(PERIOD)
+#: Whether the third state is a fluctuation about the trend, and so part of the first.
+FLUCTUATES = (SHARE > 0) & ~WANDERS
+
+#: The laws of the innovations: normal, heavy-tailed, and with clustered volatility as in GARCH.
+#: Each has a prior weight, its most degrees of freedom, and GARCH's two coefficients.
+LAWS = np.array([[0.9, 62, 0, 0], [0.08, 4, 0, 0], [0.02, 8, 0.2, 0.7]])
+
+
+@dataclass(frozen=True, eq=False)
+class StateSpace:
+    """Matrices with the shapes on the last axis. The first two have one for each distinct gap."""
+
+    transition: Array
+    disturbance: Array
+    initial: Array
+    noise: Array
+
+    @classmethod
+    def of(cls, gaps: Array, span: float, spread: float) -> "StateSpace":
+        """For a series that lasts `span` steps, and whose sd is `spread` times its noise."""
+        gap = gaps[:, None]
+        decay, turn = MEMORY**gap, 2 * np.pi / PERIOD * gap
+        lag_one = np.where(FLUCTUATES, MEMORY * np.cos(2 * np.pi / PERIOD), 0)
+        variance, curves = FLUCTUATES * SHARE / (1 - lag_one), CURVE > 0
+        move, push = np.zeros((2, len(gaps), 3, 3, len(SHAPES)))
+        move[:, 0, 0], move[:, 0, 1], move[:, 0, 2] = 1, gap * ~CYCLES, curves * gap**2 / 2
+        move[:, 1, 1] = np.where(CYCLES, decay * np.cos(turn), 1)
+        move[:, 2, 2] = np.where(curves, 1, decay * np.cos(turn))
+        move[:, 2, 1] = -decay * np.sin(turn)
+        move[:, 1, 2] = np.where(curves, gap, decay * np.sin(turn))
+        # A curve's second derivative is a random walk.
+        bend = (CURVE * spread / span**2) ** 2
+        orders, factorials = [2, 1, 0], [2, 1, 1]
+        for i, j in np.ndindex(3, 3):
+            power = orders[i] + orders[j] + 1
+            push[:, i, j] = 10 * bend / span * gap**power / (power * factorials[i] * factorials[j])
+        push[:, 0, 0] += 2 * SHARE * WANDERS * gap
+        push[:, 1, 1] += variance * CYCLES * (1 - decay**2)
+        push[:, 2, 2] += variance * (1 - decay**2)
+        initial = np.zeros((3, 3, len(SHAPES)))
+        initial[0, 0], initial[2, 2] = (1.5 * spread) ** 2, variance + bend
+        initial[1, 1] = variance * CYCLES + (SLOPE * spread / span) ** 2
+        # Add the fluctuation to the first state, so that the filter observes that state alone.
+        move[:, 0] += FLUCTUATES * move[:, 2]
+        move[:, :, 2] -= FLUCTUATES * move[:, :, 0]
+        for covariance in push, initial[None]:
+            covariance[:, 0] += FLUCTUATES * covariance[:, 2]
+            covariance[:, :, 0] += FLUCTUATES * covariance[:, :, 2]
+        return cls(move, push, initial, 1 - SHARE)
+
+    def single(self, shape: int) -> tuple[Array, Array, Array, float]:
+        parts = self.transition, self.disturbance, self.initial
+        move, push, initial = (np.ascontiguousarray(part[..., shape]) for part in parts)
+        return move, push, initial, float(self.noise[shape])
