@@ -5,13 +5,14 @@ and v their variance, log BF ≈ ½ Σᵢ [(uᵢᵀr)² λᵢ / (1 + vλᵢ) −
 through sums of features, so every permutation and every split shares one factorisation.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.linalg import block_diag
 
 from bayes_kfam._util.arrays import Array, logsumexp, spread_indices
-from bayes_kfam.kernels import RBF
+from bayes_kfam.kernels import RBF, Kernel
 from bayes_kfam.kernels.basis import Basis, choose_pivots
 from bayes_kfam.kernels.inputs import median_distance
 from bayes_kfam.kernels.priors import LogUniform
@@ -32,8 +33,7 @@ def typical_distance(ordered: Array) -> float:
     return median_distance(sample if np.ptp(sample, axis=0).any() else ordered)
 
 
-def rbf_basis(ordered: Array, lengthscale: float, *, tolerance: float, max_rank: int) -> Basis:
-    kernel = RBF(lengthscale)
+def _basis(ordered: Array, kernel: Kernel, *, tolerance: float, max_rank: int) -> Basis:
     # Pivoting favours outliers. Where it runs out of features, offer it only typical rows.
     for most in 5000, 3 * max_rank // 2:
         rows = ordered[spread_indices(len(ordered), most)]
@@ -62,11 +62,14 @@ class Score:
     prior: Array
 
     @classmethod
-    def of(cls, x: Array, *, tolerance: float, max_rank: int) -> "Score":
+    def of(
+        cls, x: Array, *, tolerance: float, max_rank: int, kernels: Sequence[Kernel] = ()
+    ) -> "Score":
+        """With no `kernels`, RBFs over the grid of length scales."""
         features, eigenvalues = [], []
         ordered = in_value_order(x)
-        for lengthscale in LENGTHSCALES * typical_distance(ordered):
-            basis = rbf_basis(ordered, lengthscale, tolerance=tolerance, max_rank=max_rank)
+        for kernel in kernels or map(RBF, LENGTHSCALES * typical_distance(ordered)):
+            basis = _basis(ordered, kernel, tolerance=tolerance, max_rank=max_rank)
             phi = basis.features(x)
             phi -= phi.mean(axis=0)
             squares, axes = principal_axes(phi)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.data.series import label_text
-from bayes_kfam.plots.style import BLUE, GREY, RED, axes, legend, plain
+from bayes_kfam.plots.style import BAND, BLUE, GREY, RED, axes, legend, plain
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,11 +20,15 @@ if TYPE_CHECKING:
 def plot_changes(
     frame: pd.DataFrame,
     despiked: list[Array],
+    trends: Array | None,
     score: Array,
     rows: list[int],
     intervals: list[Array],
 ) -> Figure:
-    """Changes at `rows`. Where spikes dwarf a column, its `despiked` values set the scale."""
+    """Changes at `rows`. Where spikes dwarf a column, its `despiked` values set the scale.
+
+    `trends` holds each column's trend and the ends of its band. Without it, medians are drawn.
+    """
     import matplotlib.pyplot as plt
 
     names = frame.columns
@@ -38,11 +42,16 @@ def plot_changes(
     *series, evidence = map(axes, panels)
     time = _time_axis(frame.index, evidence)
     bounds = [0, *rows, len(time)]
-    for ax, name, column, usual in zip(series, names, frame.to_numpy().T, despiked, strict=True):
-        ax.plot(time, column, color=BLUE, linewidth=0.9)
+    for j, (ax, name, usual) in enumerate(zip(series, names, despiked, strict=True)):
+        column = frame[name].to_numpy()
+        ax.plot(time, column, color=BLUE, linewidth=0.9 if len(time) < 2000 else 0.3)
         for start, stop in pairwise(bounds):
-            level, label = np.median(column[start:stop]), "" if start else "segment median"
-            ax.plot(time[[start, stop - 1]], [level, level], color="black", lw=1.3, label=label)
+            at, label = time[start:stop], "segment median"
+            trend = np.full(len(at), np.median(column[start:stop]))
+            if trends is not None:
+                (trend, low, high), label = trends[j, :, start:stop], f"trend, {BAND:.0%} band"
+                ax.fill_between(at, low, high, color="black", alpha=0.25, linewidth=0, zorder=3)
+            ax.plot(at, trend, color="black", linewidth=1.1, label="" if start else label)
         ax.set_ylabel(plain(name))
         if np.ptp(column) > 10 * np.ptp(usual) > 0:
             margin = 0.3 * np.ptp(usual)

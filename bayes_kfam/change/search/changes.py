@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -31,11 +31,11 @@ from bayes_kfam.storage.registry import stored
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_DESCRIBED, _MOST_PLOTTED = 10, 6
+_MOST_PLOTTED = 6
 
 
 def _p_text(p_value: float) -> str:
-    """Smaller values are extrapolated from the permutations, and their digits mean little."""
+    """Earlier releases saved extrapolated values, whose digits mean little."""
     return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
 
 
@@ -50,6 +50,9 @@ class Change:
     posterior: Array
     log_bayes_factor: float
     kl: Array
+    kind: str = "unknown"
+    column: str = ""
+    text: str = ""
 
     @property
     def interval(self) -> Array:
@@ -67,9 +70,9 @@ class Changes(Reportable):
         For any change at all, the search included. It is at most `alpha` exactly when one is found.
     alpha : float
     inflation : float
-        Because of serial dependence, this many rows were counted as one independent row.
+        Because of serial dependence, about this many rows are worth one independent row.
     checks : tuple of Check
-        Of the data. A trend or a season that was taken out is a failed check.
+        Of the data, and of the fits that give the sizes.
     random_seed : int
         Reproduces the search, even if none was given.
     seconds : float
@@ -87,6 +90,9 @@ class Changes(Reportable):
     _positions: Array
     _index: pd.Index
     _score: Array
+    _seasons: tuple[tuple[str, tuple[float, ...]], ...] = ()
+    _notes: tuple[str, ...] = ()
+    _trends: Array | None = None
 
     @property
     def changed(self) -> bool:
@@ -108,6 +114,11 @@ class Changes(Reportable):
         return self._index[self._rows].tolist()
 
     @property
+    def seasons(self) -> dict[str, list[float]]:
+        """For each column that repeats, its periods in rows, with absent rows counted."""
+        return {name: [p if p % 1 else int(p) for p in periods] for name, periods in self._seasons}
+
+    @property
     def _rows(self) -> list[int]:
         return [change.row for change in self._changes]
 
@@ -127,7 +138,8 @@ class Changes(Reportable):
     def to_frame(self) -> pd.DataFrame:
         """One row for each change, with 90% intervals from `low` to `high`.
 
-        `size` is the Kullback–Leibler divergence of the new segment from the one before it.
+        `kind` is "level", "slope", "spread", "dependence" or "shape", and `column` is where it
+        shows most. `size` is the Kullback–Leibler divergence of the new segment from the one before it.
         """
         low, high = np.array([c.interval for c in self._changes], dtype=int).reshape(-1, 2).T
         tails = [(1 - INTERVAL) / 2, (1 + INTERVAL) / 2]
@@ -146,6 +158,8 @@ class Changes(Reportable):
                 "size": [change.kl.mean() for change in self._changes],
                 "size_low": sizes[:, 0],
                 "size_high": sizes[:, 1],
+                "kind": pd.array([change.kind for change in self._changes], str),
+                "column": pd.array([change.column for change in self._changes], str),
             }
         )
 
@@ -160,9 +174,9 @@ class Changes(Reportable):
             rows.append(row)
         return pd.DataFrame(rows)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """The findings, as values that `json.dumps` accepts."""
-        names = "changed locations p_value alpha inflation converged random_seed seconds"
+        names = "changed locations seasons p_value alpha inflation converged random_seed seconds"
         tables = {"changes": self.to_frame(), "segments": self.segments()}
         return (
             {name: getattr(self, name) for name in names.split()}
@@ -175,11 +189,11 @@ class Changes(Reportable):
         )
 
     def plot(self) -> "Figure":
-        """The series (its first 6 columns) with the changes and their intervals, and the score."""
+        """The series (its first 6 columns) with its trends and changes, and the score."""
         shown = pd.DataFrame(self._values, self._index, list(self._names)).iloc[:, :_MOST_PLOTTED]
         intervals = [change.interval for change in self._changes]
         usual = [without_spikes(column) for column in shown.to_numpy().T]
-        return plot_changes(shown, usual, self._score, self._rows, intervals)
+        return plot_changes(shown, usual, self._trends, self._score, self._rows, intervals)
 
     def save(self, path: FilePath) -> None:
         """Write one netCDF file, the series included, for `bayes_kfam.load`."""
@@ -194,10 +208,8 @@ class Changes(Reportable):
                 f"No change was found in {rows} (p = {self.p_value:.2g}, allowing {risk}). A small "
                 "or brief change can go unseen."
             )
-        described = [self._describe(number) for number in range(min(count, _MOST_DESCRIBED))]
-        if count > _MOST_DESCRIBED:
-            described.append(f"The table of changes has the other {count - _MOST_DESCRIBED}.")
-        notes = [*dependence_note(self.inflation), *caveats(self.checks)]
+        described = [self._describe(number) for number in range(count)]
+        notes = [*self._notes, *dependence_note(self.inflation), *caveats(self.checks)]
         return "\n\n".join([opening, *described, *notes])
 
     def _describe(self, number: int) -> str:
@@ -208,7 +220,10 @@ class Changes(Reportable):
         return (
             f"At {f'row {row}' if label == row else f'{label} (row {row})'}: "
             f"{_p_text(change.p_value)}, with a {INTERVAL:.0%} interval from {low} to {high}. "
-            + largest_difference(self._values[start:cut], self._values[cut:stop], self._names)
+            + (
+                change.text
+                or largest_difference(self._values[start:cut], self._values[cut:stop], self._names)
+            )
         )
 
     def _repr_page_(self) -> Page:
@@ -219,6 +234,8 @@ class Changes(Reportable):
             {
                 "at": label_text(row["label"]),
                 "row": row["location"],
+                "kind": row["kind"],
+                "column": row["column"],
                 f"{INTERVAL:.0%} interval": span(row["label_low"], row["label_high"]),
                 "p-value": _p_text(row["p_value"]),
                 "size (KL divergence)": "{size:.2g} ({size_low:.2g} to {size_high:.2g})".format(
@@ -231,7 +248,7 @@ class Changes(Reportable):
         segments = self.segments()
         segments.index = pd.Index(map(span, segments.pop("first"), segments.pop("last")))
         caption = (
-            f"The series, with each segment's median, and each change with its {INTERVAL:.0%} "
+            f"The series, with each segment's trend, and each change with its {INTERVAL:.0%} "
             "interval. Below it is the evidence for a change at each row."
         )
         return Page(

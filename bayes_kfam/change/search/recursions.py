@@ -201,7 +201,8 @@ def sum_over_segmentations(
                     first += share * off
                     second += share * (off * off + ahead * scales[0, law, s])
             state[t, 0], state[t, 1] = y[t] + first, second - first * first
-    return whole, total, parent, weight[0].astype(np.float64) / norm[0], state
+    posterior = weight[0].astype(np.float64)
+    return whole, total, parent, posterior / posterior.sum(), state
 
 
 @_compiled

@@ -4,6 +4,7 @@ The statistic is the Bayes factor of `score`, averaged over windows: those that 
 change) and those inside (two). Permuting the rows calibrates it, the search included.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,16 +12,8 @@ import numpy as np
 from scipy import special
 
 from bayes_kfam._util.arrays import Array, logsumexp
-from bayes_kfam.change.dependence import uniform_scores
 from bayes_kfam.change.score import Score, log_mean_exp
 from bayes_kfam.change.steps import MIN_SEGMENT
-
-SMALLEST_P = 1e-12
-_TAIL = 10  # permutations that must reach the statistic for a p-value by counting
-
-
-def search_rank(x: Array) -> int:
-    return int(np.clip(2 * x.shape[1], 60, 200))
 
 
 def running_sums(features: Array) -> Array:
@@ -44,12 +37,6 @@ class Scan:
     score: Score
     inflation: float
     inner: bool
-
-    @classmethod
-    def of(cls, x: Array, inflation: float, *, inner: bool = True) -> "Scan":
-        # Ranks leave no thinly populated region, where a few neighbours would pass for a change.
-        ranks = np.apply_along_axis(uniform_scores, 0, x)
-        return cls(Score.of(ranks, tolerance=0.02, max_rank=search_rank(x)), inflation, inner)
 
     @cached_property
     def _stride(self) -> int:
@@ -108,28 +95,17 @@ class Scan:
             return single
         return log_mean_exp(np.column_stack([single, log_mean_exp(np.column_stack(inner))]))
 
-    def p_value(self, level: float, rng: np.random.Generator) -> float:
-        """Permute until it is clear on which side of `level` the p-value lies."""
-        features = self.score.features.astype(np.float32)
-        observed = float(self._statistic(features[:, None])[0])
+    @cached_property
+    def observed(self) -> float:
+        return float(self._statistic(self.score.features.astype(np.float32)[:, None])[0])
+
+    def permuted(self, rng: np.random.Generator) -> Iterator[float]:
+        """The statistic under one random order of the rows after another."""
         # Permuted rows are independent, so their sums lack the variance that dependence adds.
-        features *= np.sqrt(self.inflation)
-        n = len(features)
-        batch, most = np.clip(500_000 // features.size, 1, 32), np.clip(10**7 // n, 200, 1000)
-        null = np.empty(0)
+        features = (self.score.features * np.sqrt(self.inflation)).astype(np.float32)
+        rows = np.tile(np.arange(len(features)), (np.clip(500_000 // features.size, 1, 16), 1))
         while True:
-            orders = rng.permuted(np.tile(np.arange(n), (batch, 1)), axis=1)
-            null = np.append(null, self._statistic(features[orders.T]))
-            if len(null) < 3 * _TAIL:
-                continue
-            reached = np.count_nonzero(null >= observed - 1e-4)
-            p = (reached + 1) / (len(null) + 1) if reached >= _TAIL else _tail(null, observed)
-            expected = level * len(null)
-            margin = 3 * np.sqrt(expected)
-            above = reached >= _TAIL and reached > expected + margin
-            below = reached < expected - margin or p < 1e-3 * level
-            if above or below or len(null) >= most:
-                return float(max(p, SMALLEST_P))
+            yield from self._statistic(features[rng.permuted(rows, axis=1).T])
 
     def cuts(self) -> list[int]:
         """The inner ends of the window that differs most from the rest, to the row."""
@@ -150,13 +126,3 @@ class Scan:
         stops = np.clip(stop + moves, start + MIN_SEGMENT, n - MIN_SEGMENT)
         stop = stops[window_scores(self.score, start, stops, self.inflation).argmax()]
         return [int(start), int(stop)]
-
-
-def _tail(null: Array, observed: float) -> float:
-    """Continue the null distribution beyond its largest few values by an exponential tail.
-
-    A Bayes factor passes t with probability at most 1 / t, so a scale of 1 errs on the safe side.
-    """
-    base, *top = np.sort(null)[-_TAIL - 1 :]
-    scale = max(1.0, float(np.mean(top) - base))
-    return float((_TAIL + 1) / (len(null) + 1) * np.exp(-max(observed - base, 0) / scale))

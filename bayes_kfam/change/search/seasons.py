@@ -1,59 +1,235 @@
-"""Find a pattern that repeats, from a peak in the spectrum."""
+"""Patterns that repeat, shared by all the segments of a column.
+
+The spectrum of the innovations suggests a period, generalised least squares fits its harmonics,
+and the season stays if the segment model's evidence pays for them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.optimize import minimize_scalar
+from scipy import fft, ndimage
 
 from bayes_kfam._util.arrays import Array
+from bayes_kfam.change.search.segments import Segment, SegmentModel
+from bayes_kfam.change.search.shapes import CYCLES
+from bayes_kfam.change.steps import without_spikes
 
-_LEAST_CYCLES = 3
-_HARMONICS = (1, 2, 3, 6, 12)
+_MOST_SEASONS, _MOST_HARMONICS = 4, 200
 _PADDING = 8
+_WORTH = 5.0  # the squared z-score from which a sine or a cosine is kept
 
 
-def find_season(whitened: Array, column: Array, times: Array) -> tuple[float, Array] | None:
-    """The period of a clear peak, and the harmonics that are worth fitting, as columns.
+@dataclass(frozen=True, eq=False)
+class Seasons:
+    """`powers` has the variance of each harmonic of each period. `model` is of what is left."""
 
-    `whitened` is the column with the broad shape of its spectrum divided out.
-    """
-    n, span = len(column), times[-1] + 1
-    power = np.abs(np.fft.rfft(np.bincount(times, whitened), _PADDING * span)) ** 2
-    peak = _LEAST_CYCLES * _PADDING + power[_LEAST_CYCLES * _PADDING :].argmax()
-    if power[peak] <= max((np.log(n) + 1) * power.mean(), 1e-12 * n):
-        return None
+    periods: tuple[float, ...]
+    powers: tuple[Array, ...]
+    pattern: Array
+    model: SegmentModel
+    cost: float = 0.0
 
-    def misfit(design: Array, target: Array = whitened) -> float:
-        residual = target - design @ _regress(design, target)
-        return n * np.log(residual @ residual + 1e-18 * n) + design.shape[1] * np.log(n)
+    @property
+    def log_evidence(self) -> float:
+        return self.model.log_evidence - self.cost
 
-    def refined(rough: float, count: int, reach: float) -> float:
-        # Relative to `rough`, since the optimiser's tolerance grows with its argument.
-        found = minimize_scalar(
-            lambda c: misfit(_waves(times, rough + c, count)), bounds=(-reach, reach)
+    def named(self, calendar: list[float]) -> list[float]:
+        """The periods, with the day of a week whose days are much alike."""
+        found = set()
+        for period, power in zip(self.periods, self.powers, strict=True):
+            orders = np.flatnonzero(power) + 1
+            found |= {period / np.gcd.reduce(orders)} if len(orders) else set()
+            shorter = period / (power.argmax() + 1)
+            inner = calendar or [shorter] * bool(shorter <= period / 5 and shorter % 1 == 0)
+            for each in inner:
+                times = round(period / each)
+                fits = times > 1 and each >= 2 and abs(times * each - period) < 1e-6 * period
+                if fits and power[times - 1 :: times].sum() > power.sum() / 3:
+                    found.add(each)
+        return sorted({round(float(period), 4) for period in found})
+
+
+@dataclass(frozen=True, eq=False)
+class SeasonSearch:
+    """`calendar` has the periods that the dates suggest. `model_of` models a column."""
+
+    column: Array
+    times: Array
+    calendar: list[float]
+    model_of: Callable[[Array], SegmentModel]
+
+    def run(self) -> Seasons:
+        best = Seasons((), (), np.zeros(len(self.column)), self.model_of(self.column))
+        for _ in range(_MOST_SEASONS):
+            options, tried = [best], list(best.periods)
+            for noise in _views(best.model):
+                period = self._suggest(self._innovations(noise, best.pattern), best.periods)
+                if period and not any(self._apart(period, other) < 0.1 for other in tried):
+                    tried.append(period)
+                    options.append(self._add(best, period, noise))
+            if (better := max(options, key=lambda each: each.log_evidence)) is best:
+                break
+            best = better
+        return best
+
+    def _apart(self, period: float, other: float) -> float:
+        """In cycles over the whole series."""
+        return abs(1 / period - 1 / other) * self.times[-1]
+
+    def _target(self, pattern: Array) -> Array:
+        """Lone spikes are clipped, but at first a spike may be part of the season."""
+        if pattern.any():
+            return pattern + without_spikes(self.column - pattern)
+        low, high = np.quantile(self.column, [0.005, 0.995], method="nearest")
+        return np.clip(self.column, low - (high - low) / 2, high + (high - low) / 2)
+
+    def _innovations(self, noise: list[Segment], pattern: Array) -> Array:
+        rest = self._target(pattern) - pattern
+        return _whiten(noise, (rest - rest.mean())[:, None])[:, 0]
+
+    def _harmonics(self, period: float) -> int:
+        """With few cycles, only a sine can be told from a row of changes."""
+        n, cycles = len(self.times), (self.times[-1] + 1) / period
+        if cycles < 3.5 and period not in self.calendar:
+            return int(cycles >= 2.2 and period >= 2)
+        most = min(period / 2 + 1e-6, n / 5, _MOST_HARMONICS, max(10**7 / n, 24))
+        return int(most) if cycles >= 2 else 0
+
+    def _suggest(self, innovations: Array, known: tuple[float, ...]) -> float | None:
+        """The period whose harmonics stand out most, if they do."""
+        n = len(innovations)
+        near = np.abs(self.times - self.times[n // 2]) < 10 * n  # bounds the grid
+        steps = np.round(self.times[near] - self.times[near][0]).astype(int)
+        span, size = steps[-1] + 1, fft.next_fast_len(_PADDING * (steps[-1] + 1))
+        power = np.abs(fft.rfft(np.bincount(steps, innovations[near]), size)) ** 2
+        if span < 8 or not power.any():
+            return None
+        power /= power.mean()
+        # The log Bayes factor for a wave at each frequency, which has even odds of being there.
+        gain = np.logaddexp(0, power / 1.1 - np.log(11)) - np.log(2)
+        slowest = int(2.1 * size / span)
+        peak = size / (slowest + power[slowest:].argmax())
+        lag = 2 + fft.irfft(power, size)[2 : span // 3 + 1].argmax()
+        ratios = np.arange(1, 8)
+        roots = np.concatenate(
+            [peak * ratios, lag / ratios, *(each * ratios[1:] for each in known)]
         )
-        return rough + found.x
+        nearby = np.linspace(-0.4, 0.4, 65) / span
+        options = [(root, nearby / max(root / peak, 1), np.log(n) + 3) for root in roots]
+        options += [(period, np.zeros(1), 3.0) for period in self.calendar]
+        best, suggested = 0.0, None
+        for root, offsets, penalty in options:
+            if count := self._harmonics(root):
+                frequencies = 1 / root + offsets
+                bins = np.outer(frequencies * size, np.arange(1, count + 1)).round().astype(int)
+                scores = gain[np.minimum(bins, len(gain) - 1)].cumsum(axis=1).max(axis=1) - penalty
+                if scores.max() > best:
+                    best, suggested = scores.max(), 1 / frequencies[scores.argmax()]
+        return suggested and self._snap(max(suggested, 2.0), 1e-9)
 
-    # The highest peak may be a later harmonic.
-    shapes = [
-        (cycles, count)
-        for cycles in refined(peak / _PADDING, 1, 1 / _PADDING) / np.arange(1, 7)
-        for count in _HARMONICS
-        if cycles >= _LEAST_CYCLES - 0.2 and 8 * count <= n and count <= max(span / cycles, 2)
-    ]
-    rough, count = min(shapes, key=lambda shape: misfit(_waves(times, *shape)))
-    cycles = refined(rough, count, 0.5 / _PADDING)
-    wave, column = _waves(times, cycles, 1), column - column.mean()
-    square = np.sign(wave @ _regress(wave, column))[:, None]
-    if span / cycles > 30 and misfit(square, column) < misfit(wave, column):
-        return None  # a slow square wave is a row of real steps
-    return span / cycles, _waves(times, cycles, count)
+    def _snap(self, period: float, error: float) -> float:
+        """A calendar's period or a whole number, if it is within the `error`, in cycles."""
+        close = [each for each in self.calendar if self._apart(period, each) < max(error, 0.15)]
+        whole = float(max(round(period), 2))
+        return close[0] if close else whole if self._apart(period, whole) <= error else period
+
+    def _add(self, known: Seasons, period: float, noise: list[Segment]) -> Seasons:
+        """The noise was fitted with the season in it, so the two are fitted in turn."""
+        for _ in range(2):
+            target = self._target(known.pattern)
+            kept = [
+                p for p in known.periods if self._apart(period, p * max(round(period / p), 1)) > 0.3
+            ]
+            period = self._tune(period, target - known.pattern * bool(known.periods), noise)
+            fitted = self._fit((*kept, period), target, noise)
+            noise = _views(fitted.model)[-1]
+        return fitted
+
+    def _tune(self, period: float, target: Array, noise: list[Segment]) -> float:
+        """Gauss–Newton steps in the number of cycles, on the first few harmonics."""
+        if period in self.calendar:
+            return period
+        span, orders = self.times[-1], np.arange(1, min(self._harmonics(period), 12) + 1)
+        target, error = _whiten(noise, (target - target.mean())[:, None])[:, 0], 0.0
+        for _ in range(3 if len(orders) else 0):
+            waves = _waves(self.times, orders / period)
+            white = _whiten(noise, waves)
+            weights = _select(white, target)
+            turned = waves @ (weights.view(complex) * -2j * np.pi * orders).view(float)
+            drift = _whiten(noise, (turned * (self.times / span - 0.5))[:, None])[:, 0]
+            drift -= white[:, weights != 0] @ np.linalg.lstsq(white[:, weights != 0], drift)[0]
+            if drift @ drift < 1e-9 * (target @ target):
+                break
+            rest = target - white @ weights
+            period = 1 / (1 / period + np.clip(drift @ rest / (drift @ drift), -0.3, 0.3) / span)
+            error = 3 * rest.std() / np.linalg.norm(drift)
+        return self._snap(max(period, 2.0), min(error, 0.3) + 1e-3)
+
+    def _fit(self, periods: tuple[float, ...], target: Array, noise: list[Segment]) -> Seasons:
+        frequencies = [np.arange(1, max(self._harmonics(p), 1) + 1) / p for p in periods]
+        waves = _waves(self.times, np.concatenate(frequencies))
+        white, wanted = (
+            _whiten(noise, waves),
+            _whiten(noise, (target - target.mean())[:, None])[:, 0],
+        )
+        weights = _select(white, wanted)
+        pattern, rest = waves @ weights, wanted - white @ weights
+        # Each weight pays as under a prior of its own size, and each period for being chosen.
+        z_squared = weights**2 * np.einsum("ij,ij->j", white, white) / (rest.var() + 1e-12)
+        cost = np.sum(np.log1p(z_squared[weights != 0]) / 2 + 1.5)
+        cost += sum(2 if p in self.calendar else np.log(len(target)) + 3 for p in periods)
+        # The pattern may grow with the level.
+        level = ndimage.uniform_filter1d(target - pattern, round(max(*periods, 12)), mode="nearest")
+        growth = pattern * (level - level.mean())
+        pull = _whiten(noise, growth[:, None])[:, 0]
+        if (pull @ rest) ** 2 > 12 * rest.var() * (pull @ pull):
+            pattern, cost = pattern + growth * (pull @ rest) / (pull @ pull), cost + 5
+        powers = np.split(
+            np.abs(weights.view(complex)) ** 2, np.cumsum([*map(len, frequencies)])[:-1]
+        )
+        return Seasons(periods, tuple(powers), pattern, self.model_of(self.column - pattern), cost)
 
 
-def _waves(times: Array, cycles: float, count: int) -> Array:
-    period = (times[-1] + 1) / cycles
-    turn = np.exp(2j * np.pi / period * times)
-    harmonics = int(np.clip(round(period) // 2, 1, count))
-    return np.cumprod(np.tile(turn[:, None], harmonics), axis=1).view(float)
+def _views(model: SegmentModel) -> list[list[Segment]]:
+    """The noise, without and with changes: steps can hide a season, and cuts can swallow one."""
+    prior = model.prior * ~CYCLES
+    acyclic = replace(model, prior=prior / prior.sum())
+    cuts = [model.likeliest_cuts()] if model.log_bayes_factor > 0 else []
+    return [acyclic.fit(each) for each in [[], *cuts]]
 
 
-def _regress(design: Array, column: Array) -> Array:
-    return np.linalg.lstsq(design.T @ design, design.T @ column)[0]
+def _whiten(noise: list[Segment], columns: Array) -> Array:
+    scales = np.array([each.scale for each in noise])
+    # A quiet stretch must not decide the pattern for all the others.
+    scales = np.maximum(scales, np.median(np.repeat(scales, [len(each.y) for each in noise])))
+    white = np.empty(columns.shape)
+    for each, scale in zip(noise, scales * noise[0].model.unit, strict=True):
+        white[each.start : each.stop] = each.whiten(columns[each.start : each.stop]) / scale
+    return white
+
+
+def _waves(times: Array, frequencies: Array) -> Array:
+    """A cosine and a sine at each frequency, as columns."""
+    return np.exp(2j * np.pi * np.outer(times, frequencies)).view(float)
+
+
+def _select(design: Array, target: Array) -> Array:
+    """Least squares on the columns that forward selection finds worthwhile; 0 for the others."""
+    gram, pull, left = design.T @ design, design.T @ target, target @ target
+    free, factor, chosen = gram.diagonal().copy(), np.zeros((len(gram), 0)), []
+    least, total, gains = 1e-3 * np.maximum(free, 1e-9 * free.max()), left, []
+    while len(chosen) < len(target) // 3 and (free > least).any():
+        scores = np.where(free > least, pull**2 / np.maximum(free, least), 0)
+        best = int(scores.argmax())
+        column = (gram[best] - factor @ factor[best]) / np.sqrt(free[best])
+        pull, left = pull - column * pull[best] / np.sqrt(free[best]), left - scores[best]
+        free, factor = free - column**2, np.column_stack([factor, column])
+        chosen.append(best)
+        gains.append(scores[best])
+    # The noise is what all the columns leave, since a sharp pattern needs many of them.
+    variance = max(left, 1e-12 * total) / (len(target) - len(chosen))
+    chosen = chosen[: np.argmax(np.append(0, np.cumsum(np.array(gains) - _WORTH * variance)))]
+    weights = np.zeros(len(gram))
+    weights[chosen] = np.linalg.solve(gram[np.ix_(chosen, chosen)], design[:, chosen].T @ target)
+    return weights

@@ -1,107 +1,82 @@
-"""Many changes: split wherever a scan is significant, then confirm and place each split."""
+"""From proposed cuts to changes, each of which is significant between its two neighbours."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
 
 import numpy as np
 
-from bayes_kfam._util.arrays import Array, is_constant
-from bayes_kfam._util.parallel import progress
-from bayes_kfam.change.score import Score
-from bayes_kfam.change.search.scan import Scan, search_rank, window_scores
-from bayes_kfam.change.signals import standardise
-from bayes_kfam.change.steps import MIN_SEGMENT
+from bayes_kfam._util.arrays import Array, softmax
+from bayes_kfam.change.search.calibration import Calibration
+
+#: For a stretch, the evidence for one change in it, on the scale of the calibrated statistic, and
+#: the log Bayes factor for a change at each of its rows.
+type Splitter = Callable[[int, int], tuple[float, Array]]
 
 
 @dataclass(frozen=True, eq=False)
-class Search:
-    """A stretch is tested at its share of `alpha`, by length.
+class Cut:
+    """`scores` are over the rows from `start`. `column` is None for a cut of the scan's."""
 
-    The shares of the stretches that hold no change sum to at most `alpha`, which therefore bounds
-    the chance of any false change. The p-values are scaled up to match.
-    """
+    row: int
+    start: int
+    scores: Array
+    evidence: float
+    p_value: float
+    column: int | None
 
-    x: Array
-    inflation: float
-    alpha: float
-    rng: np.random.Generator
-    _confirmed: dict[tuple[int, int], float] = field(default_factory=dict)
-
-    def run(self, progressbar: bool) -> tuple[float, dict[int, float]]:
-        """The p-value for any change at all, and the p-value of each change by position."""
-        cuts: dict[int, float] = {}
-        waiting, p_values = [(0, len(self.x))], []
-        with progress(None, "Searching", progressbar, total=len(self.x), unit=" rows") as bar:
-            while waiting:
-                start, stop = waiting.pop()
-                p, scan = self._test(start, stop, inner=True)
-                p_values.append(p)
-                if scan is None or p > self.alpha:
-                    bar.update(stop - start)
-                    continue
-                found = [start + cut for cut in scan.cuts()]
-                cuts |= dict.fromkeys(found, p)
-                waiting += zip([start, *found], [*found, stop], strict=True)
-        kept, dropped = self._prune(cuts)
-        return (dropped if cuts and not kept else p_values[0]), kept
-
-    def _test(self, start: int, stop: int, *, inner: bool) -> tuple[float, Scan | None]:
-        rows, share = self.x[start:stop], (stop - start) / len(self.x)
-        if len(rows) < 2 * MIN_SEGMENT or is_constant(rows).all():
-            return 1.0, None
-        scan = Scan.of(rows, self.inflation, inner=inner)
-        return min(1.0, scan.p_value(self.alpha * share, self.rng) / share), scan
-
-    def _prune(self, cuts: dict[int, float]) -> tuple[dict[int, float], float]:
-        """Drop the weakest cut until each is significant between its two neighbours.
-
-        Gives the cuts that are left, and the p-value of the last one to go.
-        """
-        cuts, dropped = dict(cuts), 1.0
-        while cuts:
-            bounds = [0, *sorted(cuts), len(self.x)]
-            p_values = {
-                cut: max(cuts[cut], self._confirm(start, stop))
-                for start, cut, stop in zip(bounds, bounds[1:], bounds[2:], strict=False)
-            }
-            weakest = max(p_values, key=p_values.__getitem__)
-            if p_values[weakest] <= self.alpha:
-                return p_values, dropped
-            dropped = p_values[weakest]
-            del cuts[weakest]
-        return {}, dropped
-
-    def _confirm(self, start: int, stop: int) -> float:
-        if (start, stop) not in self._confirmed:
-            self._confirmed[start, stop] = self._test(start, stop, inner=False)[0]
-        return self._confirmed[start, stop]
+    @property
+    def posterior(self) -> Array:
+        return softmax(self.scores)
 
 
-def place_cuts(
-    x: Array, cuts: list[int], inflation: float
-) -> tuple[list[int], list[tuple[int, Array]], Array]:
-    """Move each cut to its most probable row between its neighbours.
+def confirm(
+    proposed: list[int],
+    stretch: tuple[int, int],
+    splitter: Splitter,
+    calibration: Calibration,
+    column: int | None,
+) -> tuple[list[Cut], float]:
+    """The changes in a stretch, and the p-value of the last cut to be dropped."""
+    split, bounds, dropped = cache(splitter), [stretch[0], *proposed, stretch[1]], 1.0
 
-    Gives the rows, each posterior with the row at which it starts, and the score of every row.
-    """
-    bounds, posteriors = [0, *cuts, len(x)], []
-    score = np.full(len(x), np.nan) if cuts else split_scores(x, inflation)
-    for number in range(1, len(bounds) - 1):
-        start, stop = bounds[number - 1], bounds[number + 1]
-        scores = split_scores(x[start:stop], inflation)
-        bounds[number] = start + int(np.nanargmax(scores))
-        score[start:stop] = np.fmax(score[start:stop], scores)
-        weights = np.exp(scores[MIN_SEGMENT : 1 - MIN_SEGMENT] - np.nanmax(scores))
-        posteriors.append((start + MIN_SEGMENT, weights / weights.sum()))
-    return bounds[1:-1], posteriors, score
+    def p_value(evidence: float, count: int) -> float:
+        # Each further segment is one more chance of a false change.
+        return calibration.p_value_of(evidence - 2 * np.log(count))
+
+    def evidences() -> list[float]:
+        return [split(start, stop)[0] for start, stop in zip(bounds, bounds[2:], strict=False)]
+
+    def place() -> None:
+        for i in range(1, len(bounds) - 1):
+            evidence, scores = split(bounds[i - 1], bounds[i + 1])
+            bounds[i] = bounds[i - 1] + _median(scores) if evidence > -np.inf else bounds[i]
+
+    def prune() -> float:
+        last = dropped
+        while (found := evidences()) and (p := p_value(min(found), len(found))) > calibration.alpha:
+            del bounds[1 + np.argmin(found)]
+            last = p
+        return last
+
+    for attempt in range(3):
+        dropped = prune()
+        place()
+        for start, stop in pairwise(list(bounds) if attempt < 2 else []):
+            evidence, scores = split(start, stop)
+            if p_value(evidence, len(bounds) - 1) <= calibration.alpha:
+                bounds.insert(bounds.index(stop), start + _median(scores))
+    dropped = prune()
+    cuts = []
+    for start, row, stop in zip(bounds, bounds[1:], bounds[2:], strict=False):
+        evidence, scores = split(start, stop)
+        cuts.append(Cut(row, start, scores, evidence, p_value(evidence, len(bounds) - 2), column))
+    return cuts, dropped
 
 
-def split_scores(x: Array, inflation: float) -> Array:
-    """The log Bayes factor for a new segment starting at each row; NaN too near the ends."""
-    splits = np.arange(MIN_SEGMENT, len(x) - MIN_SEGMENT + 1)
-    score = Score.of(standardise(x), tolerance=0.01, max_rank=search_rank(x))
-    scores = np.full(len(x), np.nan)
-    scores[splits] = window_scores(score, splits, len(x), inflation)
-    return scores
+def _median(scores: Array) -> int:
+    return int(np.searchsorted(softmax(scores).cumsum(), 0.5))
 
 
 def shortest_interval(probabilities: Array, mass: float) -> tuple[int, int]:

@@ -11,11 +11,11 @@ from scipy import ndimage, signal, stats
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.change.search import recursions
 from bayes_kfam.change.search.shapes import (
-    CYCLES,
     FLUCTUATES,
     LAWS,
     SHARE,
     SLOPE,
+    WANDERS,
     WEIGHT,
     StateSpace,
 )
@@ -119,8 +119,8 @@ class SegmentModel:
             cuts.append(int(self._searched.parent[cuts[-1]]))
         return cuts[-2:0:-1]
 
-    def split_scores(self, start: int, stop: int) -> tuple[Array, Array]:
-        """The log Bayes factor for one change at each row of a stretch, twice over.
+    def split(self, start: int, stop: int) -> tuple[float, Array]:
+        """The log odds of one change in a stretch, and the log Bayes factor for it at each row.
 
         The second lets the two sides meet, as they do at a bend, and so places a change better.
         """
@@ -133,7 +133,8 @@ class SegmentModel:
         variance = left[1] + right[1] + 1e-9
         # The Savage–Dickey ratio for a jump of zero.
         meet = (np.log(4.5 * self.spread**2 / variance) - (left[0] - right[0]) ** 2 / variance) / 2
-        return free, free + np.append(0, np.logaddexp(0, meet) - np.log(2))
+        odds = float(np.logaddexp.reduce(free) - np.log(len(self.y)))
+        return odds, free + np.append(0, np.logaddexp(0, meet) - np.log(2))
 
     def fit(self, cuts: list[int]) -> list["Segment"]:
         return [
@@ -180,7 +181,9 @@ class Segment:
 
     @cached_property
     def _filter(self) -> "Filter":
-        return Filter.of(self.model.gap[self.start : self.stop], *self.model.space.single(self.shape))
+        return Filter.of(
+            self.model.gap[self.start : self.stop], *self.model.space.single(self.shape)
+        )
 
     def whiten(self, columns: Array) -> Array:
         return self._filter.whiten(columns)
@@ -191,12 +194,23 @@ class Segment:
 
     @cached_property
     def scale(self) -> float:
-        return float(np.sqrt((self.innovations @ self.innovations + 0.01) / max(len(self.y) - 1, 1)))
+        return float(
+            np.sqrt((self.innovations @ self.innovations + 0.01) / max(len(self.y) - 1, 1))
+        )
+
+    @property
+    def fluctuation(self) -> Array:
+        """The values less any line or curve. A random walk stays in."""
+        if WANDERS[self.shape] and SLOPE[self.shape]:
+            return less_line(self.y, self.model.times[self.start : self.stop])
+        return self.y - self.states[0][:, 0] if SLOPE[self.shape] else self.y
 
     @cached_property
     def states(self) -> tuple[Array, Array]:
         """The posterior means and variances of the trend and of its slope, as columns."""
-        readout = np.array([[1.0, 0, -FLUCTUATES[self.shape].item()], [0, SLOPE[self.shape] > 0, 0]])
+        readout = np.array(
+            [[1.0, 0, -FLUCTUATES[self.shape].item()], [0, SLOPE[self.shape] > 0, 0]]
+        )
         means, covariances = self._filter.smooth(self.innovations)
         variances = np.einsum("ai,tij,aj->ta", readout, covariances, readout)
         return means @ readout.T, np.maximum(variances, 0) * self.scale**2
@@ -241,7 +255,9 @@ class Filter:
             pull[back] += pull[back + 1] @ carried[back]
             curvature[back] += carried[back].T @ curvature[back + 1] @ carried[back]
         prior = self.predicted
-        return means[:n] + np.einsum("tij,tj->ti", prior, pull[:n]), prior - prior @ curvature[:n] @ prior
+        return means[:n] + np.einsum("tij,tj->ti", prior, pull[:n]), prior - prior @ curvature[
+            :n
+        ] @ prior
 
 
 class NoChange:
@@ -258,7 +274,9 @@ class NoChange:
 
     def _draw(self, rng: np.random.Generator) -> Array:
         """One segment's noise, from its own innovations under a shape drawn from its posterior."""
-        segment = self._segments[rng.choice(len(self._lengths), p=self._lengths / self._lengths.sum())]
+        segment = self._segments[
+            rng.choice(len(self._lengths), p=self._lengths / self._lengths.sum())
+        ]
         drawn = rng.choice(segment.posterior.size, p=segment.posterior.ravel())
         law, shape = divmod(int(drawn), segment.posterior.shape[1])
         z, (arch, persistence) = segment.innovations[1:] / segment.scale, LAWS[law, 2:]
@@ -271,5 +289,7 @@ class NoChange:
     def _filter(self, shape: int) -> Filter:
         if shape not in self._filters:
             move, push, initial, noise = self._model.space.single(shape)
-            self._filters[shape] = Filter.of(self._model.gap[: self._rows], move, push, initial, noise)
+            self._filters[shape] = Filter.of(
+                self._model.gap[: self._rows], move, push, initial, noise
+            )
         return self._filters[shape]

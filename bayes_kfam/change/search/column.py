@@ -1,0 +1,109 @@
+"""One column made ready for the search: on the scale that suits it, and less its seasons."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from scipy import special
+
+from bayes_kfam._util.arrays import Array, spread
+from bayes_kfam.change.search.clock import Clock
+from bayes_kfam.change.search.seasons import Seasons, SeasonSearch
+from bayes_kfam.change.search.segments import Segment, SegmentModel
+from bayes_kfam.change.steps import mostly_tied
+from bayes_kfam.change.wording import INTERVAL
+
+_TRANSFORM_COST = 4.0  # in log evidence: the data's own scale is easier to read
+_OFFSET = 3 / 8  # Anscombe's, which evens the spread of counts
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """`transform` is "", "logarithm" or "square root", and `size` divides what it gives.
+
+    A `tied` column, such as a flag, is too far from normal for the segment model, and is left to
+    the scan of ranks.
+    """
+
+    name: str
+    values: Array
+    transform: str
+    size: float
+    resolution: float
+    pattern: Array
+    periods: list[float]
+    model: SegmentModel
+    tied: bool
+
+    @classmethod
+    def of(cls, name: str, values: Array, clock: Clock, *, dependent: bool) -> "Column":
+        tied = mostly_tied(values) or bool(np.mean(np.diff(values) == 0) > 0.9)
+        calendar = [steps for steps in clock.calendar.values() if steps >= 2]
+        options: list[tuple[float, str, float, Seasons]] = []
+        for transform, (x, log_jacobian) in _transforms(values, tied).items():
+            size = float(spread(x[:, None])[0]) or 1.0
+            model_of = partial(
+                SegmentModel.of, times=clock.times, resolution=_resolution(x) / size, dependent=True
+            )
+            found = SeasonSearch(
+                x / size, clock.times, calendar, partial(model_of, floored=False)
+            ).run()
+            evidence = found.log_evidence + log_jacobian - len(x) * np.log(size)
+            options.append((evidence - _TRANSFORM_COST * bool(transform), transform, size, found))
+        _, transform, size, found = max(options, key=lambda option: option[0])
+        x = _transforms(values, tied)[transform][0] / size
+        resolution, periods = _resolution(x), found.named(calendar)
+        model = SegmentModel.of(
+            x - found.pattern, clock.times, resolution, dependent=dependent, floored=True
+        )
+        tied = tied and not periods
+        return cls(name, values, transform, size, resolution, found.pattern, periods, model, tied)
+
+    def in_units(self, y: Array) -> Array:
+        """From the model's units to the data's."""
+        x = (self.model.centre + self.model.unit * y) * self.size
+        if self.transform == "square root":
+            return np.maximum(x, 0) ** 2 - _OFFSET + 0.25
+        return np.exp(x) if self.transform else x
+
+    @property
+    def adjusted(self) -> Array:
+        """The values less their seasons, and with lone spikes clipped."""
+        return self.in_units(self.model.y) - 0.25 * (self.transform == "square root")
+
+    def trend(self, segments: list[Segment]) -> Array:
+        """The fitted trend and the two ends of its band, as rows."""
+        mean, variance = np.concatenate([each.states for each in segments], axis=1)[..., 0]
+        reach = special.ndtri((1 + INTERVAL) / 2) * np.sqrt(variance)
+        return self.in_units(np.array([mean, mean - reach, mean + reach]))
+
+    def residuals(self, segments: list[Segment], rng: np.random.Generator) -> Array:
+        """What the segments leave for the scan."""
+        if self.tied:
+            return self.values / self.size
+        # Counts and rounded values are blurred, or their grid would slide with the fitted level.
+        blur = self.resolution / self.model.unit * rng.uniform(-1, 1, len(self.values))
+        y = (self.model.y + blur)[:, None]
+        return np.concatenate([s.whiten(y[s.start : s.stop])[:, 0] / s.scale for s in segments])
+
+
+def _transforms(values: Array, tied: bool) -> dict[str, tuple[Array, float]]:
+    """The scales worth trying, each with the log of its Jacobian."""
+    options, low = {"": (values, 0.0)}, values.min()
+    if tied or low < 0 or values.max() < 1.5 * low:
+        return options
+    if low > 0:
+        options["logarithm"] = np.log(values), -np.log(values).sum()
+    if (values % 1 == 0).all() and values.max() < 2**53:
+        roots = np.sqrt(values + _OFFSET)
+        options["square root"] = roots, -np.log(2 * roots).sum()
+    return options
+
+
+def _resolution(x: Array) -> float:
+    """Half the step between the values near the median, if they are rounded enough to repeat."""
+    distinct = np.unique(x)
+    if not 1 < len(distinct) < len(x) / 2:
+        return 0.0
+    middle = np.searchsorted(distinct, np.median(x))
+    return float(np.median(np.diff(distinct[max(middle - 2, 0) : middle + 3]))) / 2

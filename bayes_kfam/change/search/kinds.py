@@ -1,0 +1,196 @@
+"""What kind of change a cut is, in which column, and how to say so in the data's units."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from bayes_kfam._util.arrays import Array, spread
+from bayes_kfam.change.dependence import normal_scores
+from bayes_kfam.change.search.clock import Clock
+from bayes_kfam.change.search.column import Column
+from bayes_kfam.change.search.reading import Series
+from bayes_kfam.change.search.segments import Segment, less_line
+from bayes_kfam.change.search.shapes import CURVE, SLOPE, WANDERS
+
+_CLEAR = 3.0  # the z-score from which a difference is worth a mention
+
+
+class Finding(NamedTuple):
+    """One way in which two neighbouring segments differ, by `z` standard errors."""
+
+    z: float
+    kind: str
+    column: str
+    text: str
+
+
+def describe_change(
+    series: Series, columns: list[Column], sides: list[list[Segment]], column: int | None
+) -> Finding:
+    """The clearest difference, with any other clear ones in its text.
+
+    `sides` has each column's segments before and after the cut. `column` is the one whose segments
+    called for the cut, or None if it is the scan's.
+    """
+    found = [
+        sorted(_findings(series, each, *pair), reverse=True)
+        for each, pair in zip(columns, sides, strict=True)
+    ]
+    if column is None:
+        found.append(list(_correlations(columns, sides)))
+    leading = sorted((each[0] for each in found if each), reverse=True)
+    main = leading[0] if column is None else found[column][0]
+    if column is None and main.z < _CLEAR and not all(each.tied for each in columns):
+        pairs = zip(columns, sides, strict=True)
+        main = max(_shape(each, *pair) for each, pair in pairs if not each.tied)
+    others = [each for each in leading if each.column != main.column and each.z > _CLEAR + 1]
+    text = "; ".join(each.text for each in [main, *others[:2]])
+    return main._replace(text=f"{text[0].upper()}{text[1:]}.")
+
+
+def describe_background(column: Column, segments: list[Segment], clock: Clock) -> list[str]:
+    """What was allowed for, and so is no change."""
+    notes = []
+    if column.periods:
+        notes.append(f"repeats every {' and every '.join(map(clock.describe, column.periods))}")
+    if len(segments) == 1 and not column.tied:
+        (whole,) = segments
+        if WANDERS[whole.shape]:
+            notes.append("wanders like a random walk")
+        elif CURVE[whole.shape]:
+            notes.append("follows a smooth curve")
+        elif SLOPE[whole.shape]:
+            slope, unit = _slope(column, whole, 0, clock)
+            way = "upward" if slope > 0 else "downward"
+            notes.append(f"has a steady {way} trend of {_number(abs(slope), 2)}{unit}")
+    sentences = [f"'{column.name}' {' and '.join(notes)}, which is allowed for."] * bool(notes)
+    if column.transform:
+        sentences.append(
+            f"The {column.transform} of '{column.name}' was searched, as it fits better."
+        )
+    return sentences
+
+
+def _findings(series: Series, column: Column, before: Segment, after: Segment) -> Iterator[Finding]:
+    name, parts = column.name, (slice(before.start, before.stop), slice(after.start, after.stop))
+    rows = np.array([len(before.y), len(after.y)])
+    if column.tied:
+        values = [column.values[part] for part in parts]
+        means, sd = [each.mean() for each in values], spread(np.concatenate(values)[:, None])[0]
+        z = abs(means[1] - means[0]) / (sd or 1.0) / np.sqrt((1 / rows).sum())
+        if name in series.categories:
+            source, level = series.categories[name]
+            shares = _moved(f"the share of '{level}' in '{source}'", *100 * np.array(means), "%", 2)
+            yield Finding(z, "shape", source, shares)
+            return
+        yield Finding(z, "level", name, _moved(f"the mean of '{name}'", *means))
+        yield _dependence(name, [each - each.mean() for each in values])
+        return
+    (left, left_variance), (right, right_variance) = before.states, after.states
+    ends, variance = np.array([left[-1], right[0]]), left_variance[-1] + right_variance[0] + 1e-12
+    gap = series.clock.times[after.start] - series.clock.times[before.stop - 1]
+    # Across the cut, the trend would have moved on, and a walk taken one more step.
+    jump = ends[1, 0] - ends[0, 0] - gap * ends[:, 1].mean()
+    variance[0] += gap * max(each.scale**2 * WANDERS[each.shape] for each in (before, after))
+    variance[0] += (gap * (ends[1, 1] - ends[0, 1]) / 2) ** 2
+    flat = not any(SLOPE[each.shape] or WANDERS[each.shape] for each in (before, after))
+    levels = (
+        [column.adjusted[part].mean() for part in parts] if flat else column.in_units(ends[:, 0])
+    )
+    text = _moved(f"the level of '{name}'", *levels)
+    yield Finding(abs(jump) / np.sqrt(variance[0]), "level", name, text)
+
+    (first, unit), (second, _) = (
+        _slope(column, *end, series.clock) for end in [(before, -1), (after, 0)]
+    )
+    text = _moved(f"the slope of '{name}'", first, second, unit, 2)
+    yield Finding(abs(ends[1, 1] - ends[0, 1]) / np.sqrt(variance[1]), "slope", name, text)
+
+    # A wandering series has no spread or autocorrelation of its own, but its movements have.
+    moves = all(WANDERS[each.shape] or CURVE[each.shape] for each in (before, after))
+    rests, shown = (
+        [
+            _detrended(x[part], side, moves)
+            for part, side in zip(parts, (before, after), strict=True)
+        ]
+        for x in (column.model.y, column.adjusted)
+    )
+    sds = np.array([each.std() for each in rests]) + 1e-9
+    # Dependence alone moves either the sd or that of the innovations, but not both.
+    ratio = min(abs(np.log(sds[1] / sds[0])), abs(np.log(after.scale / before.scale)))
+    subject = f"the {'row-to-row ' * moves}spread (sd) of '{name}'"
+    text = _moved(subject, *(spread(each[:, None])[0] for each in shown), digits=2)
+    yield Finding(ratio / np.sqrt((0.5 / rows).sum()), "spread", name, text)
+    yield _dependence(name, rests, "the row-to-row movements of " * moves)
+
+
+def _detrended(x: Array, segment: Segment, moves: bool) -> Array:
+    times = segment.model.times[segment.start : segment.stop]
+    if moves:
+        return np.diff(x) - np.diff(x).mean()
+    return less_line(x, times) if SLOPE[segment.shape] else x - x.mean()
+
+
+def _slope(column: Column, segment: Segment, row: int, clock: Clock) -> tuple[float, str]:
+    level, slope = segment.states[0][row]
+    name, steps = clock.unit
+    unit = f" {'an' if name == 'hour' else 'a'} {name}"
+    if column.transform == "logarithm":
+        return 100 * np.expm1(slope * steps * column.model.unit * column.size), f"%{unit}"
+    return np.diff(column.in_units(level + slope * np.array([-0.5, 0.5])))[0] * steps, unit
+
+
+def _dependence(name: str, rests: list[Array], of: str = "") -> Finding:
+    """At the lag where the autocorrelations differ most. Longer lags must earn their place."""
+    lags = np.arange(1, np.clip(min(map(len, rests)) // 8, 1, 8) + 1)
+    scaled = [x / (np.abs(x).max() or 1.0) for x in rests]
+    found = np.array([[x[lag:] @ x[:-lag] / (x @ x or 1.0) for lag in lags] for x in scaled])
+    z = np.abs(np.diff(np.arctanh(found), axis=0))[0] / np.sqrt(sum(1 / len(x) for x in rests))
+    z /= np.sqrt(1 + (lags > 1) * 2 * (found**2).mean(axis=0).cumsum()) + 0.2 * (lags > 1)
+    best = z.argmax()
+    subject = f"the autocorrelation of {of}'{name}' at lag {lags[best]}"
+    return Finding(z[best], "dependence", name, _moved(subject, *found[:, best].round(2), digits=2))
+
+
+def _correlations(columns: list[Column], sides: list[list[Segment]]) -> Iterator[Finding]:
+    used = [j for j, column in enumerate(columns) if not column.tied]
+    if len(used) < 2:
+        return
+    matrices = []
+    for side in 0, 1:
+        x = np.array([sides[j][side].innovations for j in used])
+        x = np.array([normal_scores(each, np.array([0, len(each)])) for each in x])
+        x /= np.linalg.norm(x, axis=1, keepdims=True) + 1e-9
+        matrices.append(np.clip(np.triu(x @ x.T, 1), -0.999, 0.999))
+    z = np.abs(np.arctanh(matrices[1]) - np.arctanh(matrices[0]))
+    i, j = np.unravel_index(z.argmax(), z.shape)
+    first, second = columns[used[i]].name, columns[used[j]].name
+    subject = f"the correlation of '{first}' with '{second}'"
+    text = _moved(subject, *(each[i, j].round(2) for each in matrices), digits=2)
+    yield Finding(z[i, j] / np.sqrt(sum(1 / len(s.y) for s in sides[0])), "dependence", first, text)
+
+
+def _shape(column: Column, before: Segment, after: Segment) -> Finding:
+    """By the quantiles, which move even when the mean and the sd stay as they were."""
+    shares = [0.05, 0.25, 0.5, 0.75, 0.95]
+    first, second = (np.quantile(side.innovations / side.scale, shares) for side in (before, after))
+    quantiles = (np.quantile(column.adjusted[s.start : s.stop], shares) for s in (before, after))
+    was, became = (", ".join(_number(value, 3) for value in each) for each in quantiles)
+    text = (
+        f"the distribution of '{column.name}' changed shape: its 5, 25, 50, 75 and 95% points went "
+        f"from {was} to {became}"
+    )
+    return Finding(np.abs(second - first).sum(), "shape", column.name, text)
+
+
+def _moved(subject: str, first: float, second: float, unit: str = "", digits: int = 3) -> str:
+    # Enough digits to show the difference between two large, close values.
+    ratio = max(abs(first), abs(second)) / (abs(second - first) or np.inf)
+    digits = int(np.clip(np.log10(max(ratio, 1)) + 2.5, digits, 15))
+    was, became = _number(first, digits) + "%" * unit.startswith("%"), _number(second, digits)
+    return f"{subject} {'rose' if second > first else 'fell'} from {was} to {became}{unit}"
+
+
+def _number(value: float, digits: int) -> str:
+    return f"{value:,.0f}" if 10**digits <= abs(value) < 1e15 else f"{value + 0.0:.{digits}g}"
