@@ -75,3 +75,39 @@ BACKGROUNDS = {
 
 def steps(rows, at, levels):
     return np.repeat(levels, np.diff([0, *at, rows]))
+
+
+def _switch(first, second):
+    return lambda rng, n, at: np.append(first(rng, n)[:at], second(rng, n)[at:])
+
+
+def _step(height, noise=QUIET["normal"]):
+    return lambda rng, n, at: noise(rng, n) + steps(n, [at], [0, height])
+
+
+def _tone(period):
+    return lambda rng, n: rng.normal(2 * _wave(n, period))
+
+
+def _two_modes(rng, n):
+    return rng.normal(rng.choice([-0.97, 0.97], n), 0.25)
+
+
+#: One change, at a given row: its kind, and the series.
+CHANGES = {
+    "1.5-sd step": ("level", _step(1.5)),
+    "1-sd step": ("level", _step(1)),
+    "3-sd step, AR(1) 0.5": ("level", _step(3, QUIET["AR(1) 0.5"])),
+    "1.5-sd step, AR(1) 0.5": ("level", _step(1.5, QUIET["AR(1) 0.5"])),
+    "10-sd jump in a walk": ("level", _step(10, lambda rng, n: rng.normal(size=n).cumsum())),
+    "counts from 2 to 4": ("level", lambda rng, n, at: rng.poisson(steps(n, [at], [2, 4]))),
+    "flags from 10% to 50%": ("level", lambda rng, n, at: rng.random(n) < steps(n, [at], [0.1, 0.5])),
+    "slope up by 0.1 sd a row": (
+        "slope",
+        lambda rng, n, at: rng.normal(0.1 * np.maximum(np.arange(n) - at, 0)),
+    ),
+    "doubled spread": ("spread", lambda rng, n, at: rng.normal(0, steps(n, [at], [1, 2]))),
+    "AR(1) from 0 to 0.8": ("dependence", _switch(QUIET["normal"], QUIET["AR(1) 0.8"])),
+    "period from 20 to 7 rows": ("dependence", _switch(_tone(20), _tone(7))),
+    "one mode to two": ("shape", _switch(QUIET["normal"], _two_modes)),
+}

@@ -30,7 +30,7 @@ class Calibration:
         self.alpha, self._share, self._observed = budget.alpha, budget.share, observed
         level, null, reached = budget.alpha * budget.share, [], 0
         most = max(least, int(np.ceil(3 / level)))
-        for _ in progress(range(most), "Calibrating", budget.progressbar):
+        for _ in progress(range(most if _least_p(observed) < 1 else 0), "Calibrating", budget.progressbar):
             null.append(simulate())
             reached += null[-1] >= observed - 1e-4
             if reached >= max(_ENOUGH, level * (most + 1)):
@@ -40,5 +40,11 @@ class Calibration:
 
     def p_value_of(self, statistic: float) -> float:
         """For one of the changes, which is never more certain than that there is any."""
-        reached = np.count_nonzero(self._null >= min(statistic, self._observed) - 1e-4)
-        return min(1.0, float((reached + 1) / (len(self._null) + 1) / self._share))
+        statistic = min(statistic, self._observed)
+        counted = (np.count_nonzero(self._null >= statistic - 1e-4) + 1) / (len(self._null) + 1)
+        return float(min(1.0, max(counted / self._share, _least_p(statistic))))
+
+
+def _least_p(log_bayes_factor: float) -> float:
+    """A Bayes factor that favours no change is not significant, however rare simulation finds it."""
+    return float(np.exp(min(-log_bayes_factor, 10)) / 60)

@@ -1,7 +1,6 @@
 """One column made ready for the search: on the scale that suits it, and less its seasons."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from scipy import special
@@ -40,22 +39,19 @@ class Column:
         tied = mostly_tied(values) or bool(np.mean(np.diff(values) == 0) > 0.9)
         calendar = [steps for steps in clock.calendar.values() if steps >= 2]
         options: list[tuple[float, str, float, Seasons]] = []
-        for transform, (x, log_jacobian) in _transforms(values, tied).items():
+        for transform, (x, slopes) in _transforms(values, tied).items():
             size = float(spread(x[:, None])[0]) or 1.0
-            model_of = partial(
-                SegmentModel.of, times=clock.times, resolution=_resolution(x) / size, dependent=True
-            )
-            found = SeasonSearch(
-                x / size, clock.times, calendar, partial(model_of, floored=False)
-            ).run()
-            evidence = found.log_evidence + log_jacobian - len(x) * np.log(size)
+            found = SeasonSearch(x / size, clock.times, calendar, _resolution(x) / size).run()
+            if options:  # a transform gets no credit for detail too fine for the data's own floor
+                *_, own_size, own = options[0]
+                own_floor = own.model.floor * own.model.unit * own_size
+                slopes = np.minimum(slopes, found.model.unit * size / own_floor)
+            evidence = found.log_evidence + np.log(slopes / size).sum()
             options.append((evidence - _TRANSFORM_COST * bool(transform), transform, size, found))
         _, transform, size, found = max(options, key=lambda option: option[0])
         x = _transforms(values, tied)[transform][0] / size
         resolution, periods = _resolution(x), found.named(calendar)
-        model = SegmentModel.of(
-            x - found.pattern, clock.times, resolution, dependent=dependent, floored=True
-        )
+        model = found.model if dependent else found.model.independent()
         tied = tied and not periods
         return cls(name, values, transform, size, resolution, found.pattern, periods, model, tied)
 
@@ -87,16 +83,16 @@ class Column:
         return np.concatenate([s.whiten(y[s.start : s.stop])[:, 0] / s.scale for s in segments])
 
 
-def _transforms(values: Array, tied: bool) -> dict[str, tuple[Array, float]]:
-    """The scales worth trying, each with the log of its Jacobian."""
-    options, low = {"": (values, 0.0)}, values.min()
+def _transforms(values: Array, tied: bool) -> dict[str, tuple[Array, Array]]:
+    """The scales worth trying, each with the transform's derivative."""
+    options, low = {"": (values, np.ones(len(values)))}, values.min()
     if tied or low < 0 or values.max() < 1.5 * low:
         return options
     if low > 0:
-        options["logarithm"] = np.log(values), -np.log(values).sum()
+        options["logarithm"] = np.log(values), 1 / values
     if (values % 1 == 0).all() and values.max() < 2**53:
         roots = np.sqrt(values + _OFFSET)
-        options["square root"] = roots, -np.log(2 * roots).sum()
+        options["square root"] = roots, 0.5 / roots
     return options
 
 

@@ -52,11 +52,13 @@ def sum_over_segmentations(
     floor: float,
     log_rate: Array,
     shortest: int,
+    brief: float,
     most_starts: int,
 ) -> tuple[Array, float, Array, Array, Array]:
     """Fearnhead's forward recursion, with a Kalman filter for each start and shape.
 
-    `log_rate` is the log prior odds of a change at each row. When there are `most_starts`, the two
+    `log_rate` is the log prior odds of a change at each row, and a segment of m rows has its prior
+    multiplied by m / (m + `brief`). When there are `most_starts`, the two
     neighbours that are most alike become one. The scale has a conjugate prior worth one row.
 
     Returns the log evidence of each y[:t + 1] as one segment; that of all of y with any change;
@@ -70,7 +72,7 @@ def sum_over_segmentations(
     scales = np.zeros((most_starts, _LAWS, _SHAPES), _F)
     volatility = np.zeros((most_starts, _LAWS, _SHAPES), _F)
     gains = np.empty((n if len(move) == 1 < most_starts else 1, 3, _SHAPES), _F)
-    seen, brief = np.zeros((2, _SHAPES), _F), np.zeros((9, _SHAPES), _F)
+    seen, a32 = np.zeros((2, _SHAPES), _F), np.zeros((9, _SHAPES), _F)
     lowest, least_variance = (1e-22 * prior).astype(_F), _F(floor**2)
     a, q = np.zeros((9, _SHAPES)), np.zeros((6, _SHAPES))
     start, log_mass = np.zeros(most_starts, np.int64), np.zeros(most_starts)
@@ -80,12 +82,17 @@ def sum_over_segmentations(
     live, loaded, total = 0, -1, 0.0
     for t in range(n + 1):
         if t == n or log_rate[t] > -np.inf:
-            best, total = -np.inf, -np.inf
-            for k in order[(t == n) : live]:
-                if t == n or k == 0 or t - start[k] >= shortest:
-                    total = np.logaddexp(total, log_mass[k])
-                    if log_mass[k] > best:
-                        best, parent[t] = log_mass[k], start[k]
+            top, best, total, ended = -np.inf, 0.0, 0.0, 0
+            for i in range(t == n, live):
+                if t == n or i == 0 or t - start[order[i]] >= shortest:
+                    top, ended = max(top, log_mass[order[i]]), i + 1
+            for i in range(t == n, ended):
+                rows = t - start[order[i]]
+                term = math.exp(log_mass[order[i]] - top) * rows / (rows + brief)
+                total += term
+                if term > best:
+                    best, parent[t] = term, start[order[i]]
+            total = top + np.log(total)
         if t == n:
             break
         if t == 0 or log_rate[t] > -np.inf:
@@ -94,7 +101,7 @@ def sum_over_segmentations(
                 for i in range(1, live - _YOUNG):
                     old, new = order[i], order[i + 1]
                     apart = (start[new] - start[old]) / (t - start[new])
-                    loss = min(log_mass[old], log_mass[new]) + math.log(apart)
+                    loss = min(log_mass[old], log_mass[new]) + math.log(_F(apart))
                     if loss < least:
                         least, at = loss, i
                 old, new = order[at], order[at + 1]
@@ -121,11 +128,12 @@ def sum_over_segmentations(
             loaded = gap[t]
             for s in range(_SHAPES):
                 for i in range(9):
-                    a[i, s] = brief[i, s] = move[loaded, i // 3, i % 3, s]
-                brief[0, s] = noise[s]
+                    a[i, s] = a32[i, s] = move[loaded, i // 3, i % 3, s]
+                a32[0, s] = noise[s]
                 for i in range(6):
                     q[i, s] = push[loaded, pairs[i][0], pairs[i][1], s]
-        for k in order[:live]:
+        for slot in range(live):
+            k = order[slot]
             rows = t - start[k]
             rise = _F(y[t] - y[t - 1] if rows else y[t])
             # On evenly spaced rows the gains depend on the lag alone: the first start's serve all.
@@ -156,11 +164,11 @@ def sum_over_segmentations(
             # The first mean is kept less the last value, so that single precision holds it.
             for s in range(_SHAPES):
                 m1, m2, f = mean[k, 1, s], mean[k, 2, s], gains[lag, 0, s]
-                e = rise - (mean[k, 0, s] + brief[1, s] * m1 + brief[2, s] * m2)
+                e = rise - (mean[k, 0, s] + a32[1, s] * m1 + a32[2, s] * m2)
                 seen[0, s], seen[1, s] = e * e * f, f
-                mean[k, 0, s] = -brief[0, s] * f * e
-                mean[k, 1, s] = brief[4, s] * m1 + brief[5, s] * m2 + gains[lag, 1, s] * e
-                mean[k, 2, s] = brief[7, s] * m1 + brief[8, s] * m2 + gains[lag, 2, s] * e
+                mean[k, 0, s] = -a32[0, s] * f * e
+                mean[k, 1, s] = a32[4, s] * m1 + a32[5, s] * m2 + gains[lag, 1, s] * e
+                mean[k, 2, s] = a32[7, s] * m1 + a32[8, s] * m2 + gains[lag, 2, s] * e
             mass, step = _F(0), _F(1 / (rows + 2))
             for law in range(_LAWS):
                 most, arch, persistence = laws[law, 1], _F(laws[law, 2]), _F(laws[law, 3])
@@ -174,7 +182,7 @@ def sum_over_segmentations(
                 for s in range(_SHAPES):
                     usual, local = scales[k, law, s], volatility[k, law, s]
                     error, inverse = seen[0, s], seen[1, s]
-                    scale = nu * max(usual * local, least_variance * inverse)
+                    scale = nu * max(usual * local, least_variance)
                     reciprocal = _F(1) / (scale + error)
                     # Student's density by repeated squaring, since `pow` is not vectorised.
                     x = scale * reciprocal

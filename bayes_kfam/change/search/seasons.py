@@ -4,14 +4,13 @@ The spectrum of the innovations suggests a period, generalised least squares fit
 and the season stays if the segment model's evidence pays for them.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import fft, ndimage
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.change.search.segments import Segment, SegmentModel
+from bayes_kfam.change.search.segments import Segment, SegmentModel, visible_scale
 from bayes_kfam.change.search.shapes import CYCLES
 from bayes_kfam.change.steps import without_spikes
 
@@ -52,15 +51,15 @@ class Seasons:
 
 @dataclass(frozen=True, eq=False)
 class SeasonSearch:
-    """`calendar` has the periods that the dates suggest. `model_of` models a column."""
+    """`calendar` has the periods that the dates suggest."""
 
     column: Array
     times: Array
     calendar: list[float]
-    model_of: Callable[[Array], SegmentModel]
+    resolution: float
 
     def run(self) -> Seasons:
-        best = Seasons((), (), np.zeros(len(self.column)), self.model_of(self.column))
+        best = Seasons((), (), np.zeros(len(self.column)), self._model(self.column))
         for _ in range(_MOST_SEASONS):
             options, tried = [best], list(best.periods)
             for noise in _views(best.model):
@@ -70,8 +69,11 @@ class SeasonSearch:
                     options.append(self._add(best, period, noise))
             if (better := max(options, key=lambda each: each.log_evidence)) is best:
                 break
-            best = better
+            best = replace(better, model=self._model(self.column - better.pattern))
         return best
+
+    def _model(self, rest: Array) -> SegmentModel:
+        return SegmentModel.of(rest, self.times, max(self.resolution, visible_scale(rest, self.times)))
 
     def _apart(self, period: float, other: float) -> float:
         """In cycles over the whole series."""
@@ -188,13 +190,15 @@ class SeasonSearch:
         powers = np.split(
             np.abs(weights.view(complex)) ** 2, np.cumsum([*map(len, frequencies)])[:-1]
         )
-        return Seasons(periods, tuple(powers), pattern, self.model_of(self.column - pattern), cost)
+        # Evidence compares only under the same floor.
+        floor = noise[0].model.floor * noise[0].model.unit
+        model = SegmentModel.of(self.column - pattern, self.times, floor)
+        return Seasons(periods, tuple(powers), pattern, model, cost)
 
 
 def _views(model: SegmentModel) -> list[list[Segment]]:
     """The noise, without and with changes: steps can hide a season, and cuts can swallow one."""
-    prior = model.prior * ~CYCLES
-    acyclic = replace(model, prior=prior / prior.sum())
+    acyclic = model.only(~CYCLES)
     cuts = [model.likeliest_cuts()] if model.log_bayes_factor > 0 else []
     return [acyclic.fit(each) for each in [[], *cuts]]
 

@@ -42,8 +42,9 @@ def confirm(
     split, bounds, dropped = cache(splitter), [stretch[0], *proposed, stretch[1]], 1.0
 
     def p_value(evidence: float, count: int) -> float:
-        # Each further segment is one more chance of a false change.
-        return calibration.p_value_of(evidence - 2 * np.log(count))
+        # Odds above 1 have paid for the whole search. Below that, the calibration is for one
+        # stretch, and each further one is another chance of a false change.
+        return calibration.p_value_of(evidence - np.clip(-evidence, 0, 2 * np.log(count)))
 
     def evidences() -> list[float]:
         return [split(start, stop)[0] for start, stop in zip(bounds, bounds[2:], strict=False)]

@@ -1,12 +1,12 @@
 """One column as a run of independent segments, each of an unknown shape, law and scale."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage, signal, stats
+from scipy import ndimage, signal, special, stats
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.change.search import recursions
@@ -16,13 +16,14 @@ from bayes_kfam.change.search.shapes import (
     SHARE,
     SLOPE,
     WANDERS,
-    WEIGHT,
+    PRIOR,
     StateSpace,
 )
-from bayes_kfam.change.steps import MIN_SEGMENT, without_spikes
+from bayes_kfam.change.steps import MIN_SEGMENT, outline, without_spikes
 
 MIN_END_SEGMENT = 3
 _MOST_STARTS = 10
+_JUMP = 3.2  # sds: a larger innovation is a spike, which is clipped, or else a change
 _FLOOR, _FLOOR_ROWS = 0.1, 300
 
 
@@ -44,6 +45,11 @@ def allowed_cuts(times: Array, start: int, stop: int) -> Array:
     return allowed
 
 
+def _brief(rows: int) -> float:
+    """Segments shorter than this have less prior weight, since they fit any odd few rows."""
+    return min(rows / 10, 30.0)
+
+
 @dataclass(frozen=True, eq=False)
 class SegmentModel:
     """`y` is the column less `centre`, in units of its usual noise, with lone spikes clipped."""
@@ -60,22 +66,25 @@ class SegmentModel:
 
     @classmethod
     def of(
-        cls, column: Array, times: Array, resolution: float, *, dependent: bool, floored: bool
+        cls, column: Array, times: Array, floor: float
     ) -> "SegmentModel":
-        """No prediction is sharper than `resolution`, nor if `floored` than `_visible`."""
-        column = without_spikes(column)
+        """No segment's scale is below `floor`, which is in the column's units."""
+        column = _outlined(column)
         centre, moves = column.mean(), np.diff(column)
-        floor = max(resolution, _visible(column, times) if floored else 0.0)
         usual = stats.median_abs_deviation(moves, scale="normal") / np.sqrt(2)
         unit = max(usual or moves.std(), floor, 1e-5 * column.std()) or 1.0
         spread = max(column.std() / unit, 1.0)
         gaps, gap = np.unique(np.diff(times, prepend=times[0] - 1).round(2), return_inverse=True)
-        prior = np.outer(LAWS[:, 0], WEIGHT)
-        if not dependent:
-            prior *= np.outer(LAWS[:, 2] == 0, SHARE == 0)
         space = StateSpace.of(gaps, times[-1] - times[0], spread)
         y, floor = (column - centre) / unit, max(floor / unit, 0.01)
-        return cls(y, times, centre, unit, spread, floor, gap, space, prior / prior.sum())
+        return cls(y, times, centre, unit, spread, floor, gap, space, PRIOR)
+
+    def only(self, allowed: Array) -> "SegmentModel":
+        """With no prior weight on the other laws and shapes."""
+        return replace(self, prior=self.prior * allowed / np.sum(self.prior * allowed))
+
+    def independent(self) -> "SegmentModel":
+        return self.only(np.outer(LAWS[:, 2] == 0, SHARE == 0))
 
     def run(self, y: Array, gap: Array, log_rate: Array | None = None) -> Pass:
         """With no `log_rate`, y is one segment."""
@@ -88,6 +97,7 @@ class SegmentModel:
                 *(self.prior, LAWS, self.floor),
                 np.full(len(y), -np.inf) if log_rate is None else log_rate,
                 MIN_SEGMENT,
+                _brief(len(y)),
                 starts,
             )
         )
@@ -122,32 +132,61 @@ class SegmentModel:
     def split(self, start: int, stop: int) -> tuple[float, Array]:
         """The log odds of one change in a stretch, and the log Bayes factor for it at each row.
 
-        The second lets the two sides meet, as they do at a bend, and so places a change better.
+        To place the change more closely, the second gives each side the shapes that it has at the
+        likeliest cut, and lets the two meet, as they do at a bend.
         """
-        y, gap = self.y[start:stop], self.gap[start:stop]
-        ahead, back = self.run(y, gap), self.run(y[::-1], np.roll(gap[::-1], 1))
-        whole = (ahead.unbroken[-1] + back.unbroken[-1]) / 2
-        free = np.append(-np.inf, ahead.unbroken[:-1] + back.unbroken[-2::-1] - whole)
-        free[~allowed_cuts(self.times, start, stop)] = -np.inf
-        left, right = ahead.state[:-1].T, back.state[-2::-1].T
-        variance = left[1] + right[1] + 1e-9
-        # The Savage–Dickey ratio for a jump of zero.
-        meet = (np.log(4.5 * self.spread**2 / variance) - (left[0] - right[0]) ** 2 / variance) / 2
+        free, _ = self._two_sides(start, stop, self, self)
+        if free.max() == -np.inf:
+            return -np.inf, free
+        cut = start + int(free.argmax())
+        left, right = (replace(self, prior=self._segment(*ends).posterior + 1e-3 * self.prior) for ends in [(start, cut), (cut, stop)])
+        scores = np.add(*self._two_sides(start, stop, left, right))
         odds = float(np.logaddexp.reduce(free) - np.log(len(self.y)))
-        return odds, free + np.append(0, np.logaddexp(0, meet) - np.log(2))
+        return odds, scores - scores.max() + free.max()
+
+    def _two_sides(
+        self, start: int, stop: int, left: "SegmentModel", right: "SegmentModel"
+    ) -> tuple[Array, Array]:
+        """The log Bayes factor for each cut, and what it gains if the two sides may meet."""
+        y, gap = self.y[start:stop], self.gap[start:stop]
+        ahead, back = left.run(y, gap), right.run(y[::-1], np.roll(gap[::-1], 1))
+        rows, brief = np.arange(1, len(y)), _brief(len(self.y))
+        free = ahead.unbroken[:-1] + back.unbroken[-2::-1] - (ahead.unbroken[-1] + back.unbroken[-1]) / 2
+        free += np.log1p(brief / len(y)) - np.log1p(brief / rows) - np.log1p(brief / rows[::-1])
+        free = np.where(allowed_cuts(self.times, start, stop), np.append(0, free), -np.inf)
+        (before, after), variances = np.array([ahead.state[:-1], back.state[-2::-1]]).transpose(2, 0, 1)
+        variance = variances.sum(axis=0) + 1e-9
+        # The Savage–Dickey ratio for a jump of zero, which has even odds.
+        meet = (np.log(4.5 * self.spread**2 / variance) - (after - before) ** 2 / variance) / 2
+        return free, np.append(0, np.logaddexp(0, meet))
+
+    def _segment(self, start: int, stop: int) -> "Segment":
+        posterior = self.run(self.y[start:stop], self.gap[start:stop]).posterior
+        return Segment(self, start, stop, posterior)
 
     def fit(self, cuts: list[int]) -> list["Segment"]:
-        return [
-            Segment(self, start, stop, self.run(self.y[start:stop], self.gap[start:stop]).posterior)
-            for start, stop in pairwise([0, *cuts, len(self.y)])
-        ]
+        return [self._segment(*ends) for ends in pairwise([0, *cuts, len(self.y)])]
 
 
-def _visible(column: Array, times: Array) -> float:
+def _outlined(column: Array) -> Array:
+    """With quick ramps made steps, and lone values pulled in to about 3 sds from their neighbours."""
+    column = outline(column)
+    local = ndimage.median_filter(column, 2 * MIN_SEGMENT - 1, mode="mirror")
+    sizes = np.array([2.2 * np.abs(column - local), 1.6 * np.abs(np.diff(column, prepend=column[1]))])
+    limit = np.quantile(sizes, 0.8, axis=1).max()
+    if limit == 0:
+        return column
+    nearby = [ndimage.percentile_filter(each, 70, 41, mode="mirror") for each in sizes]
+    limit = np.maximum(limit, np.max(nearby, axis=0))
+    return np.clip(column, local - limit, local + limit)
+
+
+def visible_scale(column: Array, times: Array) -> float:
     """A tenth of the sd about a line, over a few hundred rows and with abrupt jumps taken out.
 
     Without such a floor, a smooth series would change at every wrinkle.
     """
+    column = without_spikes(column)
     moves = np.diff(column)
     usual = ndimage.median_filter(moves, 5, mode="mirror")
     limit = 8 * np.quantile(np.abs(moves - usual), 0.9)
@@ -261,35 +300,41 @@ class Filter:
 
 
 class NoChange:
-    """Series with no change, and with the noise that was fitted to these segments."""
+    """Series with no change, and with the noise of a column's likeliest segments.
 
-    def __init__(self, segments: list[Segment], rows: int) -> None:
-        self._segments, self._model, self._rows = segments, segments[0].model, rows
-        self._lengths = np.array([len(segment.y) for segment in segments])
-        self._filters: dict[int, Filter] = {}
+    Cuts can hide dependence and heavy tails. So the noise is that of the unbroken column instead,
+    a third as often as the posterior says that there is no change.
+    """
+
+    def __init__(self, model: SegmentModel, rows: int) -> None:
+        self._model, self._fits = model, [model.fit([]), model.fit(model.likeliest_cuts())]
+        self._filter = cache(lambda shape: Filter.of(model.gap[:rows], *model.space.single(shape)))
+        self._pool = cache(self._standardised)
+        self._segments = [(each, fit) for fit in (0, 1) for each in self._fits[fit]]
+        unbroken = special.expit(-model.log_bayes_factor) / 3
+        chances = unbroken, 1 - unbroken
+        odds = np.array([chances[fit] * len(s.y) * s.posterior for s, fit in self._segments])
+        self._below, self._size = np.cumsum(odds) / odds.sum(), odds.shape
 
     def log_bayes_factor(self, rng: np.random.Generator) -> float:
-        found = self._model.search(self._draw(rng))
+        """From resampled innovations, under a law and a shape drawn from a segment's posterior."""
+        drawn = np.searchsorted(self._below[:-1], rng.random())
+        number, law, shape = map(int, np.unravel_index(drawn, self._size))
+        (segment, fit), noise = self._segments[number], self._filter(shape)
+        z = rng.choice(self._pool(fit, law), len(noise.gap))
+        z = segment.scale * recursions.cluster_volatility(z, *LAWS[law, 2:])
+        z += rng.normal(0, np.sqrt(max(self._model.floor**2 - segment.scale**2, 0)), len(z))
+        y = noise.colour(z)
+        found = self._model.search(y - y.mean())
         return found.broken - found.unbroken[-1]
 
-    def _draw(self, rng: np.random.Generator) -> Array:
-        """One segment's noise, from its own innovations under a shape drawn from its posterior."""
-        segment = self._segments[
-            rng.choice(len(self._lengths), p=self._lengths / self._lengths.sum())
-        ]
-        drawn = rng.choice(segment.posterior.size, p=segment.posterior.ravel())
-        law, shape = divmod(int(drawn), segment.posterior.shape[1])
-        z, (arch, persistence) = segment.innovations[1:] / segment.scale, LAWS[law, 2:]
-        z = z / np.sqrt(1 + signal.lfilter([0, arch], [1, -persistence], z**2 - 1))
-        z = (z - z.mean()) / (z.std() or 1.0)
-        z = recursions.cluster_volatility(rng.choice(z, self._rows), arch, persistence)
-        y = self._filter(shape).colour(segment.scale * z)
-        return y - y.mean()
-
-    def _filter(self, shape: int) -> Filter:
-        if shape not in self._filters:
-            move, push, initial, noise = self._model.space.single(shape)
-            self._filters[shape] = Filter.of(
-                self._model.gap[: self._rows], move, push, initial, noise
-            )
-        return self._filters[shape]
+    def _standardised(self, fit: int, law: int) -> Array:
+        parts, (arch, persistence) = [], LAWS[law, 2:]
+        for segment in self._fits[fit]:
+            z = segment.innovations / segment.scale
+            z /= np.sqrt(1 + signal.lfilter([0, arch], [1, -persistence], z**2 - 1))
+            # The rows beside a cut may be part of a change that took a few rows.
+            parts.append(z[1 + (segment.start > 0) : len(z) - (segment.stop < len(self._model.y))])
+        z = np.concatenate(parts)
+        z = np.clip(z, -_JUMP * z.std(), _JUMP * z.std())
+        return (z - z.mean()) / (z.std() or 1.0)

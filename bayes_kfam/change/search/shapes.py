@@ -58,7 +58,10 @@ FLUCTUATES = (SHARE > 0) & ~WANDERS
 
 #: The laws of the innovations: normal, heavy-tailed, and with clustered volatility as in GARCH.
 #: Each has a prior weight, its most degrees of freedom, and GARCH's two coefficients.
-LAWS = np.array([[0.9, 62, 0, 0], [0.08, 4, 0, 0], [0.02, 8, 0.2, 0.7]])
+LAWS = np.array([[0.75, 62, 0, 0], [0.1, 5, 0, 0], [0.15, 10, 0.2, 0.7]])
+#: A jump that lasts is a change, so heavy tails are rare where innovations persist.
+PRIOR = np.outer(LAWS[:, 0], WEIGHT) * np.where(MEMORY > 0.8, [[1], [0.1], [0.1]], 1)
+PRIOR /= PRIOR.sum()
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,10 +25,7 @@ def search_segments(
     models: dict[int, SegmentModel], budget: Budget, rng: np.random.Generator
 ) -> tuple[list[Cut], float]:
     """The changes of each column, and the p-value of the largest Bayes factor among them."""
-    nulls = [
-        NoChange(model.fit(model.likeliest_cuts()), min(len(model.y), _SIMULATED_ROWS))
-        for model in models.values()
-    ]
+    nulls = [NoChange(model, min(len(model.y), _SIMULATED_ROWS)) for model in models.values()]
     calibration = Calibration(
         max(model.log_bayes_factor for model in models.values()),
         lambda: max(null.log_bayes_factor(rng) for null in nulls),
