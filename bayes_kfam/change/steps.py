@@ -46,11 +46,17 @@ def outline(column: Array) -> Array:
     """The column as steps should be fitted to it: no spikes, and each quick ramp made one step."""
     column = without_spikes(column)
     moves = np.diff(column)
-    usual = np.median(moves)
-    limit = 1.3 * np.quantile(np.abs(moves - usual), 0.85)
+    return square_ramps(column, 1.3 * np.quantile(np.abs(moves - np.median(moves)), 0.85))
+
+
+def square_ramps(column: Array, limit: Array | float) -> Array:
+    """With one step for each short run of moves that pass `limit`, if together they are large."""
+    column, moves = column.copy(), np.diff(column)
+    usual, limits = np.median(moves), np.broadcast_to(limit, moves.shape)
     for sign in 1, -1:
-        for (run,) in ndimage.find_objects(ndimage.label(sign * (moves - usual) > limit)[0]):
-            if 1 < run.stop - run.start <= _LONGEST_RAMP and abs(moves[run].sum()) > 4 * limit:
+        for (run,) in ndimage.find_objects(ndimage.label(sign * (moves - usual) > limits)[0]):
+            large = abs(moves[run].sum()) > 4 * limits[run.start]
+            if large and 1 < run.stop - run.start <= _LONGEST_RAMP:
                 first, last = column[run.start], column[run.stop]
                 inside = column[run.start : run.stop]
                 inside[:] = np.where(np.abs(inside - first) < np.abs(inside - last), first, last)

@@ -47,4 +47,4 @@ class Calibration:
 
 def _least_p(log_bayes_factor: float) -> float:
     """A Bayes factor that favours no change is not significant, however rare simulation finds it."""
-    return float(np.exp(min(-log_bayes_factor, 10)) / 60)
+    return float(np.exp(min(-log_bayes_factor, 10)) / 40)

@@ -35,23 +35,24 @@ class Column:
     tied: bool
 
     @classmethod
-    def of(cls, name: str, values: Array, clock: Clock, *, dependent: bool) -> "Column":
+    def of(cls, name: str, values: Array, clock: Clock, rng: np.random.Generator, *, dependent: bool) -> "Column":
         tied = mostly_tied(values) or bool(np.mean(np.diff(values) == 0) > 0.9)
         calendar = [steps for steps in clock.calendar.values() if steps >= 2]
-        options: list[tuple[float, str, float, Seasons]] = []
+        options: list[tuple[float, str, SeasonSearch, float, Seasons]] = []
         for transform, (x, slopes) in _transforms(values, tied).items():
             size = float(spread(x[:, None])[0]) or 1.0
-            found = SeasonSearch(x / size, clock.times, calendar, _resolution(x) / size).run()
+            search = SeasonSearch(x / size, clock.times, calendar, _resolution(x) / size)
+            found = search.run()
             if options:  # a transform gets no credit for detail too fine for the data's own floor
                 *_, own_size, own = options[0]
                 own_floor = own.model.floor * own.model.unit * own_size
                 slopes = np.minimum(slopes, found.model.unit * size / own_floor)
             evidence = found.log_evidence + np.log(slopes / size).sum()
-            options.append((evidence - _TRANSFORM_COST * bool(transform), transform, size, found))
-        _, transform, size, found = max(options, key=lambda option: option[0])
-        x = _transforms(values, tied)[transform][0] / size
-        resolution, periods = _resolution(x), found.named(calendar)
-        model = found.model if dependent else found.model.independent()
+            options.append((evidence - _TRANSFORM_COST * bool(transform), transform, search, size, found))
+        _, transform, search, size, found = max(options, key=lambda option: option[0])
+        resolution, periods = search.resolution, found.named(calendar)
+        model = search.even_spread(found, rng)
+        model = model if dependent else model.independent()
         tied = tied and not periods
         return cls(name, values, transform, size, resolution, found.pattern, periods, model, tied)
 

@@ -153,7 +153,7 @@ def _detect(
         "Average the rows in blocks, or search the series in parts.",
     )
     columns = [
-        Column.of(label, values, series.clock, dependent=settings.dependence == "auto")
+        Column.of(label, values, series.clock, rng, dependent=settings.dependence == "auto")
         for label, values in zip(
             progress(series.names, "Seasons", progressbar), series.values.T, strict=True
         )

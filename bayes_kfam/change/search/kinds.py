@@ -10,7 +10,8 @@ from bayes_kfam.change.dependence import normal_scores
 from bayes_kfam.change.search.clock import Clock
 from bayes_kfam.change.search.column import Column
 from bayes_kfam.change.search.reading import Series
-from bayes_kfam.change.search.segments import Segment, less_line
+from bayes_kfam.change.search.segments import Segment
+from bayes_kfam.change.search.cleaning import less_line
 from bayes_kfam.change.search.shapes import CURVE, SLOPE, WANDERS
 
 _CLEAR = 3.0  # the z-score from which a difference is worth a mention
@@ -98,8 +99,13 @@ def _findings(series: Series, column: Column, before: Segment, after: Segment) -
     levels = (
         [column.adjusted[part].mean() for part in parts] if flat else column.in_units(ends[:, 0])
     )
-    text = _moved(f"the level of '{name}'", *levels)
-    yield Finding(abs(jump) / np.sqrt(variance[0]), "level", name, text)
+    z = abs(jump) / np.sqrt(variance[0])
+    # In noise with a long memory, a sudden jump is clearer than the levels on either side.
+    usual = np.sqrt(gap) * max(np.diff(each.y).std() for each in (before, after)) + 1e-9
+    sudden = abs(after.y[0] - before.y[-1] - gap * ends[:, 1].mean()) / usual
+    if sudden > max(z, _CLEAR):
+        z, levels = sudden, column.adjusted[before.stop - 1 : after.start + 1]
+    yield Finding(z, "level", name, _moved(f"the level of '{name}'", *levels))
 
     (first, unit), (second, _) = (
         _slope(column, *end, series.clock) for end in [(before, -1), (after, 0)]

@@ -63,8 +63,8 @@ def sum_over_segmentations(
 
     Returns the log evidence of each y[:t + 1] as one segment; that of all of y with any change;
     the likeliest start of a segment that ends before each row (at the very end, other than 0);
-    the posterior over laws and shapes of y as one segment; and, when no change is allowed, the
-    mean and variance of the first state at each row.
+    the posterior over laws and shapes of y as one segment, with its least entries raised so that
+    single precision holds them; and its row for the normal law, as it really is.
     """
     n = len(y)
     mean, cov = np.zeros((most_starts, 3, _SHAPES), _F), np.zeros((most_starts, 6, _SHAPES))
@@ -77,7 +77,8 @@ def sum_over_segmentations(
     a, q = np.zeros((9, _SHAPES)), np.zeros((6, _SHAPES))
     start, log_mass = np.zeros(most_starts, np.int64), np.zeros(most_starts)
     norm, order = np.ones(most_starts), np.arange(most_starts)
-    whole, parent, state = np.zeros(n), np.zeros(n + 1, np.int64), np.zeros((n, 2))
+    whole, parent = np.zeros(n), np.zeros(n + 1, np.int64)
+    exact, factor = prior[0].copy(), np.zeros((_LAWS, _SHAPES), _F)
     pairs = ((0, 0), (0, 1), (0, 2), (1, 1), (1, 2), (2, 2))
     live, loaded, total = 0, -1, 0.0
     for t in range(n + 1):
@@ -191,26 +192,81 @@ def sum_over_segmentations(
                     x8 = x4 * x4
                     density = np.sqrt(inverse * reciprocal * max(x, d0)) * max(x, d1)
                     density *= max(x2, d2) * max(x4, d3) * max(x8, d4) * max(x8 * x8, d5)
-                    density = max(density * weight[k, law, s] * constant, lowest[law, s])
+                    factor[law, s] = density = density * constant
+                    density = max(density * weight[k, law, s], lowest[law, s])
                     weight[k, law, s] = density
                     mass += density
                     square = error * (plain + damped * x) / (usual * local)
                     scales[k, law, s] = usual + usual * step * (square - _F(1))
                     volatility[k, law, s] = rest + (persistence + arch * square) * local
+            for s in range(_SHAPES if k == 0 else 0):
+                exact[s] = exact[s] * factor[0, s] if exact[s] > 1e-250 else 0.0
             norm[k] = mass
             log_mass[k] += math.log(norm[k])
         whole[t] = log_mass[0]
-        if most_starts == 1:
-            first = second = 0.0
-            for law in range(_LAWS):
-                for s in range(_SHAPES):
-                    share, off = weight[0, law, s] / norm[0], mean[0, 0, s]
-                    ahead = cov[0, 0, s] + q[0, s]
-                    first += share * off
-                    second += share * (off * off + ahead * scales[0, law, s])
-            state[t, 0], state[t, 1] = y[t] + first, second - first * first
     posterior = weight[0].astype(np.float64)
-    return whole, total, parent, posterior / posterior.sum(), state
+    return whole, total, parent, posterior / posterior.sum(), exact / posterior.sum()
+
+
+@_compiled
+def pull_back(innovations: Array, gap: Array, move: Array, gain: Array, variance: Array) -> Array:
+    """For a push on the states at each row, the log likelihood's curvature and, last, its gradient.
+
+    They are N and r of Durbin and Koopman, section 4.4.
+    """
+    n = len(gap)
+    result, carried, half = np.zeros((n + 1, 4, 3)), np.zeros((3, 3)), np.zeros((4, 3))
+    for t in range(n - 1, -1, -1):
+        g = gap[min(t + 1, n - 1)]
+        for i in range(3):
+            carried[i, 0], carried[i, 1], carried[i, 2] = move[g, i, 0], move[g, i, 1], move[g, i, 2]
+            for j in range(3):
+                carried[i, 0] -= move[g, i, j] * gain[t, j]
+        for i in range(4):
+            for j in range(3):
+                half[i, j] = 0.0
+                for u in range(3):
+                    half[i, j] += result[t + 1, i, u] * carried[u, j]
+        for j in range(3):
+            result[t, 3, j] = half[3, j]
+            for i in range(3):
+                for u in range(3):
+                    result[t, i, j] += carried[u, i] * half[u, j]
+        result[t, 0, 0] += 1 / variance[t]
+        result[t, 3, 0] += innovations[t] / math.sqrt(variance[t])
+    return result[:n]
+
+
+@_compiled
+def shock_scores(
+    y: Array, gap: Array, move: Array, gain: Array, variance: Array, width: Array, floor: float
+) -> Array:
+    """For each shape, the log Bayes factors for a push on the level or the slope at each row.
+
+    A push's posterior has the variance `width`. Its Occam factor is left to the caller.
+    """
+    n = len(y)
+    result, errors = np.zeros((len(gain), n, 2)), np.zeros(n)
+    for s in range(len(gain)):
+        m0 = m1 = m2 = r0 = r1 = r2 = 0.0
+        squares = 1.0
+        for t in range(n):
+            a, k = move[s, gap[t]], gain[s, t]
+            expected = a[0, 0] * m0 + a[0, 1] * m1 + a[0, 2] * m2
+            error = y[t] - expected
+            m0, m1, m2 = expected + k[0] * error, m1 + k[1] * error, a[2, 2] * m2 + k[2] * error
+            errors[t] = error / variance[s, t]
+            squares += error * errors[t]
+        least = (n + 1) * floor**2
+        for t in range(n - 1, -1, -1):
+            a, k = move[s, gap[min(t + 1, n - 1)]], gain[s, t]
+            r1, r2 = a[0, 1] * r0 + r1, a[0, 2] * r0 + a[2, 2] * r2
+            r0 += errors[t] - (k[0] * r0 + k[1] * r1 + k[2] * r2)
+            for i, pull in enumerate((r0, r1)):
+                left = max(squares - pull * pull * width[s, t, i], 1.0)
+                under = (min(squares, least) - min(left, least)) / least
+                result[s, t, i] = (n + 1) / 2 * (under - math.log(max(left, least) / max(squares, least)))
+    return result
 
 
 @_compiled
@@ -219,14 +275,17 @@ def covariances(gap: Array, move: Array, push: Array, initial: Array, noise: flo
     result, left = np.zeros((len(gap), 3, 3)), np.zeros((3, 3))
     for t in range(len(gap)):
         g = gap[t]
-        for i, j in np.ndindex(3, 3):
-            result[t, i, j] = push[g, i, j] if t else initial[i, j]
-            for u in range(3):
-                for v in range(3):
-                    result[t, i, j] += move[g, i, u] * left[u, v] * move[g, j, v]
-        for i, j in np.ndindex(3, 3):
-            seen = result[t, 0, i] * result[t, 0, j] / (result[t, 0, 0] + noise)
-            left[i, j] = result[t, i, j] - seen
+        for i in range(3):
+            for j in range(3):
+                total = push[g, i, j] if t else initial[i, j]
+                for u in range(3):
+                    for v in range(3):
+                        total += move[g, i, u] * left[u, v] * move[g, j, v]
+                result[t, i, j] = total
+        for i in range(3):
+            for j in range(3):
+                seen = result[t, 0, i] * result[t, 0, j] / (result[t, 0, 0] + noise)
+                left[i, j] = result[t, i, j] - seen
     return result
 
 
@@ -243,6 +302,18 @@ def run_filter(x: Array, gap: Array, move: Array, gain: Array, inverse: bool) ->
             result[t, j] = expected + error if inverse else error
             for i in range(3):
                 mean[i, j] = a[i, 0] * m0 + a[i, 1] * m1 + a[i, 2] * m2 + gain[t, i] * error
+    return result
+
+
+@_compiled
+def predicted_means(errors: Array, gap: Array, move: Array, gain: Array) -> Array:
+    """The states' means at each row, given the rows before it."""
+    result = np.zeros((len(gap), 3))
+    for t in range(1, len(gap)):
+        for i in range(3):
+            for j in range(3):
+                last = result[t - 1, j] + gain[t - 1, j] * errors[t - 1]
+                result[t, i] += move[gap[t], i, j] * last
     return result
 
 

@@ -5,18 +5,21 @@ and the season stays if the segment model's evidence pays for them.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from scipy import fft, ndimage
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.change.search.segments import Segment, SegmentModel, visible_scale
-from bayes_kfam.change.search.shapes import CYCLES
+from bayes_kfam.change.search.segments import Segment, SegmentModel
+from bayes_kfam.change.search.cleaning import visible_scale
+from bayes_kfam.change.search.patterns import fit_pattern, select, waves
+from bayes_kfam.change.search.shapes import CURVE, CYCLES, SHARE
 from bayes_kfam.change.steps import without_spikes
 
 _MOST_SEASONS, _MOST_HARMONICS = 4, 200
 _PADDING = 8
-_WORTH = 5.0  # the squared z-score from which a sine or a cosine is kept
+_QUIETEST = 0.2  # of the usual spread: quieter phases are given noise up to this
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +65,10 @@ class SeasonSearch:
         best = Seasons((), (), np.zeros(len(self.column)), self._model(self.column))
         for _ in range(_MOST_SEASONS):
             options, tried = [best], list(best.periods)
-            for noise in _views(best.model):
+            views = _views(best.model)
+            if SHARE[views[0][0].shape] or CURVE[views[0][0].shape]:  # may be a slow wave
+                views.append(best.model.only((SHARE == 0) & (CURVE == 0)).fit([]))
+            for noise in views:
                 period = self._suggest(self._innovations(noise, best.pattern), best.periods)
                 if period and not any(self._apart(period, other) < 0.1 for other in tried):
                     tried.append(period)
@@ -71,6 +77,27 @@ class SeasonSearch:
                 break
             best = replace(better, model=self._model(self.column - better.pattern))
         return best
+
+    def even_spread(self, found: Seasons, rng: np.random.Generator) -> SegmentModel:
+        """The model, with the spread made the same all through the season if that fits better."""
+        rest, plain = self.column - found.pattern, found.model
+        if not found.periods:
+            return plain
+        window = min(2 * int(max(*found.periods, 12) / 2) + 1, 1001)
+        level = ndimage.median_filter(rest, window, mode="mirror")
+        sizes = np.abs(rest - level)
+        sizes = np.minimum(sizes, 2 * np.quantile(sizes, 0.95))
+        if sizes.mean() < plain.floor * plain.unit / 2:
+            return plain
+        harmonics = {period: max(self._harmonics(period), 1) for period in found.periods}
+        pattern = fit_pattern(self.times, harmonics, sizes, np.asarray)
+        scales = 1 + pattern.values / sizes.mean()
+        lacking = np.sqrt(1 - np.clip(scales / _QUIETEST, 0, 1) ** 2)
+        scales = np.maximum(scales, _QUIETEST)
+        evened = level + (rest - level) / scales + rng.normal(0, 1.25 * sizes.mean() * lacking)
+        model = SegmentModel.of(evened, self.times, plain.floor * plain.unit)
+        gain = model.log_evidence - np.log(scales).sum() - plain.log_evidence
+        return model if gain > pattern.cost else plain
 
     def _model(self, rest: Array) -> SegmentModel:
         return SegmentModel.of(rest, self.times, max(self.resolution, visible_scale(rest, self.times)))
@@ -145,6 +172,8 @@ class SeasonSearch:
             ]
             period = self._tune(period, target - known.pattern * bool(known.periods), noise)
             fitted = self._fit((*kept, period), target, noise)
+            if fitted.log_evidence < known.log_evidence - 8:
+                break
             noise = _views(fitted.model)[-1]
         return fitted
 
@@ -155,10 +184,10 @@ class SeasonSearch:
         span, orders = self.times[-1], np.arange(1, min(self._harmonics(period), 12) + 1)
         target, error = _whiten(noise, (target - target.mean())[:, None])[:, 0], 0.0
         for _ in range(3 if len(orders) else 0):
-            waves = _waves(self.times, orders / period)
-            white = _whiten(noise, waves)
-            weights = _select(white, target)
-            turned = waves @ (weights.view(complex) * -2j * np.pi * orders).view(float)
+            design = waves(self.times, orders / period)
+            white = _whiten(noise, design)
+            weights = select(white, target)
+            turned = design @ (weights.view(complex) * -2j * np.pi * orders).view(float)
             drift = _whiten(noise, (turned * (self.times / span - 0.5))[:, None])[:, 0]
             drift -= white[:, weights != 0] @ np.linalg.lstsq(white[:, weights != 0], drift)[0]
             if drift @ drift < 1e-9 * (target @ target):
@@ -169,17 +198,10 @@ class SeasonSearch:
         return self._snap(max(period, 2.0), min(error, 0.3) + 1e-3)
 
     def _fit(self, periods: tuple[float, ...], target: Array, noise: list[Segment]) -> Seasons:
-        frequencies = [np.arange(1, max(self._harmonics(p), 1) + 1) / p for p in periods]
-        waves = _waves(self.times, np.concatenate(frequencies))
-        white, wanted = (
-            _whiten(noise, waves),
-            _whiten(noise, (target - target.mean())[:, None])[:, 0],
+        harmonics = {period: max(self._harmonics(period), 1) for period in periods}
+        pattern, powers, rest, cost = fit_pattern(
+            self.times, harmonics, target, partial(_whiten, noise)
         )
-        weights = _select(white, wanted)
-        pattern, rest = waves @ weights, wanted - white @ weights
-        # Each weight pays as under a prior of its own size, and each period for being chosen.
-        z_squared = weights**2 * np.einsum("ij,ij->j", white, white) / (rest.var() + 1e-12)
-        cost = np.sum(np.log1p(z_squared[weights != 0]) / 2 + 1.5)
         cost += sum(2 if p in self.calendar else np.log(len(target)) + 3 for p in periods)
         # The pattern may grow with the level.
         level = ndimage.uniform_filter1d(target - pattern, round(max(*periods, 12)), mode="nearest")
@@ -187,19 +209,16 @@ class SeasonSearch:
         pull = _whiten(noise, growth[:, None])[:, 0]
         if (pull @ rest) ** 2 > 12 * rest.var() * (pull @ pull):
             pattern, cost = pattern + growth * (pull @ rest) / (pull @ pull), cost + 5
-        powers = np.split(
-            np.abs(weights.view(complex)) ** 2, np.cumsum([*map(len, frequencies)])[:-1]
-        )
         # Evidence compares only under the same floor.
         floor = noise[0].model.floor * noise[0].model.unit
         model = SegmentModel.of(self.column - pattern, self.times, floor)
-        return Seasons(periods, tuple(powers), pattern, model, cost)
+        return Seasons(periods, powers, pattern, model, cost)
 
 
 def _views(model: SegmentModel) -> list[list[Segment]]:
     """The noise, without and with changes: steps can hide a season, and cuts can swallow one."""
     acyclic = model.only(~CYCLES)
-    cuts = [model.likeliest_cuts()] if model.log_bayes_factor > 0 else []
+    cuts = [model.likeliest_cuts()] if model.looks_broken else []
     return [acyclic.fit(each) for each in [[], *cuts]]
 
 
@@ -211,29 +230,3 @@ def _whiten(noise: list[Segment], columns: Array) -> Array:
     for each, scale in zip(noise, scales * noise[0].model.unit, strict=True):
         white[each.start : each.stop] = each.whiten(columns[each.start : each.stop]) / scale
     return white
-
-
-def _waves(times: Array, frequencies: Array) -> Array:
-    """A cosine and a sine at each frequency, as columns."""
-    return np.exp(2j * np.pi * np.outer(times, frequencies)).view(float)
-
-
-def _select(design: Array, target: Array) -> Array:
-    """Least squares on the columns that forward selection finds worthwhile; 0 for the others."""
-    gram, pull, left = design.T @ design, design.T @ target, target @ target
-    free, factor, chosen = gram.diagonal().copy(), np.zeros((len(gram), 0)), []
-    least, total, gains = 1e-3 * np.maximum(free, 1e-9 * free.max()), left, []
-    while len(chosen) < len(target) // 3 and (free > least).any():
-        scores = np.where(free > least, pull**2 / np.maximum(free, least), 0)
-        best = int(scores.argmax())
-        column = (gram[best] - factor @ factor[best]) / np.sqrt(free[best])
-        pull, left = pull - column * pull[best] / np.sqrt(free[best]), left - scores[best]
-        free, factor = free - column**2, np.column_stack([factor, column])
-        chosen.append(best)
-        gains.append(scores[best])
-    # The noise is what all the columns leave, since a sharp pattern needs many of them.
-    variance = max(left, 1e-12 * total) / (len(target) - len(chosen))
-    chosen = chosen[: np.argmax(np.append(0, np.cumsum(np.array(gains) - _WORTH * variance)))]
-    weights = np.zeros(len(gram))
-    weights[chosen] = np.linalg.solve(gram[np.ix_(chosen, chosen)], design[:, chosen].T @ target)
-    return weights

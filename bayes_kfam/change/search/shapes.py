@@ -18,7 +18,7 @@ class Shape(NamedTuple):
     `slope` is the prior sd of a line's rise over the whole series, and `curve` that of a smooth
     curve's, both in the series' sds. `share` is the part of the row-to-row variance that is not
     white noise: a random walk if `memory` is 1, and otherwise an AR(1) process, or with a `period`
-    a damped cycle.
+    a damped cycle. With `inertia`, the steps that drive it are an AR(1) process themselves.
     """
 
     weight: float
@@ -27,8 +27,10 @@ class Shape(NamedTuple):
     share: float = 0.0
     memory: float = 0.0
     period: float = np.inf
+    inertia: float = 0.0
 
 
+LEVEL = 1.5  # the prior sd of a segment's level, in the series' sds
 _ALL = 0.99  # a little white noise lets rows that share a time differ
 SHAPES = (
     Shape(30),
@@ -50,11 +52,18 @@ SHAPES = (
         Shape(0.2, share=0.6, memory=0.45 ** (1 / period), period=period)
         for period in (6, 9, 13, 20, 32)
     ),
+    *(Shape(0.2, share=0.9, memory=memory, inertia=0.2) for memory in (0.5, 0.75, 0.9, 0.97)),
+    *(Shape(0.2, share=0.9, memory=memory, inertia=0.6) for memory in (0.7, 0.9, 0.97)),
+    Shape(0.2, share=0.9, memory=0.97, inertia=0.85),
 )
-WEIGHT, SLOPE, CURVE, SHARE, MEMORY, PERIOD = np.array(SHAPES).T
+WEIGHT, SLOPE, CURVE, SHARE, MEMORY, PERIOD, INERTIA = np.array(SHAPES).T
 WANDERS, CYCLES = MEMORY == 1, np.isfinite(PERIOD)
+#: Whether the second state is a slope, and not part of a fluctuation.
+PLAIN = ~CYCLES & (INERTIA == 0)
 #: Whether the third state is a fluctuation about the trend, and so part of the first.
 FLUCTUATES = (SHARE > 0) & ~WANDERS
+#: The commoner shapes, under which a step or a bend is also tried with the noise unchanged.
+PUSHED = PLAIN & (CURVE == 0) & np.isin(SHARE, (0, _ALL))
 
 #: The laws of the innovations: normal, heavy-tailed, and with clustered volatility as in GARCH.
 #: Each has a prior weight, its most degrees of freedom, and GARCH's two coefficients.
@@ -66,47 +75,61 @@ PRIOR /= PRIOR.sum()
 
 @dataclass(frozen=True, eq=False)
 class StateSpace:
-    """Matrices with the shapes on the last axis. The first two have one for each distinct gap."""
+    """Matrices with the shapes on the last axis. The first two have one for each distinct gap.
+
+    `pushes` has the prior variances of a step and of a bend.
+    """
 
     transition: Array
     disturbance: Array
     initial: Array
     noise: Array
+    pushes: Array
 
     @classmethod
     def of(cls, gaps: Array, span: float, spread: float) -> "StateSpace":
         """For a series that lasts `span` steps, and whose sd is `spread` times its noise."""
-        gap = gaps[:, None]
-        decay, turn = MEMORY**gap, 2 * np.pi / PERIOD * gap
-        lag_one = np.where(FLUCTUATES, MEMORY * np.cos(2 * np.pi / PERIOD), 0)
-        variance, curves = FLUCTUATES * SHARE / (1 - lag_one), CURVE > 0
+        gap, curves = gaps[:, None], CURVE > 0
         move, push = np.zeros((2, len(gaps), 3, 3, len(SHAPES)))
-        move[:, 0, 0], move[:, 0, 1], move[:, 0, 2] = 1, gap * ~CYCLES, curves * gap**2 / 2
-        move[:, 1, 1] = np.where(CYCLES, decay * np.cos(turn), 1)
-        move[:, 2, 2] = np.where(curves, 1, decay * np.cos(turn))
-        move[:, 2, 1] = -decay * np.sin(turn)
-        move[:, 1, 2] = np.where(curves, gap, decay * np.sin(turn))
+        initial = np.zeros((3, 3, len(SHAPES)))
+        move[:, 0, 0], move[:, 0, 1], move[:, 1, 1] = 1, gap * PLAIN, 1
+        move[:, 0, 2], move[:, 1, 2], move[:, 2, 2] = curves * gap**2 / 2, curves * gap, 1
+        for s in np.flatnonzero(FLUCTUATES):
+            onward, stationary = _fluctuation(SHAPES[s], gaps)
+            move[:, 1:, 1:, s], initial[1:, 1:, s] = onward, stationary
+            push[:, 1:, 1:, s] = stationary - onward @ stationary @ onward.mT
         # A curve's second derivative is a random walk.
         bend = (CURVE * spread / span**2) ** 2
         orders, factorials = [2, 1, 0], [2, 1, 1]
         for i, j in np.ndindex(3, 3):
             power = orders[i] + orders[j] + 1
-            push[:, i, j] = 10 * bend / span * gap**power / (power * factorials[i] * factorials[j])
+            push[:, i, j] += 10 * bend / span * gap**power / (power * factorials[i] * factorials[j])
         push[:, 0, 0] += 2 * SHARE * WANDERS * gap
-        push[:, 1, 1] += variance * CYCLES * (1 - decay**2)
-        push[:, 2, 2] += variance * (1 - decay**2)
-        initial = np.zeros((3, 3, len(SHAPES)))
-        initial[0, 0], initial[2, 2] = (1.5 * spread) ** 2, variance + bend
-        initial[1, 1] = variance * CYCLES + (SLOPE * spread / span) ** 2
+        initial[0, 0] = (LEVEL * spread) ** 2
+        initial[1, 1] += (SLOPE * spread / span) ** 2
+        initial[2, 2] += bend
         # Add the fluctuation to the first state, so that the filter observes that state alone.
         move[:, 0] += FLUCTUATES * move[:, 2]
         move[:, :, 2] -= FLUCTUATES * move[:, :, 0]
         for covariance in push, initial[None]:
             covariance[:, 0] += FLUCTUATES * covariance[:, 2]
             covariance[:, :, 0] += FLUCTUATES * covariance[:, :, 2]
-        return cls(move, push, initial, 1 - SHARE)
+        return cls(move, push, initial, 1 - SHARE, (spread * np.array([LEVEL, 6 / span])) ** 2)
 
-    def single(self, shape: int) -> tuple[Array, Array, Array, float]:
-        parts = self.transition, self.disturbance, self.initial
-        move, push, initial = (np.ascontiguousarray(part[..., shape]) for part in parts)
-        return move, push, initial, float(self.noise[shape])
+
+
+def _fluctuation(shape: Shape, gaps: Array) -> tuple[Array, Array]:
+    """The last two states' transition over each gap, and their stationary covariance."""
+    gaps = np.append(gaps, 1.0)
+    decay, turn = shape.memory**gaps, 2 * np.pi / shape.period * gaps
+    if shape.inertia:
+        a, b, drive = -np.log(shape.memory), -np.log(shape.inertia), shape.inertia**gaps
+        onward = np.array([[drive, 0 * gaps], [(drive - decay) / (a - b), decay]])
+        stationary = np.array([[a * (a + b), a], [a, 1]])
+    elif turn.any():
+        onward = decay * np.array([[np.cos(turn), np.sin(turn)], [-np.sin(turn), np.cos(turn)]])
+        stationary = np.eye(2)
+    else:  # the first of the two is the slope
+        onward, stationary = np.array([[gaps**0, 0 * gaps], [0 * gaps, decay]]), np.diag([0, 1])
+    lag_one = onward[1, :, -1] @ stationary[:, 1]
+    return onward.transpose(2, 0, 1)[:-1], stationary * shape.share / (1 - lag_one)

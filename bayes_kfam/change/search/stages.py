@@ -12,7 +12,8 @@ from bayes_kfam.change.score import Score
 from bayes_kfam.change.search.calibration import Budget, Calibration
 from bayes_kfam.change.search.scan import Scan, window_scores
 from bayes_kfam.change.search.segmentation import Cut, confirm, shortest_interval
-from bayes_kfam.change.search.segments import NoChange, SegmentModel
+from bayes_kfam.change.search.no_change import NoChange
+from bayes_kfam.change.search.segments import SegmentModel
 from bayes_kfam.change.steps import MIN_SEGMENT
 from bayes_kfam.kernels import Kernel
 from bayes_kfam.kernels.base import free_parameters, resolved, with_values

@@ -1,0 +1,50 @@
+"""What the segments are not asked to explain: spikes, quick ramps and fine detail."""
+
+import numpy as np
+from scipy import ndimage
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.change.steps import MIN_SEGMENT, square_ramps, without_spikes
+
+_FLOOR, _FLOOR_ROWS = 0.1, 300
+_NEARBY = 41
+
+
+def outlined(column: Array) -> Array:
+    """With lone values pulled in to about 3 sds from their neighbours, and quick ramps made steps."""
+    local = ndimage.median_filter(column, 2 * MIN_SEGMENT - 1, mode="mirror")
+    moves = np.diff(column, prepend=column[1])
+    limit = np.maximum(2.2 * _usual_size(column - local), 1.6 * _usual_size(moves))
+    if not limit.all():
+        column = without_spikes(column)
+    else:
+        column = np.clip(column, local - limit, local + limit)
+    moves = np.diff(column)
+    moves -= np.median(moves)
+    return square_ramps(column, 1.5 * _usual_size(moves, 1.2))
+
+
+def _usual_size(x: Array, margin: float = 1.0) -> Array:
+    """An upper quantile, of all the rows or of those nearby if that is larger."""
+    nearby = ndimage.percentile_filter(np.abs(x), 70, _NEARBY, mode="mirror")
+    return np.maximum(margin * nearby, np.quantile(np.abs(x), 0.8))
+
+
+def visible_scale(column: Array, times: Array) -> float:
+    """A tenth of the sd about a line, over a few hundred rows and with abrupt jumps taken out.
+
+    Without such a floor, a smooth series would change at every wrinkle.
+    """
+    column = without_spikes(column)
+    moves = np.diff(column)
+    usual = ndimage.median_filter(moves, 5, mode="mirror")
+    limit = 8 * np.quantile(np.abs(moves - usual), 0.9)
+    jumps = np.append(0, np.where(np.abs(moves - usual) > limit, moves - usual, 0).cumsum())
+    parts = np.array_split(np.arange(len(column)), -(-len(column) // _FLOOR_ROWS))
+    rests = [less_line((column - jumps)[rows], times[rows]).std() for rows in parts]
+    return _FLOOR * float(np.median(rests))
+
+
+def less_line(column: Array, times: Array) -> Array:
+    column, times = column - column.mean(), times - times.mean()
+    return column - times * (times @ column) / (times @ times or 1.0)

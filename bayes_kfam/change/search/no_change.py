@@ -1,0 +1,54 @@
+"""Simulated series with no change, against which a column's Bayes factor is calibrated."""
+
+from functools import cache
+
+import numpy as np
+from scipy import signal, special
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.change.search import recursions
+from bayes_kfam.change.search.kalman import Filter
+from bayes_kfam.change.search.segments import SegmentModel
+from bayes_kfam.change.search.shapes import LAWS
+
+_JUMP = 3.2  # sds: a larger innovation is a spike, which is clipped, or else a change
+
+
+class NoChange:
+    """Series with no change, and with the noise of a column's likeliest segments.
+
+    Cuts can hide dependence and heavy tails. So the noise is that of the unbroken column instead,
+    a third as often as the posterior says that there is no change.
+    """
+
+    def __init__(self, model: SegmentModel, rows: int) -> None:
+        self._model, self._fits = model, [model.fit([]), model.fit(model.likeliest_cuts())]
+        self._filter = cache(lambda shape: Filter.of(model.space, shape, model.gap[:rows]))
+        self._pool = cache(self._standardised)
+        self._segments = [(each, fit) for fit in (0, 1) for each in self._fits[fit]]
+        unbroken = special.expit(-model.log_bayes_factor) / 3
+        chances = unbroken, 1 - unbroken
+        odds = np.array([chances[fit] * len(s.y) * s.posterior for s, fit in self._segments])
+        self._below, self._size = np.cumsum(odds) / odds.sum(), odds.shape
+
+    def log_bayes_factor(self, rng: np.random.Generator) -> float:
+        """From resampled innovations, under a law and a shape drawn from a segment's posterior."""
+        drawn = np.searchsorted(self._below[:-1], rng.random())
+        number, law, shape = map(int, np.unravel_index(drawn, self._size))
+        (segment, fit), noise = self._segments[number], self._filter(shape)
+        z = rng.choice(self._pool(fit, law), len(noise.gap))
+        z = segment.scale * recursions.cluster_volatility(z, *LAWS[law, 2:])
+        z += rng.normal(0, np.sqrt(max(self._model.floor**2 - segment.scale**2, 0)), len(z))
+        y = noise.colour(z)
+        return self._model.log_odds(y - y.mean())
+
+    def _standardised(self, fit: int, law: int) -> Array:
+        parts, (arch, persistence) = [], LAWS[law, 2:]
+        for segment in self._fits[fit]:
+            z = segment.innovations / segment.scale
+            z /= np.sqrt(1 + signal.lfilter([0, arch], [1, -persistence], z**2 - 1))
+            # The rows beside a cut may be part of a change that took a few rows.
+            parts.append(z[1 + (segment.start > 0) : len(z) - (segment.stop < len(self._model.y))])
+        z = np.concatenate(parts)
+        z = np.clip(z, -_JUMP * z.std(), _JUMP * z.std())
+        return (z - z.mean()) / (z.std() or 1.0)

@@ -1,0 +1,97 @@
+"""A repeating pattern with given periods, as a few waves and, where it switches, a few edges."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from bayes_kfam._util.arrays import Array
+
+_WORTH = 5.0  # the squared z-score from which a column is kept
+_MOST_EDGES = 24
+
+
+class Pattern(NamedTuple):
+    """`powers` has the variance of each harmonic of each period, and `rest` is whitened.
+
+    `cost` is the log of the Occam factor that the pattern has to pay.
+    """
+
+    values: Array
+    powers: tuple[Array, ...]
+    rest: Array
+    cost: float
+
+
+def fit_pattern(
+    times: Array, harmonics: dict[float, int], target: Array, whiten: Callable[[Array], Array]
+) -> Pattern:
+    """By generalised least squares. `harmonics` has the most that each period may use."""
+    orders = [np.arange(1, count + 1) / period for period, count in harmonics.items()]
+    smooth = waves(times, np.concatenate(orders))
+    edges = [_edges(times, period, target, count) for period, count in harmonics.items()]
+    design = np.hstack([smooth, *edges])
+    white, wanted = whiten(design), whiten((target - target.mean())[:, None])[:, 0]
+    width, ends = smooth.shape[1], np.cumsum([*map(len, orders)])[:-1]
+
+    def fit(sharp: bool) -> Pattern:
+        weights, used = np.zeros(design.shape[1]), slice(None if sharp else width)
+        weights[used] = select(white[:, used], wanted, design.shape[1] - width if sharp else 0)
+        values, rest = design @ weights, wanted - white @ weights
+        # Each weight pays as under a prior of its own size, and an edge for its place too.
+        z_squared = weights**2 * np.einsum("ij,ij->j", white, white) / (rest.var() + 1e-12)
+        cost = np.sum(np.log1p(z_squared[weights != 0]) / 2 + 1.5)
+        cost += np.count_nonzero(weights[width:]) * np.log(max(harmonics))
+        power = np.abs((values @ smooth * 2 / len(times) if sharp else weights[:width]).view(complex))
+        power = np.where(power > 0.03 * sharp * power.max(), power**2, 0)
+        return Pattern(values, tuple(np.split(power, ends)), rest, cost)
+
+    options = map(fit, [False, True][: 1 + (design.shape[1] > width)])
+    return min(options, key=lambda p: p.cost + len(times) / 2 * np.log(p.rest.var() + 1e-12))
+
+
+def waves(times: Array, frequencies: Array) -> Array:
+    """A cosine and a sine at each frequency, as columns."""
+    return np.exp(2j * np.pi * np.outer(times, frequencies)).view(float)
+
+
+def _edges(times: Array, period: float, target: Array, harmonics: int) -> Array:
+    """A centred step for each phase at which the column usually jumps."""
+    if harmonics < 4:
+        return np.zeros((len(times), 0))
+    phase = np.floor(np.round(times * round(period) / period, 6)).astype(int) % round(period)
+    # Across a gap, a move could belong to any of the phases that were skipped.
+    moves = np.diff(target) * (np.diff(times) < 1.5)
+    sizes = np.abs(np.bincount(phase[1:], moves, round(period)))
+    largest = np.argsort(-sizes)[:_MOST_EDGES]
+    steps = phase[:, None] >= largest[(sizes[largest] > 5 * np.median(sizes)) & (largest > 0)]
+    return steps - steps.mean(axis=0)
+
+
+def select(design: Array, target: Array, favoured: int = 0) -> Array:
+    """Least squares on the columns that forward selection finds worthwhile; 0 for the others.
+
+    The last `favoured` columns are tried first.
+    """
+    gram, pull, left = design.T @ design, design.T @ target, target @ target
+    free, factor, chosen = gram.diagonal().copy(), np.zeros((len(gram), 0)), []
+    least, total, gains = 1e-3 * np.maximum(free, 1e-9 * free.max()), left, []
+    while len(chosen) < len(target) // 3 and (free > least).any():
+        scores = np.where(free > least, pull**2 / np.maximum(free, least), 0)
+        first = scores[len(gram) - favoured :]
+        if first.any() and first.max() > _WORTH * left / len(target):
+            scores[:-favoured] = 0
+        best = int(scores.argmax())
+        column = (gram[best] - factor @ factor[best]) / np.sqrt(free[best])
+        pull, left = pull - column * pull[best] / np.sqrt(free[best]), left - scores[best]
+        free, factor = free - column**2, np.column_stack([factor, column])
+        chosen.append(best)
+        gains.append(scores[best])
+        if left < 1e-12 * total:
+            break
+    # The noise is what all the columns leave, since a sharp pattern needs many of them.
+    variance = max(left, 1e-12 * total) / (len(target) - len(chosen))
+    chosen = chosen[: np.argmax(np.append(0, np.cumsum(np.array(gains) - _WORTH * variance)))]
+    weights = np.zeros(len(gram))
+    weights[chosen] = np.linalg.solve(gram[np.ix_(chosen, chosen)], design[:, chosen].T @ target)
+    return weights
