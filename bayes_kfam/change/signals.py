@@ -1,9 +1,9 @@
 """The columns that are tested, less those that only tell the time, and their scaling."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import ndimage
 
 from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array, is_constant, spread
@@ -17,14 +17,6 @@ def data_check(name: str, passed: bool, detail: str) -> Check:
     return Check(name, passed, detail, convergence=False)
 
 
-def _counts_time(column: Array) -> bool:
-    """Whether it only goes one way, mostly by the same amount."""
-    steps = np.diff(column)
-    usual = np.median(steps)
-    same = np.abs(steps - usual) <= 1e-3 * abs(usual)
-    return bool((np.sign(steps) * usual > 0).all() and same.mean() > 0.5)
-
-
 @stored("signals")
 @dataclass(frozen=True, eq=False)
 class Signals:
@@ -34,19 +26,13 @@ class Signals:
     used: Array
 
     @classmethod
-    def learn(
-        cls,
-        table: Table,
-        *,
-        keep_constant: bool = False,
-        counts_time: Callable[[Array], bool] = _counts_time,
-    ) -> tuple["Signals", list[Check]]:
+    def learn(cls, table: Table, *, keep_constant: bool = False) -> tuple["Signals", list[Check]]:
         """Leave out columns that tell the time or never vary, unless nothing else is left."""
         names = np.array(table.names, dtype=object)
         clocks = np.array(table.kinds) != "number"
         if clocks.all():
             raise ValueError(f"There is nothing to test: {quoted(names)} holds only times.")
-        counters = np.array([counts_time(column) for column in table.values.T])
+        counters = np.array([_counts_time(column) for column in table.values.T])
         if not (clocks | counters).all():
             clocks |= counters
         constant = is_constant(table.values) & ~clocks
@@ -80,6 +66,15 @@ class Signals:
 
 def _listed(names: Array) -> str:
     return ", ".join(f"'{name}'" for name in names)
+
+
+def _counts_time(column: Array) -> bool:
+    """Whether it goes one way in equal steps, but for scattered gaps. A counter's rate varies."""
+    steps = np.diff(column)
+    usual = np.median(steps)
+    same = np.abs(steps - usual) <= 1e-3 * abs(usual)
+    steady = same.mean() > 0.5 and ndimage.median_filter(same, 9, mode="mirror").mean() > 0.95
+    return bool(steady and (np.sign(steps) * usual > 0).all())
 
 
 def robust_scaling(values: Array) -> tuple[Array, Array]:

@@ -50,7 +50,8 @@ def _add_change(parser: ArgumentParser) -> None:
     add(
         "--time",
         metavar="COL",
-        help="labels the rows; '' for none (default: a column of dates, or one that counts)",
+        help="labels and spaces the rows: one column, several as in year,month, or '' for none "
+        "(default: dates, years, or a column that counts)",
     )
     add("--alpha", type=float, default=0.05, help="the chance of a false alarm (default: 0.05)")
     add("--statistic", choices=STATISTICS, help="with --at (default: evidence)")
@@ -112,6 +113,13 @@ def _add_reading(parser: ArgumentParser) -> None:
     add("--decimal", choices=[".", ","], metavar="MARK", help="a point or a comma")
     add("--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y")
     add("--header-line", type=int, metavar="N", help="the line with the names; 0 if there is none")
+    add(
+        "--missing-marker",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="a cell that means a missing value, such as -999; may be repeated",
+    )
 
 
 def _separator(text: str) -> str:

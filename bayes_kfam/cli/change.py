@@ -9,9 +9,14 @@ from pathlib import Path
 import pandas as pd
 
 from bayes_kfam.change import Changes, ChangeTest, change_test, detect_changes
+from bayes_kfam.checks import warn
+from bayes_kfam.cli.calendar import join_times
+from bayes_kfam.cli.cells import is_missing
 from bayes_kfam.cli.outputs import check_outputs, write_outputs
 from bayes_kfam.cli.table import CsvTable
-from bayes_kfam.cli.timeline import Timeline, find_time_column
+from bayes_kfam.cli.timeline import Timeline, find_time_columns
+
+_MOST_CATEGORIES = 20
 
 
 def run(arguments: Namespace) -> None:
@@ -23,7 +28,7 @@ def run(arguments: Namespace) -> None:
     if for_test and arguments.at is None:
         raise ValueError(f"--{next(iter(for_test))} applies to the test of one moment. Pass --at.")
     check_outputs([arguments.file], report=arguments.report, save=arguments.save)
-    series, timeline = _read_series(arguments)
+    series, timeline, row = read_series(arguments)
     options = {
         "alpha": arguments.alpha,
         "dependence": arguments.dependence,
@@ -33,13 +38,12 @@ def run(arguments: Namespace) -> None:
     if not arguments.json:
         warnings.filterwarnings("ignore", "The .* check failed")  # the verdict lists them
     result: Changes | ChangeTest
-    if arguments.at is None:
+    if row is None:
         result = detect_changes(series, **options)
         split, time = {}, timeline.index.name
         found = time is not None and not (arguments.time or arguments.example)
         heading = f"Column {time!r} is taken as the time.\n" if found else ""
     else:
-        row = timeline.locate(arguments.at)
         result = change_test(series.iloc[:row], series.iloc[row:], **options, **for_test)
         split = {"at": {"row": row, "line": timeline.lines[row], "label": timeline.labels[row]}}
         heading = f"The later window starts at {timeline.describe(row)}.\n"
@@ -50,13 +54,50 @@ def run(arguments: Namespace) -> None:
     write_outputs(result, arguments)
 
 
-def _read_series(arguments: Namespace) -> tuple[pd.DataFrame, Timeline]:
-    table = CsvTable(arguments)
-    time = find_time_column(table, arguments.columns) if arguments.time is None else arguments.time
-    timeline = Timeline(table, time or None)
+def read_series(arguments: Namespace) -> tuple[pd.DataFrame, Timeline, int | None]:
+    """The signals, their times, and the row that --at names."""
+    table, time = CsvTable(arguments), arguments.time
+    if time is None:
+        parts = find_time_columns(table, arguments.columns)
+    else:
+        parts = table.choose([time], taken=[]) if time else []
+    time = join_times(table, parts) if len(parts) > 1 else next(iter(parts), None)
+    timeline = Timeline(table, time)
+    row = None if arguments.at is None else timeline.locate(arguments.at)
+    names = table.choose(arguments.columns, taken=[time, *parts])
+    categories = [name for name in names if row is None and _holds_categories(table, name)]
+    if arguments.columns is None:
+        unused = {name: _why_unused(table, name) for name in names if name not in categories}
+        if kept := [name for name in names if not unused.get(name)]:
+            for name in filter(unused.get, names):
+                warn(f"Column {name!r} is left out, as it {unused[name]}.")
+            names = kept
+    gaps = None if arguments.missing == "drop" else "To skip such rows, pass --missing drop."
     series = table.frame(
-        table.choose(arguments.columns, taken=[time]),
+        [name for name in names if name not in categories],
         "If that column labels the rows, pass it as --time. Otherwise pick others with --columns.",
-        None if arguments.missing == "drop" else "To skip such rows, pass --missing drop.",
+        gaps,
     )
-    return series.set_axis(timeline.index), timeline
+    for name in categories:
+        series[name] = table.text(name).mask(missing := table.text(name) == "")
+        table.refuse(name, missing & bool(gaps), f"is a missing value. {gaps}")
+    return series[names].set_axis(timeline.index), timeline, row
+
+
+def _is_words(cells: pd.Series) -> bool:
+    """Not numbers that have a unit or a currency, nor dates in an unknown format."""
+    return bool(cells.str.match(r"(?i)\W*([a-z]{3} |r\$ ?)?[0-9]|(true|false)$").mean() < 0.5)
+
+
+def _holds_categories(table: CsvTable, name: str) -> bool:
+    cells = table.text(name)
+    few = 1 < cells.nunique() <= min(_MOST_CATEGORIES, len(cells) / 4)
+    given = cells[~is_missing(cells)]
+    return few and len(given) > 0.8 * len(cells) and _is_words(given)
+
+
+def _why_unused(table: CsvTable, name: str) -> str | None:
+    cells = table.text(name)
+    if (given := cells[~is_missing(cells)]).empty:
+        return "is empty"
+    return "holds text. If it labels the rows, pass it as --time" if _is_words(given) else None

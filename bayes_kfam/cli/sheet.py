@@ -35,7 +35,9 @@ def find_separator(text: str) -> str:
     """The mark on most lines. A tie goes against the comma, which may be a decimal mark."""
     start = text.split("\n", 200)[:200]
     counts = {mark: sum(mark in line for line in start) for mark in "\t;|,"}
-    return max(counts, key=counts.__getitem__) if any(counts.values()) else ","
+    if any(counts.values()):
+        return max(counts, key=counts.__getitem__)
+    return " " if re.match('"[^"]*" +[^ ]', "".join(start[1:2])) else ","  # as from R's write.table
 
 
 def read_cells(text: str, separator: str, header_line: int | None, path: Path) -> pd.DataFrame:
@@ -43,7 +45,10 @@ def read_cells(text: str, separator: str, header_line: int | None, path: Path) -
     lines = _split(text, separator, path)
     if lines.empty:
         raise ValueError(f"{path} is empty.")
-    if header_line is None:
+    if _has_row_names(lines, text, separator) and header_line in (None, lines.index[0]):
+        header_line = lines.index[0]
+        lines.iloc[0] = ["", *lines.iloc[0, :-1]]
+    elif header_line is None:
         header_line = _find_header(lines, path)
     elif header_line and header_line not in lines.index:
         raise ValueError(f"Line {header_line} of {path} is blank or past its end.")
@@ -84,7 +89,27 @@ def _split(text: str, separator: str, path: Path) -> pd.DataFrame:
             line = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"Line {line} of {path} has an unclosed or misplaced quote.") from error
-    return pd.DataFrame(list(lines.values()), list(lines), dtype=object)
+    width = max(map(len, lines.values()), default=0)
+    padded = [[*cells, *[None] * (width - len(cells))] for cells in lines.values()]
+    return pd.DataFrame(padded, list(lines), dtype=object)
+
+
+def _has_row_names(lines: pd.DataFrame, text: str, separator: str) -> bool:
+    """Whether each row starts with a name that has no heading, as R writes them.
+
+    A title, decimal commas or unheaded notes also make the rows wider than the first line.
+    """
+    header, rows = lines.iloc[0], lines.iloc[1:]
+    one_short = header.iloc[:-1].fillna("").ne("").all() and pd.isna(header.iloc[-1])
+    if len(rows) < 2 or not one_short or rows.iloc[:, -1].isna().any() or not rows[0].is_unique:
+        return False
+    top = rows.iloc[0]
+    if not any(map(_VALUE.fullmatch, top)) or not any(rows.iloc[:, -1]):
+        return False
+    if text.split("\n")[rows.index[0] - 1].startswith('"'):
+        return True
+    named = top[0] == "1" or not _VALUE.fullmatch(top[0])
+    return separator != "," and len(header) > 2 and named and bool(_VALUE.fullmatch(top.iloc[-1]))
 
 
 def _find_header(lines: pd.DataFrame, path: Path) -> int:

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -25,15 +25,30 @@ class CsvTable:
         self.cells = cells.rename(columns=lambda n: f"column{n}" if isinstance(n, int) else n)
         if len(repeated := self.cells.columns[self.cells.columns.duplicated()].unique()):
             raise ValueError(f"{self.path} has more than one column named {quoted(repeated)}.")
-        self.values = cache(self._values)
+        self._known: dict[str, pd.Series | None] = {}
+        self._markers = pd.Series(arguments.missing_marker, dtype=str).str.strip()
         self._headless = arguments.header_line == 0
         self._decimal: str | None = arguments.decimal
         self._date_format: str | None = arguments.date_format
 
     def text(self, name: str) -> pd.Series:
+        """With each --missing-marker made an empty cell."""
         if name not in self.cells:
             raise ValueError(f"{self.path} has no column {name!r}. It has {quoted(self.cells)}.")
-        return self.cells[name]
+        cells = self.cells[name]
+        marked = cells.isin(self._markers)
+        if len(codes := as_numbers(self._markers, ".").dropna()):  # -999 is also -999.0 and -999,0
+            marked |= as_numbers(cells.str.replace(r"[.,]0{1,2}$", "", regex=True), ".").isin(codes)
+        return cells.mask(marked, "")
+
+    def values(self, name: str) -> pd.Series | None:
+        """Numbers or dates, or None for text. A few stray cells among many values are an error."""
+        if name not in self._known:
+            self._known[name] = self._values(name)
+        return self._known[name]
+
+    def add(self, name: str, values: pd.Series) -> None:
+        self.cells[name], self._known[name] = values.astype(str).fillna(""), values
 
     def choose(self, names: Sequence[str] | None, taken: Sequence[str | None]) -> list[str]:
         """The columns asked for with --columns, or else all named ones that have no other use."""
@@ -69,7 +84,6 @@ class CsvTable:
         return pd.DataFrame(columns)
 
     def _values(self, name: str) -> pd.Series | None:
-        """Numbers or dates, or None for text. A few stray cells among many values are an error."""
         cells = self.text(name)
         given = cells[~is_missing(cells)]
         # Dates such as 20240131 are numbers too, so a format that was given goes first.
@@ -89,7 +103,8 @@ class CsvTable:
         first = readings.iloc[:, 0]
         hint = " If a title stands above the header, set --header-line."
         stray = first.isna() | first.isin([np.inf, -np.inf]) if kind == "number" else first.isna()
-        self.refuse(name, stray, f"is not a {kind} like the rest.{hint * bool(stray[:1].any())}")
+        hint = hint * bool(stray[:1].any()) + " If it means a missing value, see --missing-marker."
+        self.refuse(name, stray, f"is not a {kind} like the rest.{hint}")
         differs = readings.ne(first, axis=0).any(axis=1)
         if not differs.any():
             return first
@@ -104,7 +119,7 @@ class CsvTable:
     @cached_property
     def decimal(self) -> str | None:
         """The decimal mark, if it was given or the file's columns of numbers agree on it."""
-        columns = [cells[~is_missing(cells)] for _, cells in self.cells.items()]
+        columns = [cells[~is_missing(cells)] for cells in map(self.text, self.cells)]
         fitting = [[m for m in ".," if as_numbers(cells, m).notna().all()] for cells in columns]
         shown = {marks[0] for marks in fitting if len(marks) == 1}
         return self._decimal or (shown.pop() if len(shown) == 1 else None)

@@ -7,27 +7,34 @@ import numpy as np
 import pandas as pd
 
 from bayes_kfam.checks import warn
+from bayes_kfam.cli.calendar import part_of, with_finer_parts
 from bayes_kfam.cli.cells import as_dates, as_numbers, is_missing
 from bayes_kfam.cli.table import CsvTable
 
 
-def find_time_column(table: CsvTable, signals: Sequence[str] | None) -> str | None:
-    """The first column of dates, or else the first named one that counts, as years do."""
+def find_time_columns(table: CsvTable, signals: Sequence[str] | None) -> list[str]:
+    """The first dates or else years, with their finer parts; or the first column that counts."""
     chosen = table.choose(signals, taken=[]) if signals else []
-    counter = None
-    for name in table.cells if table.cells.shape[1] > 1 else []:
+    free = [name for name in table.cells if name not in chosen and table.cells.shape[1] > 1]
+    years: list[str] = []
+    counters: list[str] = []
+    for name in free:
         try:
-            values = None if name in chosen else table.values(name)
+            values = table.values(name)
         except ValueError:
             continue  # it may go unused, and the error comes again if it does not
         if values is None or len(values) < 3:
             continue
         if values.dtype.kind == "M":
-            return name
+            return with_finer_parts(table, name, "date", free)
         steps = np.diff(values)
         if steps[0] != 0 and np.allclose(steps, steps[0], rtol=1e-3, atol=0):
-            counter = counter if counter and counter not in table.unnamed else name
-    return counter
+            counters.append(name)
+        if part_of(table, name) == "year" and not years:
+            parts = with_finer_parts(table, name, "year", free)
+            years = parts if len(parts) > 1 or (steps > 0).all() else []
+    counters.sort(key=lambda name: name in table.unnamed)
+    return years if len(years) > 1 else counters[:1] or years
 
 
 class Timeline:

@@ -8,6 +8,7 @@ import numpy as np
 from bayes_kfam._util.parallel import progress
 
 _ENOUGH = 8  # simulations that reach the statistic, after which more would add little
+_CLOSE_CALL = 4  # times as many simulations, so that the seed seldom decides
 
 
 class Budget(NamedTuple):
@@ -19,7 +20,7 @@ class Budget(NamedTuple):
 
 
 class Calibration:
-    """Besag and Clifford's sequential test of `observed`, with `least` simulations if it is rare.
+    """Simulates until `observed` is clearly common or, after `least` simulations, clearly rare.
 
     The p-values are divided by the stage's share, so that they compare with `alpha` itself.
     """
@@ -29,11 +30,15 @@ class Calibration:
     ) -> None:
         self.alpha, self._share, self._observed = budget.alpha, budget.share, observed
         level, null, reached = budget.alpha * budget.share, [], 0
-        most = max(least, int(np.ceil(3 / level)))
-        for _ in progress(range(most if _least_p(observed) < 1 else 0), "Calibrating", budget.progressbar):
+        least = max(least, int(np.ceil(3 / level)))
+        most = 0 if _least_p(observed) >= 1 else least
+        if _least_p(observed) <= budget.alpha:
+            most *= _CLOSE_CALL
+        for count in progress(range(1, most + 1), "Calibrating", budget.progressbar):
             null.append(simulate())
             reached += null[-1] >= observed - 1e-4
-            if reached >= max(_ENOUGH, level * (most + 1)):
+            excess = (reached - level * count) / np.sqrt(level * count)
+            if (reached >= _ENOUGH and excess > 2) or (count >= least and excess < -1.7):
                 break
         self._null = np.array(null)
         self.p_value = self.p_value_of(observed)

@@ -21,7 +21,7 @@ class Column:
     """`transform` is "", "logarithm" or "square root", and `size` divides what it gives.
 
     A `tied` column, such as a flag, is too far from normal for the segment model, and is left to
-    the scan of ranks.
+    the scan of ranks. `unsteady` is a season that holds in only part of the series, or else 0.
     """
 
     name: str
@@ -29,7 +29,7 @@ class Column:
     transform: str
     size: float
     resolution: float
-    pattern: Array
+    unsteady: Array
     periods: list[float]
     model: SegmentModel
     tied: bool
@@ -53,8 +53,8 @@ class Column:
         resolution, periods = search.resolution, found.named(calendar)
         model = search.even_spread(found, rng)
         model = model if dependent else model.independent()
-        tied = tied and not periods
-        return cls(name, values, transform, size, resolution, found.pattern, periods, model, tied)
+        tied, unsteady = tied and not periods, found.pattern / model.unit * bool(found.rows)
+        return cls(name, values, transform, size, resolution, unsteady, periods, model, tied)
 
     def in_units(self, y: Array) -> Array:
         """From the model's units to the data's."""
@@ -65,8 +65,8 @@ class Column:
 
     @property
     def adjusted(self) -> Array:
-        """The values less their seasons, and with lone spikes clipped."""
-        return self.in_units(self.model.y) - 0.25 * (self.transform == "square root")
+        """The values less any steady seasons, and with lone spikes clipped."""
+        return self.in_units(self.model.y + self.unsteady) - 0.25 * (self.transform == "square root")
 
     def trend(self, segments: list[Segment]) -> Array:
         """The fitted trend and the two ends of its band, as rows."""

@@ -226,7 +226,7 @@ def _search(
     n, varying = len(series.values), not is_constant(series.values).all()
     models = {j: column.model for j, column in enumerate(columns) if varying and not column.tied}
     # Only the scan sees flags, and changes in how columns go together.
-    share = 0.8 if len(columns) == 1 and settings.kernel is None else 0.5
+    share = 0.9 if len(columns) == 1 and settings.kernel is None else 0.5
     cuts, p_value = [], 1.0
     if models:
         cuts, p_value = search_segments(models, Budget(settings.alpha, share, progressbar), rng)

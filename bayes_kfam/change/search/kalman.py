@@ -10,7 +10,7 @@ from bayes_kfam.change.search.shapes import PUSHED, StateSpace
 
 #: The prior weights of a push on the level and on the slope, against 1 for two unrelated segments.
 #: A bend's is small because a gentle curve is easily taken for one.
-ODDS = np.array([0.06, 0.001])
+ODDS = np.array([0.12, 0.001])
 
 
 @dataclass(frozen=True, eq=False)

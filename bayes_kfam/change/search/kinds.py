@@ -120,11 +120,12 @@ def _findings(series: Series, column: Column, before: Segment, after: Segment) -
             _detrended(x[part], side, moves)
             for part, side in zip(parts, (before, after), strict=True)
         ]
-        for x in (column.model.y, column.adjusted)
+        for x in (column.model.y + column.unsteady, column.adjusted)
     )
     sds = np.array([each.std() for each in rests]) + 1e-9
-    # Dependence alone moves either the sd or that of the innovations, but not both.
-    ratio = min(abs(np.log(sds[1] / sds[0])), abs(np.log(after.scale / before.scale)))
+    ratio = abs(np.log(sds[1] / sds[0]))
+    if not column.unsteady.any():  # dependence alone moves the sd or the innovations', not both
+        ratio = min(ratio, abs(np.log(after.scale / before.scale)))
     subject = f"the {'row-to-row ' * moves}spread (sd) of '{name}'"
     text = _moved(subject, *(spread(each[:, None])[0] for each in shown), digits=2)
     yield Finding(ratio / np.sqrt((0.5 / rows).sum()), "spread", name, text)

@@ -47,7 +47,27 @@ def fit_pattern(
         return Pattern(values, tuple(np.split(power, ends)), rest, cost)
 
     options = map(fit, [False, True][: 1 + (design.shape[1] > width)])
-    return min(options, key=lambda p: p.cost + len(times) / 2 * np.log(p.rest.var() + 1e-12))
+    return min(options, key=lambda p: p.cost + len(wanted) / 2 * np.log(p.rest.var() + 1e-12))
+
+
+def steady_rows(white: Array, rest: Array) -> slice | None:
+    """The rows on one side of a cut at which a pattern's size changes greatly, if there is one.
+
+    `white` is the whitened pattern. Averaging two sizes would leave equal errors on both sides,
+    and so hide the change.
+    """
+    energy, pull = np.cumsum(white**2), np.cumsum(white * rest)
+    sides = np.array([energy, energy[-1] - energy])
+    if not (usable := sides.min(axis=0) > 0.1 * energy[-1]).any():
+        return None
+    sides, sizes = sides[:, usable], 1 + np.array([pull, pull[-1] - pull])[:, usable] / sides[:, usable]
+    apart = np.abs(sizes[1] - sizes[0])
+    z_squared = apart**2 / (1 / sides).sum(axis=0) / (rest.var() + 1e-12)
+    best = z_squared.argmax()
+    if z_squared[best] < 20 or apart[best] < 0.5:
+        return None
+    cut, first = int(np.flatnonzero(usable)[best]) + 1, (sizes * sides)[:, best].argmax() == 0
+    return slice(cut) if first else slice(cut, None)
 
 
 def waves(times: Array, frequencies: Array) -> Array:

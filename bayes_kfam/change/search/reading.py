@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy import ndimage
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.change.search.clock import Clock
@@ -34,7 +33,7 @@ class Series:
     def read(cls, data: TableLike, name: str, missing: str) -> "Series":
         data, categories, left_out = _encode_categories(data)
         table, positions, _ = read_series(data, name, min_rows=MIN_ROWS, missing=missing)
-        signals, checks = Signals.learn(table, counts_time=_counts_time)
+        signals, checks = Signals.learn(table)
         stamps, dates = table.index, np.flatnonzero(np.array(table.kinds) != "number")
         if len(dates) == 1 and np.array_equal(stamps, positions):
             stamps = pd.to_datetime(table.values[:, dates[0]], unit="s")
@@ -42,15 +41,6 @@ class Series:
         return cls(
             values, signals.names, categories, table.index, positions, clock, left_out + checks
         )
-
-
-def _counts_time(column: Array) -> bool:
-    """Whether it moves in equal steps, but for lone gaps. A counter's rate varies."""
-    steps = np.diff(column)
-    usual = np.median(steps)
-    same = np.abs(steps - usual) <= 1e-6 * abs(usual)
-    steady = same.mean() > 0.8 and ndimage.median_filter(same, 5, mode="mirror").all()
-    return bool(steady and (steps * np.sign(usual) > 0).all())
 
 
 def _encode_categories(

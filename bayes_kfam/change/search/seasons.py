@@ -13,7 +13,7 @@ from scipy import fft, ndimage
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.change.search.segments import Segment, SegmentModel
 from bayes_kfam.change.search.cleaning import visible_scale
-from bayes_kfam.change.search.patterns import fit_pattern, select, waves
+from bayes_kfam.change.search.patterns import fit_pattern, select, steady_rows, waves
 from bayes_kfam.change.search.shapes import CURVE, CYCLES, SHARE
 from bayes_kfam.change.steps import without_spikes
 
@@ -24,13 +24,17 @@ _QUIETEST = 0.2  # of the usual spread: quieter phases are given noise up to thi
 
 @dataclass(frozen=True, eq=False)
 class Seasons:
-    """`powers` has the variance of each harmonic of each period. `model` is of what is left."""
+    """`powers` has the variance of each harmonic of each period. `model` is of what is left.
+
+    A pattern that holds in only part of the series has that part's `rows`.
+    """
 
     periods: tuple[float, ...]
     powers: tuple[Array, ...]
     pattern: Array
     model: SegmentModel
     cost: float = 0.0
+    rows: slice | None = None
 
     @property
     def log_evidence(self) -> float:
@@ -81,7 +85,7 @@ class SeasonSearch:
     def even_spread(self, found: Seasons, rng: np.random.Generator) -> SegmentModel:
         """The model, with the spread made the same all through the season if that fits better."""
         rest, plain = self.column - found.pattern, found.model
-        if not found.periods:
+        if found.rows or not found.periods:
             return plain
         window = min(2 * int(max(*found.periods, 12) / 2) + 1, 1001)
         level = ndimage.median_filter(rest, window, mode="mirror")
@@ -171,7 +175,7 @@ class SeasonSearch:
                 p for p in known.periods if self._apart(period, p * max(round(period / p), 1)) > 0.3
             ]
             period = self._tune(period, target - known.pattern * bool(known.periods), noise)
-            fitted = self._fit((*kept, period), target, noise)
+            fitted = self._fit((*kept, period), target, noise, known.rows)
             if fitted.log_evidence < known.log_evidence - 8:
                 break
             noise = _views(fitted.model)[-1]
@@ -197,22 +201,27 @@ class SeasonSearch:
             error = 3 * rest.std() / np.linalg.norm(drift)
         return self._snap(max(period, 2.0), min(error, 0.3) + 1e-3)
 
-    def _fit(self, periods: tuple[float, ...], target: Array, noise: list[Segment]) -> Seasons:
+    def _fit(self, periods: tuple[float, ...], target: Array, noise: list[Segment], rows: slice | None) -> Seasons:
         harmonics = {period: max(self._harmonics(period), 1) for period in periods}
         pattern, powers, rest, cost = fit_pattern(
             self.times, harmonics, target, partial(_whiten, noise)
         )
-        cost += sum(2 if p in self.calendar else np.log(len(target)) + 3 for p in periods)
         # The pattern may grow with the level.
         level = ndimage.uniform_filter1d(target - pattern, round(max(*periods, 12)), mode="nearest")
         growth = pattern * (level - level.mean())
         pull = _whiten(noise, growth[:, None])[:, 0]
         if (pull @ rest) ** 2 > 12 * rest.var() * (pull @ pull):
-            pattern, cost = pattern + growth * (pull @ rest) / (pull @ pull), cost + 5
+            rate = (pull @ rest) / (pull @ pull)
+            pattern, rest, cost = pattern + rate * growth, rest - rate * pull, cost + 5
+        if rows := rows or steady_rows(_whiten(noise, pattern[:, None])[:, 0], rest):
+            pattern, powers, _, cost = fit_pattern(
+                self.times, harmonics, target, lambda columns: _whiten(noise, columns)[rows]
+            )
+        cost += sum(2 if p in self.calendar else np.log(len(target)) + 3 for p in periods)
         # Evidence compares only under the same floor.
         floor = noise[0].model.floor * noise[0].model.unit
         model = SegmentModel.of(self.column - pattern, self.times, floor)
-        return Seasons(periods, powers, pattern, model, cost)
+        return Seasons(periods, powers, pattern, model, cost, rows)
 
 
 def _views(model: SegmentModel) -> list[list[Segment]]:

@@ -15,11 +15,11 @@ from bayes_kfam.change.search.kalman import ODDS, Filter, Pushes
 from bayes_kfam.change.search.shapes import (
     FLUCTUATES,
     LAWS,
-    PRIOR,
     SHARE,
     SLOPE,
     WANDERS,
     StateSpace,
+    prior_weights,
 )
 from bayes_kfam.change.steps import MIN_SEGMENT
 
@@ -79,7 +79,7 @@ class SegmentModel:
         gaps, gap = np.unique(np.diff(times, prepend=times[0] - 1).round(2), return_inverse=True)
         space = StateSpace.of(gaps, times[-1] - times[0], spread)
         y, floor = (column - centre) / unit, max(floor / unit, 0.01)
-        return cls(y, times, centre, unit, spread, floor, gap, space, PRIOR)
+        return cls(y, times, centre, unit, spread, floor, gap, space, prior_weights(times[-1] - times[0]))
 
     def only(self, allowed: Array) -> "SegmentModel":
         """With no prior weight on the other laws and shapes."""

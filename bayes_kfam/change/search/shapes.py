@@ -68,9 +68,16 @@ PUSHED = PLAIN & (CURVE == 0) & np.isin(SHARE, (0, _ALL))
 #: The laws of the innovations: normal, heavy-tailed, and with clustered volatility as in GARCH.
 #: Each has a prior weight, its most degrees of freedom, and GARCH's two coefficients.
 LAWS = np.array([[0.75, 62, 0, 0], [0.1, 5, 0, 0], [0.15, 10, 0.2, 0.7]])
-#: A jump that lasts is a change, so heavy tails are rare where innovations persist.
-PRIOR = np.outer(LAWS[:, 0], WEIGHT) * np.where(MEMORY > 0.8, [[1], [0.1], [0.1]], 1)
-PRIOR /= PRIOR.sum()
+
+
+def prior_weights(span: float) -> Array:
+    """By law and shape, for a series that lasts `span` steps."""
+    # Smooth noise that does not come back many times is a trend, and its turns are changes.
+    lasts = np.where(INERTIA > 0, 1 / (1 - MEMORY * FLUCTUATES) + 1 / (1 - INERTIA), 0)
+    # A jump that lasts is a change, so heavy tails are rare where innovations persist.
+    tails = np.where(MEMORY > 0.8, [[1], [0.1], [0.1]], 1)
+    weights = np.outer(LAWS[:, 0], WEIGHT * (span >= 15 * lasts)) * tails
+    return weights / weights.sum()
 
 
 @dataclass(frozen=True, eq=False)
