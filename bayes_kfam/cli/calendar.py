@@ -36,7 +36,10 @@ def part_of(table: CsvTable, name: str) -> str | None:
     """What a column's heading or cells say that it is."""
     if table.text(name).str.fullmatch(_CLOCK).mean() > 0.5:
         return "clock"
-    return next((part for part, words in _HEADINGS.items() if re.fullmatch(words, name, re.I)), None)
+    for part, words in _HEADINGS.items():
+        if re.fullmatch(words, name, re.I) and _numbers(table, name, part).notna().mean() > 0.5:
+            return part
+    return None
 
 
 def with_finer_parts(table: CsvTable, first: str, part: str, free: Sequence[str]) -> list[str]:
@@ -77,7 +80,7 @@ def _refine(table: CsvTable, times: pd.Series, name: str, part: str) -> pd.Serie
     if part in ("month", "quarter"):
         return _months(12 * (times.dt.year - 1970) + count * (3 if part == "quarter" else 1))
     if part == "week":  # ISO weeks, of which the first holds 4 January
-        times = times + pd.to_timedelta(3 - (times.dt.dayofweek + 3) % 7, "D")
+        times = times + pd.to_timedelta(3 - (times.dt.day_of_week + 3) % 7, "D")
     if part == "day":
         table.refuse(name, count >= times.dt.days_in_month, "is past the end of its month.")
     return times + count * pd.Timedelta(**{f"{part}s": 1})
@@ -88,12 +91,18 @@ def _months(since_1970: pd.Series) -> pd.Series:
     return pd.Series(dates, since_1970.index)
 
 
-def _whole_numbers(table: CsvTable, name: str, part: str) -> pd.Series:
+def _numbers(table: CsvTable, name: str, part: str) -> pd.Series:
+    """NaN where a cell cannot be that part of a time."""
     cells, (low, high) = table.text(name).str.lower(), _RANGES[part]
     numbers = as_numbers(cells.str.removeprefix(part[0]), table.decimal or ".")
     if part == "month":
         by_name = {month: number for number, month in enumerate(_MONTHS.split(), 1)}
         numbers = numbers.fillna(cells.str[:3].map(by_name).astype(float))
+    return numbers.where(numbers.isin(range(low, high + 1)))
+
+
+def _whole_numbers(table: CsvTable, name: str, part: str) -> pd.Series:
+    numbers, (low, high) = _numbers(table, name, part), _RANGES[part]
     fault = f"is no {part} from {low} to {high}. If that column is not the time, set --time."
-    table.refuse(name, ~numbers.isin(range(low, high + 1)), fault)
+    table.refuse(name, numbers.isna(), fault)
     return numbers.astype("int64")

@@ -100,4 +100,7 @@ def _why_unused(table: CsvTable, name: str) -> str | None:
     cells = table.text(name)
     if (given := cells[~is_missing(cells)]).empty:
         return "is empty"
-    return "holds text. If it labels the rows, pass it as --time" if _is_words(given) else None
+    sparse = len(given) < len(cells) / 5 and given.str.contains(r"[^\W\d]{3}").mean() >= 0.5
+    if _is_words(given) or sparse:
+        return "holds text. If it labels the rows, pass it as --time"
+    return None

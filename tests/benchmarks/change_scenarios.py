@@ -73,6 +73,26 @@ BACKGROUNDS = {
 }
 
 
+def _on(n, period):
+    return np.arange(n) % period < 0.4 * period
+
+
+#: No change, with the noise included: the periods, and the series.
+SEASONS = {
+    "on and off": ([96], lambda rng, n: rng.normal(20 + 60 * _on(n, 96), 2)),
+    "noisier when on": ([24], lambda rng, n: rng.normal(10 * _on(n, 24), 0.5 + 2 * _on(n, 24))),
+    "sawtooth": ([50], lambda rng, n: rng.normal(np.arange(n) % 50 / 5)),
+    "closed one day in seven": (
+        [7],
+        lambda rng, n: rng.normal(100, 15, n) * (np.arange(n) % 7 > 0),
+    ),
+    "growing with the level": (
+        [12],
+        lambda rng, n: np.linspace(2, 6, n) * (1 + 0.3 * _wave(n, 12)) * rng.normal(1, 0.03, n),
+    ),
+}
+
+
 def steps(rows, at, levels):
     return np.repeat(levels, np.diff([0, *at, rows]))
 
@@ -101,7 +121,10 @@ CHANGES = {
     "1.5-sd step, AR(1) 0.5": ("level", _step(1.5, QUIET["AR(1) 0.5"])),
     "10-sd jump in a walk": ("level", _step(10, lambda rng, n: rng.normal(size=n).cumsum())),
     "counts from 2 to 4": ("level", lambda rng, n, at: rng.poisson(steps(n, [at], [2, 4]))),
-    "flags from 10% to 50%": ("level", lambda rng, n, at: rng.random(n) < steps(n, [at], [0.1, 0.5])),
+    "flags from 10% to 50%": (
+        "level",
+        lambda rng, n, at: rng.random(n) < steps(n, [at], [0.1, 0.5]),
+    ),
     "slope up by 0.1 sd a row": (
         "slope",
         lambda rng, n, at: rng.normal(0.1 * np.maximum(np.arange(n) - at, 0)),

@@ -23,7 +23,7 @@ import ruptures
 
 import bayes_kfam as bk
 from tests.benchmarks import change_tcpd
-from tests.benchmarks.change_scenarios import BACKGROUNDS, CHANGES, QUIET, steps
+from tests.benchmarks.change_scenarios import BACKGROUNDS, CHANGES, QUIET, SEASONS, steps
 
 TAXI_EVENTS = {
     "marathon": ("2014-11-02", "2014-11-03"),
@@ -85,6 +85,11 @@ def clean(options):
     false_changes(options, 300, 0.1, BACKGROUNDS)
 
 
+def seasons(options):
+    """No change in 600 rows, with seasons that are not sines"""
+    false_changes(options, 600, 0, {name: draw for name, (_, draw) in SEASONS.items()})
+
+
 def power(options):
     """One change in 200 rows, at a row from 60 to 140, found within 10 rows"""
     for name, (kind, draw), rng in chosen(CHANGES, options):
@@ -99,9 +104,13 @@ def power(options):
                 run["found"], run["extra"] = abs(nearest.location - at) <= 10, len(found) > 1
                 run["with its kind"] = run["found"] and nearest.kind == kind
                 run["covered"] = nearest.location_low <= at <= nearest.location_high
-            runs.append(run | {"ruptures": any(abs(row - at) <= 10 for row in kernel_search(series))})
+            runs.append(
+                run | {"ruptures": any(abs(row - at) <= 10 for row in kernel_search(series))}
+            )
         shares = pd.DataFrame(runs, dtype=float).mean()
-        print(f"  {name:28}", *(f"{key} {share:6.1%} " for key, share in shares.items()), flush=True)
+        print(
+            f"  {name:28}", *(f"{key} {share:6.1%} " for key, share in shares.items()), flush=True
+        )
 
 
 def tcpd(options):
@@ -116,7 +125,9 @@ def tcpd(options):
         values, marks = change_tcpd.read(options.folder, path.stem)
         found = {method: search(values) for method, search in methods.items()}
         print(f"  {path.stem}: {found['default']}")
-        scores[path.stem] = {("F1", m): change_tcpd.f1(marks, rows) for m, rows in found.items()} | {
+        scores[path.stem] = {
+            ("F1", m): change_tcpd.f1(marks, rows) for m, rows in found.items()
+        } | {
             ("covering", m): change_tcpd.covering(marks, rows, len(values))
             for m, rows in found.items()
         }
@@ -130,7 +141,9 @@ def taxi(options):
     series = pd.read_csv(options.folder / "nyc_taxi.csv", index_col=0, parse_dates=True)
     started = time.process_time()
     changes = bk.detect_changes(series, random_seed=options.seed)
-    print(f"  {time.process_time() - started:.0f} s; {len(changes.labels)} changes; {changes.seasons}")
+    print(
+        f"  {time.process_time() - started:.0f} s; {len(changes.labels)} changes; {changes.seasons}"
+    )
     labels, margin = pd.DatetimeIndex(changes.labels), pd.Timedelta(days=2)
     for event, ends in TAXI_EVENTS.items():
         start, stop = pd.to_datetime(ends, format="ISO8601")
@@ -141,13 +154,18 @@ def taxi(options):
 
 
 def timed_search(rows, seed):
-    bk.detect_changes(steps(40, [20], [0, 9]) + np.cos(np.arange(40) ** 2))  # loads what is compiled
+    bk.detect_changes(
+        steps(40, [20], [0, 9]) + np.cos(np.arange(40) ** 2)
+    )  # loads what is compiled
     rng = np.random.default_rng(seed)
     truth = ((np.arange(1, 21) / 21 + rng.uniform(-0.015, 0.015, 20)) * rows).astype(int)
     levels = np.cumsum(rng.choice([-1, 1], 21) * rng.uniform(0.5, 2, 21))
     series, started = rng.normal(steps(rows, truth, levels)), time.process_time()
     found = bk.detect_changes(series, random_seed=seed).locations
-    seconds, peak = time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds, peak = (
+        time.process_time() - started,
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+    )
     near = sum(any(abs(row - true) <= 50 for row in found) for true in truth)
     return (
         f"  {rows:,} rows: {seconds:.1f} s, {peak / (1e9 if sys.platform == 'darwin' else 1e9 / 1024):.2f} GB; "
@@ -162,7 +180,7 @@ def speed(options):
             print(pool.submit(timed_search, rows, options.seed).result(), flush=True)
 
 
-PARTS = {part.__name__: part for part in (quiet, long, clean, power, tcpd, taxi, speed)}
+PARTS = {part.__name__: part for part in (quiet, long, clean, seasons, power, tcpd, taxi, speed)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -43,18 +43,6 @@ def large_test(rng):
     )
 
 
-def long_search(rng):
-    truth = np.arange(1, 21) * 100_000 // 21 + rng.integers(-1500, 1500, 20)
-    levels = np.cumsum(rng.choice([-1, 1], 21) * rng.uniform(0.5, 2, 21))
-    series = rng.normal(np.repeat(levels, np.diff([0, *truth, 100_000])))
-    changes, wall, cpu = timed(bk.detect_changes, series, random_seed=0)
-    found = sum(any(abs(row - true) <= 50 for row in changes.locations) for true in truth)
-    return (
-        f"Search, 100,000 rows with 20 changes (target 60 s, 1 GB): {wall:.0f} s, CPU {cpu:.0f} s; "
-        f"{len(changes.locations)} reported, {found} of 20 within 50 rows"
-    )
-
-
 def monitor(rng):
     rates = []
     for columns in 1, 5:
@@ -66,7 +54,7 @@ def monitor(rng):
     return f"Monitor in batches of 1,000 (target 20,000): {', '.join(rates)}"
 
 
-PARTS = {part.__name__: part for part in (small_test, large_test, long_search, monitor)}
+PARTS = {part.__name__: part for part in (small_test, large_test, monitor)}
 
 
 def measure(name):

@@ -6,19 +6,6 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-REAL = [
-    "brent_spot",
-    "children_per_woman",
-    "debt_ireland",
-    "gdp_iran",
-    "homeruns",
-    "nile",
-    "ozone",
-    "shanghai_license",
-    "us_population",
-    "well_log",
-]
-
 
 def read(folder, name):
     """The values, and each annotator's changes."""

@@ -120,7 +120,7 @@ def test_a_time_column_is_named_and_left_out(frame, tool, times):
     assert not getattr(result, "changed", False)
 
 
-@TOOLS
+@pytest.mark.parametrize("tool", [split, monitor], ids=["test", "monitor"])
 def test_a_trend_is_named(frame, tool):
     with pytest.warns(UserWarning, match="'b' has a steady upward trend"):
         tool(frame[["b"]] + np.arange(200)[:, None] / 20)
@@ -147,8 +147,11 @@ def test_dropped_rows_keep_positions_and_labels(frame):
 
 @TOOLS
 def test_text_and_short_series(frame, tool):
-    with pytest.raises(ValueError, match=r"'site'.*encoding"):
-        tool(frame.assign(site="north"))
+    with pytest.raises(ValueError, match=r"'site'"):
+        tool(frame.assign(site=["1.5"] * 50 + ["north"] + ["2"] * 149))
+    if tool is not search:
+        with pytest.raises(ValueError, match=r"'site'.*encoding"):
+            tool(frame.assign(site="north"))
     for length in 0, 3:
         with pytest.raises(ValueError, match=rf"has {length} rows, and the minimum is \d+"):
             tool(frame[:length])

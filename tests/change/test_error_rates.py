@@ -9,8 +9,8 @@ from tests.rates import assert_mean_rate, assert_rate
 
 pytestmark = [
     pytest.mark.calibration,
-    # Among hundreds of runs, some noise looks like a trend or a season.
-    pytest.mark.filterwarnings("ignore:The (trend|season) check"),
+    # Among hundreds of runs, some noise looks like a trend.
+    pytest.mark.filterwarnings("ignore:The trend check"),
 ]
 
 

@@ -91,7 +91,7 @@ def test_at_names_the_first_row_of_the_later_window(write, succeeds, times, at, 
 
 def test_text_can_label_the_rows(write, succeeds, fails):
     write([f"batch {i}" for i in range(60)])
-    assert "pass it as --time" in fails("change", "data.csv", "--at", "batch 30")
+    assert "no labels without --time" in fails("change", "data.csv", "--at", "batch 30")
     outcome = succeeds("change", "data.csv", "--time", "t", "--at", "batch 30", *QUICK[:2])
     assert "starts at t batch 30 (row 30 counting from 0, line 32 of the file)" in outcome.out
 
@@ -102,9 +102,10 @@ def test_text_can_label_the_rows(write, succeeds, fails):
         (np.arange(1, 61), ["--at", 30], "Write --at label:30 or --at row:30"),
         (TENS, ["--at", 25], "Write --at label:25 or --at row:25"),
         (np.arange(60) ** 2, ["--at", 25], "could be a value of column 't' or a row number"),
-        (np.full(60, np.nan), ["--missing", "drop"], "Column 't' of data.csv has no values"),
+        (np.full(60, np.nan), ["--columns", "t"], "Column 't' of data.csv has no values"),
         (None, ["--at", 1899], "no labels without --time, and the rows run from 0 to 59"),
         (None, ["--at", 2], "2 rows, and the minimum is 5"),
+        ([f"{i} kg" for i in TENS], [], "'0 kg' at line 2 (the first of 60) is not a number"),
         (TENS, ["--at", 9000], "runs from 0 to 590"),
         (DAYS, ["--at", "01/03/2024"], "write a date as it is there"),
         (DAYS.tz_localize("Asia/Tokyo"), ["--at", "2024-03-01"], "UTC offset"),

@@ -80,7 +80,7 @@ def _read_dates(index: pd.DatetimeIndex) -> tuple[Array, dict[str, float]]:
     days_left = local.days_in_month - local.day
     if shortest > 25 * _DAY and min(np.ptp(local.day), np.ptp(days_left)) <= 3:
         return (12.0 * local.year + local.month).to_numpy(), {"month": 1.0, "year": 12.0}
-    if 0.9 * _DAY < shortest < 1.1 * _DAY and local.dayofweek.max() < 5:
+    if 0.9 * _DAY < shortest < 1.1 * _DAY and local.day_of_week.max() < 5:
         days = local.to_numpy().astype("datetime64[D]")
         units = {"working day": 1.0, "week": 5.0, "month": 365.25 / 16.8, "year": 365.25 / 1.4}
         return np.busday_count(days[0], days).astype(float), units

@@ -35,7 +35,9 @@ class Column:
     tied: bool
 
     @classmethod
-    def of(cls, name: str, values: Array, clock: Clock, rng: np.random.Generator, *, dependent: bool) -> "Column":
+    def of(
+        cls, name: str, values: Array, clock: Clock, rng: np.random.Generator, *, dependent: bool
+    ) -> "Column":
         tied = mostly_tied(values) or bool(np.mean(np.diff(values) == 0) > 0.9)
         calendar = [steps for steps in clock.calendar.values() if steps >= 2]
         options: list[tuple[float, str, SeasonSearch, float, Seasons]] = []
@@ -48,7 +50,9 @@ class Column:
                 own_floor = own.model.floor * own.model.unit * own_size
                 slopes = np.minimum(slopes, found.model.unit * size / own_floor)
             evidence = found.log_evidence + np.log(slopes / size).sum()
-            options.append((evidence - _TRANSFORM_COST * bool(transform), transform, search, size, found))
+            options.append(
+                (evidence - _TRANSFORM_COST * bool(transform), transform, search, size, found)
+            )
         _, transform, search, size, found = max(options, key=lambda option: option[0])
         resolution, periods = search.resolution, found.named(calendar)
         model = search.even_spread(found, rng)
@@ -66,7 +70,9 @@ class Column:
     @property
     def adjusted(self) -> Array:
         """The values less any steady seasons, and with lone spikes clipped."""
-        return self.in_units(self.model.y + self.unsteady) - 0.25 * (self.transform == "square root")
+        return self.in_units(self.model.y + self.unsteady) - 0.25 * (
+            self.transform == "square root"
+        )
 
     def trend(self, segments: list[Segment]) -> Array:
         """The fitted trend and the two ends of its band, as rows."""

@@ -7,11 +7,11 @@ import numpy as np
 
 from bayes_kfam._util.arrays import Array, spread
 from bayes_kfam.change.dependence import normal_scores
+from bayes_kfam.change.search.cleaning import less_line
 from bayes_kfam.change.search.clock import Clock
 from bayes_kfam.change.search.column import Column
 from bayes_kfam.change.search.reading import Series
 from bayes_kfam.change.search.segments import Segment
-from bayes_kfam.change.search.cleaning import less_line
 from bayes_kfam.change.search.shapes import CURVE, SLOPE, WANDERS
 
 _CLEAR = 3.0  # the z-score from which a difference is worth a mention

@@ -42,7 +42,9 @@ def fit_pattern(
         z_squared = weights**2 * np.einsum("ij,ij->j", white, white) / (rest.var() + 1e-12)
         cost = np.sum(np.log1p(z_squared[weights != 0]) / 2 + 1.5)
         cost += np.count_nonzero(weights[width:]) * np.log(max(harmonics))
-        power = np.abs((values @ smooth * 2 / len(times) if sharp else weights[:width]).view(complex))
+        power = np.abs(
+            (values @ smooth * 2 / len(times) if sharp else weights[:width]).view(complex)
+        )
         power = np.where(power > 0.03 * sharp * power.max(), power**2, 0)
         return Pattern(values, tuple(np.split(power, ends)), rest, cost)
 
@@ -60,7 +62,10 @@ def steady_rows(white: Array, rest: Array) -> slice | None:
     sides = np.array([energy, energy[-1] - energy])
     if not (usable := sides.min(axis=0) > 0.1 * energy[-1]).any():
         return None
-    sides, sizes = sides[:, usable], 1 + np.array([pull, pull[-1] - pull])[:, usable] / sides[:, usable]
+    sides, sizes = (
+        sides[:, usable],
+        1 + np.array([pull, pull[-1] - pull])[:, usable] / sides[:, usable],
+    )
     apart = np.abs(sizes[1] - sizes[0])
     z_squared = apart**2 / (1 / sides).sum(axis=0) / (rest.var() + 1e-12)
     best = z_squared.argmax()

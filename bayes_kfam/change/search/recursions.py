@@ -10,9 +10,9 @@ from functools import cache, wraps
 import numpy as np
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.change.search.shapes import LAWS, SHAPES
 
-_SHAPES, _LAWS = len(SHAPES), len(LAWS)  # constants, so that the compiler can vectorise
+# Constants let the compiler vectorise. They stand here because its cache watches only this file.
+_LAWS, _SHAPES = 3, 40
 _F = np.float32  # for the densities, which take most of the time
 _YOUNG = 3  # rows for which a new start is safe from being merged
 _T_CONSTANTS = np.array(
@@ -66,6 +66,7 @@ def sum_over_segmentations(
     the posterior over laws and shapes of y as one segment, with its least entries raised so that
     single precision holds them; and its row for the normal law, as it really is.
     """
+    assert prior.shape == (_LAWS, _SHAPES)
     n = len(y)
     mean, cov = np.zeros((most_starts, 3, _SHAPES), _F), np.zeros((most_starts, 6, _SHAPES))
     weight = np.zeros((most_starts, _LAWS, _SHAPES), _F)
@@ -219,7 +220,11 @@ def pull_back(innovations: Array, gap: Array, move: Array, gain: Array, variance
     for t in range(n - 1, -1, -1):
         g = gap[min(t + 1, n - 1)]
         for i in range(3):
-            carried[i, 0], carried[i, 1], carried[i, 2] = move[g, i, 0], move[g, i, 1], move[g, i, 2]
+            carried[i, 0], carried[i, 1], carried[i, 2] = (
+                move[g, i, 0],
+                move[g, i, 1],
+                move[g, i, 2],
+            )
             for j in range(3):
                 carried[i, 0] -= move[g, i, j] * gain[t, j]
         for i in range(4):
@@ -265,7 +270,9 @@ def shock_scores(
             for i, pull in enumerate((r0, r1)):
                 left = max(squares - pull * pull * width[s, t, i], 1.0)
                 under = (min(squares, least) - min(left, least)) / least
-                result[s, t, i] = (n + 1) / 2 * (under - math.log(max(left, least) / max(squares, least)))
+                result[s, t, i] = (
+                    (n + 1) / 2 * (under - math.log(max(left, least) / max(squares, least)))
+                )
     return result
 
 

@@ -11,9 +11,9 @@ import numpy as np
 from scipy import fft, ndimage
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.change.search.segments import Segment, SegmentModel
 from bayes_kfam.change.search.cleaning import visible_scale
 from bayes_kfam.change.search.patterns import fit_pattern, select, steady_rows, waves
+from bayes_kfam.change.search.segments import Segment, SegmentModel
 from bayes_kfam.change.search.shapes import CURVE, CYCLES, SHARE
 from bayes_kfam.change.steps import without_spikes
 
@@ -104,7 +104,9 @@ class SeasonSearch:
         return model if gain > pattern.cost else plain
 
     def _model(self, rest: Array) -> SegmentModel:
-        return SegmentModel.of(rest, self.times, max(self.resolution, visible_scale(rest, self.times)))
+        return SegmentModel.of(
+            rest, self.times, max(self.resolution, visible_scale(rest, self.times))
+        )
 
     def _apart(self, period: float, other: float) -> float:
         """In cycles over the whole series."""
@@ -201,7 +203,9 @@ class SeasonSearch:
             error = 3 * rest.std() / np.linalg.norm(drift)
         return self._snap(max(period, 2.0), min(error, 0.3) + 1e-3)
 
-    def _fit(self, periods: tuple[float, ...], target: Array, noise: list[Segment], rows: slice | None) -> Seasons:
+    def _fit(
+        self, periods: tuple[float, ...], target: Array, noise: list[Segment], rows: slice | None
+    ) -> Seasons:
         harmonics = {period: max(self._harmonics(period), 1) for period in periods}
         pattern, powers, rest, cost = fit_pattern(
             self.times, harmonics, target, partial(_whiten, noise)

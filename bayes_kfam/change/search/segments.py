@@ -67,9 +67,7 @@ class SegmentModel:
     _pushes: dict[bytes, Pushes] = field(default_factory=dict)
 
     @classmethod
-    def of(
-        cls, column: Array, times: Array, floor: float
-    ) -> "SegmentModel":
+    def of(cls, column: Array, times: Array, floor: float) -> "SegmentModel":
         """No segment's scale is below `floor`, which is in the column's units."""
         column = outlined(column)
         centre, moves = column.mean(), np.diff(column)
@@ -79,7 +77,9 @@ class SegmentModel:
         gaps, gap = np.unique(np.diff(times, prepend=times[0] - 1).round(2), return_inverse=True)
         space = StateSpace.of(gaps, times[-1] - times[0], spread)
         y, floor = (column - centre) / unit, max(floor / unit, 0.01)
-        return cls(y, times, centre, unit, spread, floor, gap, space, prior_weights(times[-1] - times[0]))
+        return cls(
+            y, times, centre, unit, spread, floor, gap, space, prior_weights(times[-1] - times[0])
+        )
 
     def only(self, allowed: Array) -> "SegmentModel":
         """With no prior weight on the other laws and shapes."""

@@ -124,7 +124,6 @@ class StateSpace:
         return cls(move, push, initial, 1 - SHARE, (spread * np.array([LEVEL, 6 / span])) ** 2)
 
 
-
 def _fluctuation(shape: Shape, gaps: Array) -> tuple[Array, Array]:
     """The last two states' transition over each gap, and their stationary covariance."""
     gaps = np.append(gaps, 1.0)

@@ -10,9 +10,9 @@ from bayes_kfam._util.arrays import Array, is_constant
 from bayes_kfam.change.dependence import uniform_scores
 from bayes_kfam.change.score import Score
 from bayes_kfam.change.search.calibration import Budget, Calibration
+from bayes_kfam.change.search.no_change import NoChange
 from bayes_kfam.change.search.scan import Scan, window_scores
 from bayes_kfam.change.search.segmentation import Cut, confirm, shortest_interval
-from bayes_kfam.change.search.no_change import NoChange
 from bayes_kfam.change.search.segments import SegmentModel
 from bayes_kfam.change.steps import MIN_SEGMENT
 from bayes_kfam.kernels import Kernel

@@ -1,0 +1,112 @@
+"""Which of a file's columns give the time, which are searched, and which are left out."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from bayes_kfam.cli.arguments import build_parser
+from bayes_kfam.cli.change import read_series
+
+VALUES = np.random.default_rng(0).normal(size=40).round(2)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, *options):
+        """From text, or from a dict of the columns that stand before `value`."""
+        if isinstance(content, dict):
+            content = pd.DataFrame(content | {"value": VALUES}).to_csv(index=False)
+        (tmp_path / "data.csv").write_text(content)
+        words = ["change", str(tmp_path / "data.csv"), *options]
+        return read_series(build_parser().parse_args(words))[0]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("step", "forms"),
+    [
+        ("MS", {"year": "%Y", "month": "%m"}),
+        ("MS", {"Month": "%b", "Year": "%Y"}),
+        ("5D", {"YR": "%Y", "MO": "%m", "DD": "%d"}),
+        ("W-MON", {"year": "%G", "week": "%V"}),
+        ("7h", {"Date": "%d/%m/%Y", "Time": "%H:%M:%S"}),
+        ("95min", {"day": "%Y-%m-%d", "at": "%I:%M %p"}),
+        ("7h", {"date": "%Y-%m-%d", "hour": "%H"}),
+        ("20min", {"year": "%Y", "month": "%B", "day": "%d", "hour": "%H", "min": "%M"}),
+    ],
+    ids=str,
+)
+def test_a_time_in_several_columns(read, step, forms):
+    times = pd.date_range("2020-11-28", periods=40, freq=step)
+    series = read({name: times.strftime(form) for name, form in forms.items()})
+    assert series.index.tolist() == times.tolist()
+    assert series.to_dict("list") == {"value": VALUES.tolist()}
+
+
+def test_quarters_and_parts_with_other_headings(read):
+    times = pd.date_range("2001", periods=40, freq="QS")
+    assert read({"year": times.year, "qtr": "Q" + times.quarter.astype(str)}).index.equals(times)
+    assert read({"a": times.year, "b": times.month}, "--time", "a,b").index.equals(times)
+    with pytest.raises(ValueError, match="'13' at line 5 .* no month from 1 to 12"):
+        read({"year": times.year, "month": times.month + 3})
+
+
+def test_a_part_that_the_time_does_not_need_is_a_signal(read):
+    years = np.delete(np.arange(1980, 2022), [5, 9])
+    series = read({"year": years, "month": np.resize([3, 5, 4], 40)})
+    assert series.index.tolist() == years.tolist() and list(series) == ["month", "value"]
+
+
+def test_a_cumulative_counter_is_a_signal(read):
+    series = read({"total": np.repeat([5, 8], [28, 12]).cumsum()})
+    assert list(series) == ["total", "value"] and series.index.name is None
+
+
+@pytest.mark.parametrize("separator", ["\t", ",", ";", " "])
+@pytest.mark.parametrize("names", [["a"], ["a", "b"]])
+def test_row_names_with_no_heading(read, separator, names):
+    rows = [[f'"{i + 1}"', *[str(value)] * len(names)] for i, value in enumerate(VALUES)]
+    lines = [[f'"{name}"' for name in names], *rows]
+    series = read("\n".join(map(separator.join, lines)))
+    assert series.to_dict("list") == {name: VALUES.tolist() for name in names}
+
+
+@pytest.mark.parametrize(
+    "content", ["id,v\n1,3,5\n2,4,25\n3,1,5\n", "id;v\n1;3;ok\n2;4;ok\n3;1;no\n"]
+)
+def test_other_wide_rows_are_not_shifted(read, content):
+    with pytest.raises(ValueError, match="Line 2 .* has 3 cell"):
+        read(content)
+
+
+def test_markers_of_missing_values(read):
+    content = "a;b\n1,5;***\n-999,0;2\n3;-999\n-9990;4\n"
+    with pytest.raises(ValueError, match=r"'\*\*\*' at line 2.*--missing-marker"):
+        read(content)
+    markers = "--missing-marker", "***", "--missing-marker", "-999"
+    with pytest.raises(ValueError, match="'-999,0' at line 3 is a missing value"):
+        read(content, *markers)
+    expected = [[1.5, np.nan], [np.nan, 2], [3, np.nan], [-9990, 4]]
+    np.testing.assert_array_equal(read(content, *markers, "--missing", "drop"), expected)
+
+
+@pytest.mark.parametrize(
+    ("cells", "reason"),
+    [
+        ([""] * 40, "is empty"),
+        (["", "", "pump serviced", ""] * 10, "holds text"),
+        ([""] * 38 + ["2 pumps down", "3"], "holds text"),
+        ([f"read by operator {i}" for i in range(40)], "holds text"),
+    ],
+)
+def test_notes_are_left_out_with_a_message(read, cells, reason):
+    with pytest.warns(UserWarning, match=f"'note' is left out, as it {reason}"):
+        assert list(read({"note": cells})) == ["value"]
+
+
+def test_categories_are_searched_but_not_tested(read):
+    states = ["on", "off", "idle", "on"] * 10
+    assert read({"state": states})["state"].tolist() == states
+    with pytest.warns(UserWarning, match="'state' is left out"):
+        assert list(read({"state": states}, "--at", "20")) == ["value"]
