@@ -167,8 +167,9 @@ def timed_search(rows, seed):
         resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
     )
     near = sum(any(abs(row - true) <= 50 for row in found) for true in truth)
+    gigabytes = peak * (1 if sys.platform == "darwin" else 1024) / 1e9
     return (
-        f"  {rows:,} rows: {seconds:.1f} s, {peak / (1e9 if sys.platform == 'darwin' else 1e9 / 1024):.2f} GB; "
+        f"  {rows:,} rows: {seconds:.1f} s, {gigabytes:.2f} GB; "
         f"{len(found)} reported, {near} of 20 within 50 rows"
     )
 

@@ -48,7 +48,7 @@ def test_quarters_and_parts_with_other_headings(read):
     times = pd.date_range("2001", periods=40, freq="QS")
     assert read({"year": times.year, "qtr": "Q" + times.quarter.astype(str)}).index.equals(times)
     assert read({"a": times.year, "b": times.month}, "--time", "a,b").index.equals(times)
-    with pytest.raises(ValueError, match="'13' at line 5 .* no month from 1 to 12"):
+    with pytest.raises(ValueError, match=r"'13' at line 5 .* no month from 1 to 12"):
         read({"year": times.year, "month": times.month + 3})
 
 
@@ -76,7 +76,7 @@ def test_row_names_with_no_heading(read, separator, names):
     "content", ["id,v\n1,3,5\n2,4,25\n3,1,5\n", "id;v\n1;3;ok\n2;4;ok\n3;1;no\n"]
 )
 def test_other_wide_rows_are_not_shifted(read, content):
-    with pytest.raises(ValueError, match="Line 2 .* has 3 cell"):
+    with pytest.raises(ValueError, match=r"Line 2 .* has 3 cell"):
         read(content)
 
 

@@ -51,5 +51,5 @@ class Calibration:
 
 
 def _least_p(log_bayes_factor: float) -> float:
-    """A Bayes factor that favours no change is not significant, however rare simulation finds it."""
+    """A Bayes factor that favours no change is not significant, however rare it may be."""
     return float(np.exp(min(-log_bayes_factor, 10)) / 40)

@@ -139,7 +139,7 @@ class Changes(Reportable):
         """One row for each change, with 90% intervals from `low` to `high`.
 
         `kind` is "level", "slope", "spread", "dependence" or "shape", and `column` is where it
-        shows most. `size` is the Kullback–Leibler divergence of the new segment from the one before it.
+        shows most. `size` is the Kullback–Leibler divergence of the new segment from the last.
         """
         low, high = np.array([c.interval for c in self._changes], dtype=int).reshape(-1, 2).T
         tails = [(1 - INTERVAL) / 2, (1 + INTERVAL) / 2]

@@ -11,7 +11,7 @@ _NEARBY = 41
 
 
 def outlined(column: Array) -> Array:
-    """With lone values pulled in to about 3 sds from their neighbours, and quick ramps made steps."""
+    """With lone values pulled in to 3 sds from their neighbours, and quick ramps made steps."""
     local = ndimage.median_filter(column, 2 * MIN_SEGMENT - 1, mode="mirror")
     moves = np.diff(column, prepend=column[1])
     limit = np.maximum(2.2 * _usual_size(column - local), 1.6 * _usual_size(moves))

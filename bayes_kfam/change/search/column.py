@@ -21,7 +21,7 @@ class Column:
     """`transform` is "", "logarithm" or "square root", and `size` divides what it gives.
 
     A `tied` column, such as a flag, is too far from normal for the segment model, and is left to
-    the scan of ranks. `unsteady` is a season that holds in only part of the series, or else 0.
+    the scan of ranks. `pattern` is the seasons', in the model's units.
     """
 
     name: str
@@ -29,7 +29,7 @@ class Column:
     transform: str
     size: float
     resolution: float
-    unsteady: Array
+    pattern: Array
     periods: list[float]
     model: SegmentModel
     tied: bool
@@ -57,8 +57,8 @@ class Column:
         resolution, periods = search.resolution, found.named(calendar)
         model = search.even_spread(found, rng)
         model = model if dependent else model.independent()
-        tied, unsteady = tied and not periods, found.pattern / model.unit * bool(found.rows)
-        return cls(name, values, transform, size, resolution, unsteady, periods, model, tied)
+        tied, pattern = tied and not periods, found.pattern / model.unit
+        return cls(name, values, transform, size, resolution, pattern, periods, model, tied)
 
     def in_units(self, y: Array) -> Array:
         """From the model's units to the data's."""
@@ -67,12 +67,10 @@ class Column:
             return np.maximum(x, 0) ** 2 - _OFFSET + 0.25
         return np.exp(x) if self.transform else x
 
-    @property
-    def adjusted(self) -> Array:
-        """The values less any steady seasons, and with lone spikes clipped."""
-        return self.in_units(self.model.y + self.unsteady) - 0.25 * (
-            self.transform == "square root"
-        )
+    def adjusted(self, *, seasonal: bool = False) -> Array:
+        """The values with lone spikes clipped, and without their seasons unless `seasonal`."""
+        values = self.in_units(self.model.y + seasonal * self.pattern)
+        return values - 0.25 * (self.transform == "square root")
 
     def trend(self, segments: list[Segment]) -> Array:
         """The fitted trend and the two ends of its band, as rows."""

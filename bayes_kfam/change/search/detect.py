@@ -148,7 +148,7 @@ def _detect(
     series = Series.read(data, name, settings.missing)
     n, width = series.values.shape
     require_memory(
-        n * (2000 + 300 * width),
+        n * (250 + 40 * width),
         f"Searching {n:,} rows",
         "Average the rows in blocks, or search the series in parts.",
     )

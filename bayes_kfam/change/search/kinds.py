@@ -97,14 +97,14 @@ def _findings(series: Series, column: Column, before: Segment, after: Segment) -
     variance[0] += (gap * (ends[1, 1] - ends[0, 1]) / 2) ** 2
     flat = not any(SLOPE[each.shape] or WANDERS[each.shape] for each in (before, after))
     levels = (
-        [column.adjusted[part].mean() for part in parts] if flat else column.in_units(ends[:, 0])
+        [column.adjusted()[part].mean() for part in parts] if flat else column.in_units(ends[:, 0])
     )
     z = abs(jump) / np.sqrt(variance[0])
     # In noise with a long memory, a sudden jump is clearer than the levels on either side.
     usual = np.sqrt(gap) * max(np.diff(each.y).std() for each in (before, after)) + 1e-9
     sudden = abs(after.y[0] - before.y[-1] - gap * ends[:, 1].mean()) / usual
     if sudden > max(z, _CLEAR):
-        z, levels = sudden, column.adjusted[before.stop - 1 : after.start + 1]
+        z, levels = sudden, column.adjusted()[before.stop - 1 : after.start + 1]
     yield Finding(z, "level", name, _moved(f"the level of '{name}'", *levels))
 
     (first, unit), (second, _) = (
@@ -115,21 +115,33 @@ def _findings(series: Series, column: Column, before: Segment, after: Segment) -
 
     # A wandering series has no spread or autocorrelation of its own, but its movements have.
     moves = all(WANDERS[each.shape] or CURVE[each.shape] for each in (before, after))
+    seasonal = _season_changes(column, parts)
+    moves = moves and not seasonal
     rests, shown = (
         [
             _detrended(x[part], side, moves)
             for part, side in zip(parts, (before, after), strict=True)
         ]
-        for x in (column.model.y + column.unsteady, column.adjusted)
+        for x in (column.model.y + seasonal * column.pattern, column.adjusted(seasonal=seasonal))
     )
     sds = np.array([each.std() for each in rests]) + 1e-9
     ratio = abs(np.log(sds[1] / sds[0]))
-    if not column.unsteady.any():  # dependence alone moves the sd or the innovations', not both
+    if not seasonal:  # dependence alone moves the sd or the innovations', not both
         ratio = min(ratio, abs(np.log(after.scale / before.scale)))
     subject = f"the {'row-to-row ' * moves}spread (sd) of '{name}'"
     text = _moved(subject, *(spread(each[:, None])[0] for each in shown), digits=2)
     yield Finding(ratio / np.sqrt((0.5 / rows).sum()), "spread", name, text)
     yield _dependence(name, rests, "the row-to-row movements of " * moves)
+
+
+def _season_changes(column: Column, parts: tuple[slice, slice]) -> bool:
+    """If it does, what the season leaves would be misleading to describe."""
+    if not column.periods or min(p.stop - p.start for p in parts) < 2 * min(column.periods):
+        return False
+    pairs = [(column.pattern[p] - column.pattern[p].mean(), column.model.y[p]) for p in parts]
+    excess = [pattern @ y / (pattern @ pattern or 1.0) for pattern, y in pairs]
+    error = np.sqrt(sum(y.var() / (pattern @ pattern or 1.0) for pattern, y in pairs))
+    return bool(abs(excess[1] - excess[0]) > max(0.4, _CLEAR * error))
 
 
 def _detrended(x: Array, segment: Segment, moves: bool) -> Array:
@@ -182,7 +194,7 @@ def _shape(column: Column, before: Segment, after: Segment) -> Finding:
     """By the quantiles, which move even when the mean and the sd stay as they were."""
     shares = [0.05, 0.25, 0.5, 0.75, 0.95]
     first, second = (np.quantile(side.innovations / side.scale, shares) for side in (before, after))
-    quantiles = (np.quantile(column.adjusted[s.start : s.stop], shares) for s in (before, after))
+    quantiles = (np.quantile(column.adjusted()[s.start : s.stop], shares) for s in (before, after))
     was, became = (", ".join(_number(value, 3) for value in each) for each in quantiles)
     text = (
         f"the distribution of '{column.name}' changed shape: its 5, 25, 50, 75 and 95% points went "

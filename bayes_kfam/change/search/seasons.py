@@ -127,7 +127,7 @@ class SeasonSearch:
         """With few cycles, only a sine can be told from a row of changes."""
         n, cycles = len(self.times), (self.times[-1] + 1) / period
         if cycles < 3.5 and period not in self.calendar:
-            return int(cycles >= 2.2 and period >= 2)
+            return int(cycles >= 2.1 and period >= 2)
         most = min(period / 2 + 1e-6, n / 5, _MOST_HARMONICS, max(10**7 / n, 24))
         return int(most) if cycles >= 2 else 0
 
@@ -161,11 +161,13 @@ class SeasonSearch:
                 scores = gain[np.minimum(bins, len(gain) - 1)].cumsum(axis=1).max(axis=1) - penalty
                 if scores.max() > best:
                     best, suggested = scores.max(), 1 / frequencies[scores.argmax()]
-        return suggested and self._snap(max(suggested, 2.0), 1e-9)
+        return suggested and self._snap(max(suggested, 2.0), 1e-9, known)
 
-    def _snap(self, period: float, error: float) -> float:
-        """A calendar's period or a whole number, if it is within the `error`, in cycles."""
+    def _snap(self, period: float, error: float, known: tuple[float, ...]) -> float:
+        """A calendar's period, a known one's multiple or a whole number, within `error` cycles."""
         close = [each for each in self.calendar if self._apart(period, each) < max(error, 0.15)]
+        multiples = (_multiple(each, period) for each in known)
+        close += [each for each in multiples if self._apart(period, each) < max(error, 0.05)]
         whole = float(max(round(period), 2))
         return close[0] if close else whole if self._apart(period, whole) <= error else period
 
@@ -173,23 +175,24 @@ class SeasonSearch:
         """The noise was fitted with the season in it, so the two are fitted in turn."""
         for _ in range(2):
             target = self._target(known.pattern)
-            kept = [
-                p for p in known.periods if self._apart(period, p * max(round(period / p), 1)) > 0.3
-            ]
-            period = self._tune(period, target - known.pattern * bool(known.periods), noise)
+            rest = target - known.pattern * bool(known.periods)
+            period = self._tune(period, rest, noise, known.periods)
+            kept = [p for p in known.periods if self._apart(period, _multiple(p, period)) > 1e-6]
             fitted = self._fit((*kept, period), target, noise, known.rows)
             if fitted.log_evidence < known.log_evidence - 8:
                 break
             noise = _views(fitted.model)[-1]
         return fitted
 
-    def _tune(self, period: float, target: Array, noise: list[Segment]) -> float:
+    def _tune(
+        self, period: float, target: Array, noise: list[Segment], known: tuple[float, ...]
+    ) -> float:
         """Gauss–Newton steps in the number of cycles, on the first few harmonics."""
         if period in self.calendar:
             return period
-        span, orders = self.times[-1], np.arange(1, min(self._harmonics(period), 12) + 1)
+        span, orders = self.times[-1], np.arange(1, np.clip(self._harmonics(period), 1, 12) + 1)
         target, error = _whiten(noise, (target - target.mean())[:, None])[:, 0], 0.0
-        for _ in range(3 if len(orders) else 0):
+        for _ in range(3):
             design = waves(self.times, orders / period)
             white = _whiten(noise, design)
             weights = select(white, target)
@@ -201,7 +204,7 @@ class SeasonSearch:
             rest = target - white @ weights
             period = 1 / (1 / period + np.clip(drift @ rest / (drift @ drift), -0.3, 0.3) / span)
             error = 3 * rest.std() / np.linalg.norm(drift)
-        return self._snap(max(period, 2.0), min(error, 0.3) + 1e-3)
+        return self._snap(max(period, 2.0), min(error, 0.3) + 1e-3, known)
 
     def _fit(
         self, periods: tuple[float, ...], target: Array, noise: list[Segment], rows: slice | None
@@ -226,6 +229,10 @@ class SeasonSearch:
         floor = noise[0].model.floor * noise[0].model.unit
         model = SegmentModel.of(self.column - pattern, self.times, floor)
         return Seasons(periods, powers, pattern, model, cost, rows)
+
+
+def _multiple(period: float, near: float) -> float:
+    return period * max(round(near / period), 1)
 
 
 def _views(model: SegmentModel) -> list[list[Segment]]:

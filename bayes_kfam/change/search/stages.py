@@ -19,7 +19,7 @@ from bayes_kfam.kernels import Kernel
 from bayes_kfam.kernels.base import free_parameters, resolved, with_values
 from bayes_kfam.kernels.inputs import Inputs
 
-_SIMULATED_ROWS = 2000  # the Bayes factor for no change only falls as a series grows longer
+_SIMULATED_ROWS = 1000  # the Bayes factor for no change only falls as a series grows longer
 
 
 def search_segments(
