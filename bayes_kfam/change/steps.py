@@ -5,6 +5,7 @@ they explain the column better than that noise does.
 """
 
 import heapq
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -46,17 +47,17 @@ def outline(column: Array) -> Array:
     """The column as steps should be fitted to it: no spikes, and each quick ramp made one step."""
     column = without_spikes(column)
     moves = np.diff(column)
-    return square_ramps(column, 1.3 * np.quantile(np.abs(moves - np.median(moves)), 0.85))
+    limit = 1.3 * np.quantile(np.abs(moves - np.median(moves)), 0.85)
+    return square_ramps(column, limit, lambda run: 4 * limit)
 
 
-def square_ramps(column: Array, limit: Array | float) -> Array:
-    """With one step for each short run of moves that pass `limit`, if together they are large."""
+def square_ramps(column: Array, limit: Array | float, least: Callable[[slice], float]) -> Array:
+    """With one step for each short run of moves that pass `limit`, and together pass `least`."""
     column, moves = column.copy(), np.diff(column)
-    usual, limits = np.median(moves), np.broadcast_to(limit, moves.shape)
+    usual = np.median(moves)
     for sign in 1, -1:
-        for (run,) in ndimage.find_objects(ndimage.label(sign * (moves - usual) > limits)[0]):
-            large = abs(moves[run].sum()) > 4 * limits[run.start]
-            if large and 1 < run.stop - run.start <= _LONGEST_RAMP:
+        for (run,) in ndimage.find_objects(ndimage.label(sign * (moves - usual) > limit)[0]):
+            if 1 < run.stop - run.start <= _LONGEST_RAMP and abs(moves[run].sum()) > least(run):
                 first, last = column[run.start], column[run.stop]
                 inside = column[run.start : run.stop]
                 inside[:] = np.where(np.abs(inside - first) < np.abs(inside - last), first, last)

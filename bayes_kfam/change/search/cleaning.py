@@ -1,5 +1,7 @@
 """What the segments are not asked to explain: spikes, quick ramps and fine detail."""
 
+from functools import cache
+
 import numpy as np
 from scipy import ndimage
 
@@ -21,7 +23,16 @@ def outlined(column: Array) -> Array:
         column = np.clip(column, local - limit, local + limit)
     moves = np.diff(column)
     moves -= np.median(moves)
-    return square_ramps(column, 1.5 * _usual_size(moves, 1.2))
+    limit = 1.5 * _usual_size(moves, 1.2)
+
+    @cache
+    def travel(rows: int) -> float:
+        """How far the column often goes in so many rows, which in smooth noise is far."""
+        return float(np.quantile(np.abs(column[rows:] - column[:-rows]), 0.7))
+
+    return square_ramps(
+        column, limit, lambda run: max(4 * limit[run.start], 5 * travel(run.stop - run.start))
+    )
 
 
 def _usual_size(x: Array, margin: float = 1.0) -> Array:

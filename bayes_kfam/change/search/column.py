@@ -84,8 +84,13 @@ class Column:
             return self.values / self.size
         # Counts and rounded values are blurred, or their grid would slide with the fitted level.
         blur = self.resolution / self.model.unit * rng.uniform(-1, 1, len(self.values))
-        y = (self.model.y + blur)[:, None]
-        return np.concatenate([s.whiten(y[s.start : s.stop])[:, 0] / s.scale for s in segments])
+        y, parts = (self.model.y + blur)[:, None], []
+        for each in segments:
+            # Detail below the floor is drowned, as it is for the segments.
+            scale = max(each.scale, self.model.floor)
+            white = each.whiten(y[each.start : each.stop])[:, 0]
+            parts.append(rng.normal(white, np.sqrt(scale**2 - each.scale**2)) / scale)
+        return np.concatenate(parts)
 
 
 def _transforms(values: Array, tied: bool) -> dict[str, tuple[Array, Array]]:

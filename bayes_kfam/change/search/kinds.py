@@ -46,6 +46,8 @@ def describe_change(
         pairs = zip(columns, sides, strict=True)
         main = max(_shape(each, *pair) for each, pair in pairs if not each.tied)
     others = [each for each in leading if each.column != main.column and each.z > _CLEAR + 1]
+    if column is not None:
+        others += [each for each in found[column][1:2] if each.z > _CLEAR]
     text = "; ".join(each.text for each in [main, *others[:2]])
     return main._replace(text=f"{text[0].upper()}{text[1:]}.")
 
@@ -130,6 +132,9 @@ def _findings(series: Series, column: Column, before: Segment, after: Segment) -
         ratio = min(ratio, abs(np.log(after.scale / before.scale)))
     subject = f"the {'row-to-row ' * moves}spread (sd) of '{name}'"
     text = _moved(subject, *(spread(each[:, None])[0] for each in shown), digits=2)
+    if column.transform == "logarithm":
+        first, second = 100 * sds * column.model.unit * column.size
+        text = _moved(subject, first, second, "% of its level", 2)
     yield Finding(ratio / np.sqrt((0.5 / rows).sum()), "spread", name, text)
     yield _dependence(name, rests, "the row-to-row movements of " * moves)
 

@@ -42,8 +42,10 @@ class Seasons:
 
     def named(self, calendar: list[float]) -> list[float]:
         """The periods, with the day of a week whose days are much alike."""
-        found = set()
+        found: set[float] = set()
         for period, power in zip(self.periods, self.powers, strict=True):
+            if any(abs(period / each - 1) < 0.08 for each in found):
+                continue  # two close waves are one whose size or phase drifts
             orders = np.flatnonzero(power) + 1
             found |= {period / np.gcd.reduce(orders)} if len(orders) else set()
             shorter = period / (power.argmax() + 1)
@@ -224,7 +226,9 @@ class SeasonSearch:
             pattern, powers, _, cost = fit_pattern(
                 self.times, harmonics, target, lambda columns: _whiten(noise, columns)[rows]
             )
-        cost += sum(2 if p in self.calendar else np.log(len(target)) + 3 for p in periods)
+        # Smooth noise often swings a few times at an even pace.
+        doubt = np.log(len(target)) + 3 + 12 * np.array(periods) / self.times[-1]
+        cost += np.where(np.isin(periods, self.calendar), 2, doubt).sum()
         # Evidence compares only under the same floor.
         floor = noise[0].model.floor * noise[0].model.unit
         model = SegmentModel.of(self.column - pattern, self.times, floor)
