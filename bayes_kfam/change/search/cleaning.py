@@ -31,7 +31,7 @@ def outlined(column: Array) -> Array:
         return float(np.quantile(np.abs(column[rows:] - column[:-rows]), 0.7))
 
     return square_ramps(
-        column, limit, lambda run: max(4 * limit[run.start], 5 * travel(run.stop - run.start))
+        column, limit, lambda run: max(4 * limit[run.start], 4 * travel(run.stop - run.start))
     )
 
 

@@ -9,7 +9,7 @@ from bayes_kfam._util.arrays import Array
 from bayes_kfam.change.search import recursions
 from bayes_kfam.change.search.kalman import Filter
 from bayes_kfam.change.search.segments import SegmentModel
-from bayes_kfam.change.search.shapes import LAWS
+from bayes_kfam.change.search.shapes import CURVE, LAWS, SLOPE
 
 _JUMP = 3.2  # sds: a larger innovation is a spike, which is clipped, or else a change
 
@@ -24,6 +24,8 @@ class NoChange:
     def __init__(self, model: SegmentModel, rows: int) -> None:
         self._model, self._fits = model, [model.fit([]), model.fit(model.likeliest_cuts())]
         self._filter = cache(lambda shape: Filter.of(model.space, shape, model.gap[:rows]))
+        times = model.times[:rows] / (model.times[rows - 1] or 1.0)
+        self._trends = np.linalg.qr(np.vander(times, 4, increasing=True))[0]
         self._pool = cache(self._standardised)
         self._segments = [(each, fit) for fit in (0, 1) for each in self._fits[fit]]
         unbroken = special.expit(-model.log_bayes_factor) / 3
@@ -40,6 +42,9 @@ class NoChange:
         z = segment.scale * recursions.cluster_volatility(z, *LAWS[law, 2:])
         z += rng.normal(0, np.sqrt(max(self._model.floor**2 - segment.scale**2, 0)), len(z))
         y = noise.colour(z)
+        if SLOPE[shape]:  # one drawn from the prior could be far steeper than the column's
+            trends = self._trends[:, : 4 if CURVE[shape] else 2]
+            y += trends @ (trends.T @ (self._model.y[: len(y)] - y))
         return self._model.log_odds(y - y.mean())
 
     def _standardised(self, fit: int, law: int) -> Array:
