@@ -227,7 +227,8 @@ def _search(
     models = {j: column.model for j, column in enumerate(columns) if varying and not column.tied}
     # Only the scan sees flags, and changes in how columns go together.
     share = 0.9 if len(columns) == 1 and settings.kernel is None else 0.5
-    cuts, p_value = [], 1.0
+    cuts: list[Cut] = []
+    p_value = 1.0
     if models:
         cuts, p_value = search_segments(models, Budget(settings.alpha, share, progressbar), rng)
     rows = sorted(cut.row for cut in cuts)
@@ -243,7 +244,8 @@ def _search(
         part = score[cut.start :][: len(cut.scores)]
         np.maximum(part, cut.scores, out=part)
     if not cuts:
-        score = np.max([each.split(0, n)[1] for each in list(models.values()) or [scan]], axis=0)
+        splitters = [model.split for model in models.values()] or [scan.split]
+        score = np.max([split(0, n)[1] for split in splitters], axis=0)
     return cuts, min(p_value, p_shape), np.where(np.isfinite(score), score, np.nan)
 
 

@@ -1,6 +1,6 @@
 """What kind of change a cut is, in which column, and how to say so in the data's units."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -84,10 +84,12 @@ def _findings(series: Series, column: Column, before: Segment, after: Segment) -
         z = abs(means[1] - means[0]) / (sd or 1.0) / np.sqrt((1 / rows).sum())
         if name in series.categories:
             source, level = series.categories[name]
-            shares = _moved(f"the share of '{level}' in '{source}'", *100 * np.array(means), "%", 2)
+            shares = _moved(
+                f"the share of '{level}' in '{source}'", [100 * m for m in means], "%", 2
+            )
             yield Finding(z, "shape", source, shares)
             return
-        yield Finding(z, "level", name, _moved(f"the mean of '{name}'", *means))
+        yield Finding(z, "level", name, _moved(f"the mean of '{name}'", means))
         yield _dependence(name, [each - each.mean() for each in values])
         return
     (left, left_variance), (right, right_variance) = before.states, after.states
@@ -107,12 +109,12 @@ def _findings(series: Series, column: Column, before: Segment, after: Segment) -
     sudden = abs(after.y[0] - before.y[-1] - gap * ends[:, 1].mean()) / usual
     if sudden > max(z, _CLEAR):
         z, levels = sudden, column.adjusted()[before.stop - 1 : after.start + 1]
-    yield Finding(z, "level", name, _moved(f"the level of '{name}'", *levels))
+    yield Finding(z, "level", name, _moved(f"the level of '{name}'", levels))
 
     (first, unit), (second, _) = (
         _slope(column, *end, series.clock) for end in [(before, -1), (after, 0)]
     )
-    text = _moved(f"the slope of '{name}'", first, second, unit, 2)
+    text = _moved(f"the slope of '{name}'", (first, second), unit, 2)
     yield Finding(abs(ends[1, 1] - ends[0, 1]) / np.sqrt(variance[1]), "slope", name, text)
 
     # A wandering series has no spread or autocorrelation of its own, but its movements have.
@@ -131,10 +133,9 @@ def _findings(series: Series, column: Column, before: Segment, after: Segment) -
     if not seasonal:  # dependence alone moves the sd or the innovations', not both
         ratio = min(ratio, abs(np.log(after.scale / before.scale)))
     subject = f"the {'row-to-row ' * moves}spread (sd) of '{name}'"
-    text = _moved(subject, *(spread(each[:, None])[0] for each in shown), digits=2)
+    text = _moved(subject, [spread(each[:, None])[0] for each in shown], digits=2)
     if column.transform == "logarithm":
-        first, second = 100 * sds * column.model.unit * column.size
-        text = _moved(subject, first, second, "% of its level", 2)
+        text = _moved(subject, 100 * sds * column.model.unit * column.size, "% of its level", 2)
     yield Finding(ratio / np.sqrt((0.5 / rows).sum()), "spread", name, text)
     yield _dependence(name, rests, "the row-to-row movements of " * moves)
 
@@ -174,7 +175,7 @@ def _dependence(name: str, rests: list[Array], of: str = "") -> Finding:
     z /= np.sqrt(1 + (lags > 1) * 2 * (found**2).mean(axis=0).cumsum()) + 0.2 * (lags > 1)
     best = z.argmax()
     subject = f"the autocorrelation of {of}'{name}' at lag {lags[best]}"
-    return Finding(z[best], "dependence", name, _moved(subject, *found[:, best].round(2), digits=2))
+    return Finding(z[best], "dependence", name, _moved(subject, found[:, best].round(2), digits=2))
 
 
 def _correlations(columns: list[Column], sides: list[list[Segment]]) -> Iterator[Finding]:
@@ -191,7 +192,7 @@ def _correlations(columns: list[Column], sides: list[list[Segment]]) -> Iterator
     i, j = np.unravel_index(z.argmax(), z.shape)
     first, second = columns[used[i]].name, columns[used[j]].name
     subject = f"the correlation of '{first}' with '{second}'"
-    text = _moved(subject, *(each[i, j].round(2) for each in matrices), digits=2)
+    text = _moved(subject, [each[i, j].round(2) for each in matrices], digits=2)
     yield Finding(z[i, j] / np.sqrt(sum(1 / len(s.y) for s in sides[0])), "dependence", first, text)
 
 
@@ -208,7 +209,8 @@ def _shape(column: Column, before: Segment, after: Segment) -> Finding:
     return Finding(np.abs(second - first).sum(), "shape", column.name, text)
 
 
-def _moved(subject: str, first: float, second: float, unit: str = "", digits: int = 3) -> str:
+def _moved(subject: str, values: Iterable[float], unit: str = "", digits: int = 3) -> str:
+    first, second = values
     # Enough digits to show the difference between two large, close values.
     ratio = max(abs(first), abs(second)) / (abs(second - first) or np.inf)
     digits = int(np.clip(np.log10(max(ratio, 1)) + 2.5, digits, 15))

@@ -99,7 +99,8 @@ def select(design: Array, target: Array, favoured: int = 0) -> Array:
     The last `favoured` columns are tried first.
     """
     gram, pull, left = design.T @ design, design.T @ target, target @ target
-    free, factor, chosen = gram.diagonal().copy(), np.zeros((len(gram), 0)), []
+    free, factor = gram.diagonal().copy(), np.zeros((len(gram), 0))
+    chosen: list[int] = []
     least, total, gains = 1e-3 * np.maximum(free, 1e-9 * free.max()), left, []
     while len(chosen) < len(target) // 3 and (free > least).any():
         scores = np.where(free > least, pull**2 / np.maximum(free, least), 0)

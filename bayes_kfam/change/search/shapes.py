@@ -75,7 +75,7 @@ def prior_weights(span: float) -> Array:
     # Smooth noise that does not come back many times is a trend, and its turns are changes.
     lasts = np.where(INERTIA > 0, 1 / (1 - MEMORY * FLUCTUATES) + 1 / (1 - INERTIA), 0)
     # A jump that lasts is a change, so heavy tails are rare where innovations persist.
-    tails = np.where(MEMORY > 0.8, [[1], [0.1], [0.1]], 1)
+    tails = np.where(MEMORY > 0.8, [[1.0], [0.1], [0.1]], 1)
     weights = np.outer(LAWS[:, 0], WEIGHT * (span >= 15 * lasts)) * tails
     return weights / weights.sum()
 
