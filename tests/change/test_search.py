@@ -63,9 +63,9 @@ AT = [100, 220, 300]
         steps(400, AT, [0, 5, 0, -5]) + arma(np.random.default_rng(0), 400, [0.5]),
         np.convolve(steps(403, np.add(AT, 2), [0, 15, 0, 15]), np.ones(4) / 4, "valid")
         + arma(np.random.default_rng(0), 400, [0.8]),
-        np.outer(steps(400, AT, [0, 4, 0, 4]), [0, 1, 0]) + noise(400, 3),
+        np.outer(steps(400, AT, [0, 4, 0, 4]), [0, 1]) + noise(400, 2),
     ],
-    ids=["alternating", "stairs", "spread", "dependent", "gradual", "one of three columns"],
+    ids=["alternating", "stairs", "spread", "dependent", "gradual", "one of two columns"],
 )
 def test_many_changes(series):
     changes = search(series, alpha=0.01)

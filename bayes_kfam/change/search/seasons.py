@@ -17,7 +17,7 @@ from bayes_kfam.change.search.segments import Segment, SegmentModel
 from bayes_kfam.change.search.shapes import CURVE, CYCLES, SHARE
 from bayes_kfam.change.steps import without_spikes
 
-_MOST_SEASONS, _MOST_HARMONICS = 4, 200
+_ROUNDS, _MOST_HARMONICS = 5, 200
 _PADDING = 8
 _QUIETEST = 0.2  # of the usual spread: quieter phases are given noise up to this
 
@@ -69,7 +69,7 @@ class SeasonSearch:
 
     def run(self) -> Seasons:
         best = Seasons((), (), np.zeros(len(self.column)), self._model(self.column))
-        for _ in range(_MOST_SEASONS):
+        for _ in range(_ROUNDS):
             options, tried = [best], list(best.periods)
             views = _views(best.model)
             if SHARE[views[0][0].shape] or CURVE[views[0][0].shape]:  # may be a slow wave
@@ -156,13 +156,15 @@ class SeasonSearch:
         options = [(root, nearby / max(root / peak, 1), np.log(n) + 3) for root in roots]
         options += [(period, np.zeros(1), 3.0) for period in self.calendar]
         best, suggested = 0.0, None
-        for root, offsets, penalty in options:
+        for number, (root, offsets, penalty) in enumerate(options):
             if count := self._harmonics(root):
                 frequencies = 1 / root + offsets
                 bins = np.outer(frequencies * size, np.arange(1, count + 1)).round().astype(int)
                 scores = gain[np.minimum(bins, len(gain) - 1)].cumsum(axis=1).max(axis=1) - penalty
-                if scores.max() > best:
-                    best, suggested = scores.max(), 1 / frequencies[scores.argmax()]
+                # The peak's own period comes first, or a multiple could half fit another season.
+                score = scores.max() * (1.5 if number == 0 else 1)
+                if score > best:
+                    best, suggested = score, 1 / frequencies[scores.argmax()]
         return suggested and self._snap(max(suggested, 2.0), 1e-9, known)
 
     def _snap(self, period: float, error: float, known: tuple[float, ...]) -> float:
