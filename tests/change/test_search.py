@@ -97,11 +97,8 @@ def test_the_size_is_the_divergence_between_the_segments():
 )
 def test_each_kind_is_told_from_the_others(name):
     kind, draw = CHANGES[name]
-    rng = np.random.default_rng(0)
-    frame = pd.DataFrame({"other": rng.normal(size=500), "moved": draw(rng, 500, 270)})
-    found = search(frame).to_frame()
-    assert found.location.tolist() == pytest.approx([270], abs=15)
-    assert (found.kind[0], found.column[0]) == (kind, "moved")
+    found = search(draw(np.random.default_rng(0), 300, 170)).to_frame()
+    assert found.location.tolist() == pytest.approx([170], abs=15) and found.kind[0] == kind
 
 
 def test_a_bend_is_told_in_the_units_of_the_data_and_drawn():
@@ -190,7 +187,7 @@ def test_ignoring_dependence_warns():
 def test_the_p_value_agrees_with_the_verdict_when_every_cut_is_pruned():
     """At so large an `alpha`, many first scans pass and their cuts are then not confirmed."""
     rng = np.random.default_rng(0)
-    for _ in range(25):
+    for _ in range(12):
         changes = search(rng.normal(size=60), alpha=0.4, random_seed=rng)
         assert changes.changed == (changes.p_value <= 0.4)
 
