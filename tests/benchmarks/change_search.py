@@ -25,12 +25,13 @@ import bayes_kfam as bk
 from tests.benchmarks import change_tcpd
 from tests.benchmarks.change_scenarios import BACKGROUNDS, CHANGES, QUIET, SEASONS, steps
 
+#: As their publishers mark them.
 TAXI_EVENTS = {
-    "marathon": ("2014-11-02", "2014-11-03"),
-    "Thanksgiving": ("2014-11-27", "2014-11-28"),
-    "Christmas": ("2014-12-25", "2014-12-26"),
-    "New Year": ("2014-12-31 18:00", "2015-01-02"),
-    "snow storm": ("2015-01-26", "2015-01-28"),
+    "marathon": "2014-11-01 19:00",
+    "Thanksgiving": "2014-11-27 15:30",
+    "Christmas": "2014-12-25 15:00",
+    "New Year": "2015-01-01 01:00",
+    "snow storm": "2015-01-27 00:00",
 }
 
 
@@ -114,30 +115,30 @@ def power(options):
 
 
 def tcpd(options):
-    """The Turing Change Point Dataset"""
-    methods = {
-        "default": lambda x: bk.detect_changes(x, random_seed=options.seed).locations,
-        "ruptures": kernel_search,
-        "no change": lambda x: [],
-    }
+    """The Turing Change Point Dataset. A few close calls turn on the seed, so five are averaged"""
     scores = {}
     for path in sorted(options.folder.glob("tcpd/*.csv")):
         values, marks = change_tcpd.read(options.folder, path.stem)
-        found = {method: search(values) for method, search in methods.items()}
-        print(f"  {path.stem}: {found['default']}")
-        scores[path.stem] = {
-            ("F1", m): change_tcpd.f1(marks, rows) for m, rows in found.items()
-        } | {
-            ("covering", m): change_tcpd.covering(marks, rows, len(values))
-            for m, rows in found.items()
-        }
+        ours = [bk.detect_changes(values, random_seed=options.seed + i).locations for i in range(5)]
+        print(f"  {path.stem}:", *ours)
+        scores[path.stem] = {}
+        for method, runs in (
+            ("default", ours),
+            ("ruptures", [kernel_search(values)]),
+            ("none", [[]]),
+        ):
+            scores[path.stem]["F1", method] = np.mean(
+                [change_tcpd.f1(marks, each) for each in runs]
+            )
+            covers = [change_tcpd.covering(marks, each, len(values)) for each in runs]
+            scores[path.stem]["covering", method] = np.mean(covers)
     table = pd.DataFrame(scores).T
     table.loc["mean"] = table.mean()
     print(table.round(3).to_string())
 
 
 def taxi(options):
-    """New York's taxi passengers. An event is bound by changes within 2 days of each of its ends"""
+    """New York's taxi passengers. An event is bound by a change on each side, within 2 days"""
     series = pd.read_csv(options.folder / "nyc_taxi.csv", index_col=0, parse_dates=True)
     started = time.process_time()
     changes = bk.detect_changes(series, random_seed=options.seed)
@@ -145,11 +146,10 @@ def taxi(options):
         f"  {time.process_time() - started:.0f} s; {len(changes.labels)} changes; {changes.seasons}"
     )
     labels, margin = pd.DatetimeIndex(changes.labels), pd.Timedelta(days=2)
-    for event, ends in TAXI_EVENTS.items():
-        start, stop = pd.to_datetime(ends, format="ISO8601")
-        middle = start + (stop - start) / 2
-        before = labels[(start - margin <= labels) & (labels < middle)]
-        after = labels[(middle <= labels) & (labels <= stop + margin)]
+    for event, text in TAXI_EVENTS.items():
+        mark = pd.Timestamp(text)
+        before = labels[(mark - margin <= labels) & (labels <= mark)]
+        after = labels[(mark < labels) & (labels <= mark + margin)]
         print(f"  {event}: {f'{before[-1]} to {after[0]}' if len(before) and len(after) else 'no'}")
 
 
@@ -181,7 +181,8 @@ def speed(options):
             print(pool.submit(timed_search, rows, options.seed).result(), flush=True)
 
 
-PARTS = {part.__name__: part for part in (quiet, long, clean, seasons, power, tcpd, taxi, speed)}
+# A new process inherits its parent's peak memory, so speed comes first.
+PARTS = {part.__name__: part for part in (speed, quiet, long, clean, seasons, power, tcpd, taxi)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -189,7 +190,9 @@ if __name__ == "__main__":
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--cases", nargs="+", help="only simulations with one of these in the name")
     parser.add_argument("--runs", type=int, default=200, help="of each simulation")
-    parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000], help="for speed")
+    parser.add_argument(
+        "--rows", type=int, nargs="+", default=[100_000, 1_000_000], help="for speed"
+    )
     parser.add_argument("--seed", type=int, default=2026)
     options = parser.parse_args()
     for part, file in ("tcpd", "tcpd/annotations.json"), ("taxi", "nyc_taxi.csv"):

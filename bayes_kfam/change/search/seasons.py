@@ -18,7 +18,7 @@ from bayes_kfam.change.search.shapes import CURVE, CYCLES, SHARE
 from bayes_kfam.change.steps import without_spikes
 
 _ROUNDS, _MOST_HARMONICS = 5, 200
-_PADDING = 8
+_PADDING, _SHORT = 8, 5000
 _QUIETEST = 0.2  # of the usual spread: quieter phases are given noise up to this
 
 
@@ -72,7 +72,9 @@ class SeasonSearch:
         for _ in range(_ROUNDS):
             options, tried = [best], list(best.periods)
             views = _views(best.model)
-            if SHARE[views[0][0].shape] or CURVE[views[0][0].shape]:  # may be a slow wave
+            (whole,) = views[0]
+            # In a short series, a walk or a curve can absorb a slow wave.
+            if len(self.times) < _SHORT and (SHARE[whole.shape] or CURVE[whole.shape]):
                 views.append(best.model.only((SHARE == 0) & (CURVE == 0)).fit([]))
             for noise in views:
                 period = self._suggest(self._innovations(noise, best.pattern), best.periods)
