@@ -8,7 +8,7 @@ from scipy import special
 from bayes_kfam._util.arrays import Array, spread
 from bayes_kfam.change.search.clock import Clock
 from bayes_kfam.change.search.seasons import Seasons, SeasonSearch
-from bayes_kfam.change.search.segments import Segment, SegmentModel
+from bayes_kfam.change.search.segments import Segment, SegmentModel, steadied
 from bayes_kfam.change.steps import mostly_tied
 from bayes_kfam.change.wording import INTERVAL
 
@@ -44,7 +44,7 @@ class Column:
         for transform, (x, slopes) in _transforms(values, tied).items():
             size = float(spread(x[:, None])[0]) or 1.0
             search = SeasonSearch(x / size, clock.times, calendar, _resolution(x) / size)
-            found = search.run()
+            found = search.run(tied=tied)
             if options:  # a transform gets no credit for detail too fine for the data's own floor
                 *_, own_size, own = options[0]
                 own_floor = own.model.floor * own.model.unit * own_size
@@ -89,7 +89,8 @@ class Column:
             # Detail below the floor is drowned, as it is for the segments.
             scale = max(each.scale, self.model.floor)
             white = each.whiten(y[each.start : each.stop])[:, 0]
-            parts.append(rng.normal(white, np.sqrt(scale**2 - each.scale**2)) / scale)
+            z = rng.normal(white, np.sqrt(scale**2 - each.scale**2)) / scale
+            parts.append(steadied(z, int(each.posterior.sum(axis=1).argmax())))
         return np.concatenate(parts)
 
 

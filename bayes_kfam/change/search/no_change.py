@@ -3,12 +3,12 @@
 from functools import cache
 
 import numpy as np
-from scipy import signal, special
+from scipy import special
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.change.search import recursions
 from bayes_kfam.change.search.kalman import Filter
-from bayes_kfam.change.search.segments import SegmentModel
+from bayes_kfam.change.search.segments import SegmentModel, steadied
 from bayes_kfam.change.search.shapes import CURVE, LAWS, SLOPE
 
 _JUMP = 3.2  # sds: a larger innovation is a spike, which is clipped, or else a change
@@ -48,10 +48,9 @@ class NoChange:
         return self._model.log_odds(y - y.mean())
 
     def _standardised(self, fit: int, law: int) -> Array:
-        parts, (arch, persistence) = [], LAWS[law, 2:]
+        parts = []
         for segment in self._fits[fit]:
-            z = segment.innovations / segment.scale
-            z /= np.sqrt(1 + signal.lfilter([0, arch], [1, -persistence], z**2 - 1))
+            z = steadied(segment.innovations / segment.scale, law)
             # The rows beside a cut may be part of a change that took a few rows.
             parts.append(z[1 + (segment.start > 0) : len(z) - (segment.stop < len(self._model.y))])
         z = np.concatenate(parts)

@@ -67,8 +67,8 @@ class SeasonSearch:
     calendar: list[float]
     resolution: float
 
-    def run(self) -> Seasons:
-        best = Seasons((), (), np.zeros(len(self.column)), self._model(self.column))
+    def run(self, *, tied: bool) -> Seasons:
+        best = none = Seasons((), (), np.zeros(len(self.column)), self._model(self.column))
         for _ in range(_ROUNDS):
             options, tried = [best], list(best.periods)
             views = _views(best.model)
@@ -84,6 +84,14 @@ class SeasonSearch:
             if (better := max(options, key=lambda each: each.log_evidence)) is best:
                 break
             best = replace(better, model=self._model(self.column - better.pattern))
+        if tied and best.periods:
+            # Normal evidence misleads on flags, so the pattern must also explain much of them.
+            cycles = self.times[-1] / min(best.periods)
+            if (
+                np.var(self.column - best.pattern)
+                > 0.65 * min(cycles / 8, 1) ** 2 * self.column.var()
+            ):
+                return none
         return best
 
     def even_spread(self, found: Seasons, rng: np.random.Generator) -> SegmentModel:

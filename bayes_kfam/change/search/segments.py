@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import signal, stats
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.change.search import recursions
@@ -194,6 +194,12 @@ class SegmentModel:
 
     def fit(self, cuts: list[int]) -> list["Segment"]:
         return [self._segment(*ends) for ends in pairwise([0, *cuts, len(self.y)])]
+
+
+def steadied(z: Array, law: int) -> Array:
+    """Standardised innovations, divided by their running volatility under a law."""
+    arch, persistence = LAWS[law, 2:]
+    return z / np.sqrt(1 + signal.lfilter([0, arch], [1, -persistence], z**2 - 1))
 
 
 @dataclass(frozen=True, eq=False)
