@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import ndimage
 
 from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array, is_constant, spread
@@ -68,11 +69,12 @@ def _listed(names: Array) -> str:
 
 
 def _counts_time(column: Array) -> bool:
-    """Whether it only goes one way, mostly by the same amount."""
+    """Whether it goes one way in equal steps, but for scattered gaps. A counter's rate varies."""
     steps = np.diff(column)
     usual = np.median(steps)
     same = np.abs(steps - usual) <= 1e-3 * abs(usual)
-    return bool((np.sign(steps) * usual > 0).all() and same.mean() > 0.5)
+    steady = same.mean() > 0.5 and ndimage.median_filter(same, 9, mode="mirror").mean() > 0.95
+    return bool(steady and (np.sign(steps) * usual > 0).all())
 
 
 def robust_scaling(values: Array) -> tuple[Array, Array]:

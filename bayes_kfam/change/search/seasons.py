@@ -1,59 +1,268 @@
-"""Find a pattern that repeats, from a peak in the spectrum."""
+"""Patterns that repeat, shared by all the segments of a column.
+
+The spectrum of the innovations suggests a period, generalised least squares fits its harmonics,
+and the season stays if the segment model's evidence pays for them.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
-from scipy.optimize import minimize_scalar
+from scipy import fft, ndimage
 
 from bayes_kfam._util.arrays import Array
+from bayes_kfam.change.search.cleaning import visible_scale
+from bayes_kfam.change.search.patterns import fit_pattern, select, steady_rows, waves
+from bayes_kfam.change.search.segments import Segment, SegmentModel
+from bayes_kfam.change.search.shapes import CURVE, CYCLES, SHARE
+from bayes_kfam.change.steps import without_spikes
 
-_LEAST_CYCLES = 3
-_HARMONICS = (1, 2, 3, 6, 12)
-_PADDING = 8
+_ROUNDS, _MOST_HARMONICS = 5, 200
+_PADDING, _SHORT = 8, 5000
+_QUIETEST = 0.2  # of the usual spread: quieter phases are given noise up to this
 
 
-def find_season(whitened: Array, column: Array, times: Array) -> tuple[float, Array] | None:
-    """The period of a clear peak, and the harmonics that are worth fitting, as columns.
+@dataclass(frozen=True, eq=False)
+class Seasons:
+    """`powers` has the variance of each harmonic of each period. `model` is of what is left.
 
-    `whitened` is the column with the broad shape of its spectrum divided out.
+    A pattern that holds in only part of the series has that part's `rows`.
     """
-    n, span = len(column), times[-1] + 1
-    power = np.abs(np.fft.rfft(np.bincount(times, whitened), _PADDING * span)) ** 2
-    peak = _LEAST_CYCLES * _PADDING + power[_LEAST_CYCLES * _PADDING :].argmax()
-    if power[peak] <= max((np.log(n) + 1) * power.mean(), 1e-12 * n):
-        return None
 
-    def misfit(design: Array, target: Array = whitened) -> float:
-        residual = target - design @ _regress(design, target)
-        return n * np.log(residual @ residual + 1e-18 * n) + design.shape[1] * np.log(n)
+    periods: tuple[float, ...]
+    powers: tuple[Array, ...]
+    pattern: Array
+    model: SegmentModel
+    cost: float = 0.0
+    rows: slice | None = None
 
-    def refined(rough: float, count: int, reach: float) -> float:
-        # Relative to `rough`, since the optimiser's tolerance grows with its argument.
-        found = minimize_scalar(
-            lambda c: misfit(_waves(times, rough + c, count)), bounds=(-reach, reach)
+    @property
+    def log_evidence(self) -> float:
+        return self.model.log_evidence - self.cost
+
+    def named(self, calendar: list[float]) -> list[float]:
+        """The periods, with the day of a week whose days are much alike."""
+        found: set[float] = set()
+        for period, power in zip(self.periods, self.powers, strict=True):
+            if any(abs(period / each - 1) < 0.08 for each in found):
+                continue  # two close waves are one whose size or phase drifts
+            orders = np.flatnonzero(power) + 1
+            found |= {period / np.gcd.reduce(orders)} if len(orders) else set()
+            shorter = period / (power.argmax() + 1)
+            inner = calendar or [shorter] * bool(shorter <= period / 5 and shorter % 1 == 0)
+            for each in inner:
+                times = round(period / each)
+                fits = times > 1 and each >= 2 and abs(times * each - period) < 1e-6 * period
+                if fits and power[times - 1 :: times].sum() > power.sum() / 3:
+                    found.add(each)
+        return sorted({round(float(period), 4) for period in found})
+
+
+@dataclass(frozen=True, eq=False)
+class SeasonSearch:
+    """`calendar` has the periods that the dates suggest."""
+
+    column: Array
+    times: Array
+    calendar: list[float]
+    resolution: float
+
+    def run(self, *, tied: bool) -> Seasons:
+        best = none = Seasons((), (), np.zeros(len(self.column)), self._model(self.column))
+        for _ in range(_ROUNDS):
+            options, tried = [best], list(best.periods)
+            views = _views(best.model)
+            (whole,) = views[0]
+            # In a short series, a walk or a curve can absorb a slow wave.
+            if len(self.times) < _SHORT and (SHARE[whole.shape] or CURVE[whole.shape]):
+                views.append(best.model.only((SHARE == 0) & (CURVE == 0)).fit([]))
+            for noise in views:
+                period = self._suggest(self._innovations(noise, best.pattern), best.periods)
+                if period and not any(self._apart(period, other) < 0.1 for other in tried):
+                    tried.append(period)
+                    options.append(self._add(best, period, noise))
+            if (better := max(options, key=lambda each: each.log_evidence)) is best:
+                break
+            best = replace(better, model=self._model(self.column - better.pattern))
+        if tied and best.periods:
+            # Normal evidence misleads on flags, so the pattern must also explain much of them.
+            cycles = self.times[-1] / min(best.periods)
+            if (
+                np.var(self.column - best.pattern)
+                > 0.65 * min(cycles / 8, 1) ** 2 * self.column.var()
+            ):
+                return none
+        return best
+
+    def even_spread(self, found: Seasons, rng: np.random.Generator) -> SegmentModel:
+        """The model, with the spread made the same all through the season if that fits better."""
+        rest, plain = self.column - found.pattern, found.model
+        if found.rows or not found.periods:
+            return plain
+        window = min(2 * int(max(*found.periods, 12) / 2) + 1, 1001)
+        level = ndimage.median_filter(rest, window, mode="mirror")
+        sizes = np.abs(rest - level)
+        sizes = np.minimum(sizes, 2 * np.quantile(sizes, 0.95))
+        if sizes.mean() < plain.floor * plain.unit / 2:
+            return plain
+        harmonics = {period: max(self._harmonics(period), 1) for period in found.periods}
+        pattern = fit_pattern(self.times, harmonics, sizes, np.asarray)
+        scales = 1 + pattern.values / sizes.mean()
+        lacking = np.sqrt(1 - np.clip(scales / _QUIETEST, 0, 1) ** 2)
+        scales = np.maximum(scales, _QUIETEST)
+        evened = level + (rest - level) / scales + rng.normal(0, 1.25 * sizes.mean() * lacking)
+        model = SegmentModel.of(evened, self.times, plain.floor * plain.unit)
+        gain = model.log_evidence - np.log(scales).sum() - plain.log_evidence
+        return model if gain > pattern.cost else plain
+
+    def _model(self, rest: Array) -> SegmentModel:
+        return SegmentModel.of(
+            rest, self.times, max(self.resolution, visible_scale(rest, self.times))
         )
-        return rough + found.x
 
-    # The highest peak may be a later harmonic.
-    shapes = [
-        (cycles, count)
-        for cycles in refined(peak / _PADDING, 1, 1 / _PADDING) / np.arange(1, 7)
-        for count in _HARMONICS
-        if cycles >= _LEAST_CYCLES - 0.2 and 8 * count <= n and count <= max(span / cycles, 2)
-    ]
-    rough, count = min(shapes, key=lambda shape: misfit(_waves(times, *shape)))
-    cycles = refined(rough, count, 0.5 / _PADDING)
-    wave, column = _waves(times, cycles, 1), column - column.mean()
-    square = np.sign(wave @ _regress(wave, column))[:, None]
-    if span / cycles > 30 and misfit(square, column) < misfit(wave, column):
-        return None  # a slow square wave is a row of real steps
-    return span / cycles, _waves(times, cycles, count)
+    def _apart(self, period: float, other: float) -> float:
+        """In cycles over the whole series."""
+        return abs(1 / period - 1 / other) * self.times[-1]
+
+    def _target(self, pattern: Array) -> Array:
+        """Lone spikes are clipped, but at first a spike may be part of the season."""
+        if pattern.any():
+            return pattern + without_spikes(self.column - pattern)
+        low, high = np.quantile(self.column, [0.005, 0.995], method="nearest")
+        return np.clip(self.column, low - (high - low) / 2, high + (high - low) / 2)
+
+    def _innovations(self, noise: list[Segment], pattern: Array) -> Array:
+        rest = self._target(pattern) - pattern
+        return _whiten(noise, (rest - rest.mean())[:, None])[:, 0]
+
+    def _harmonics(self, period: float) -> int:
+        """With few cycles, only a sine can be told from a row of changes."""
+        n, cycles = len(self.times), (self.times[-1] + 1) / period
+        if cycles < 3.5 and period not in self.calendar:
+            return int(cycles >= 2.1 and period >= 2)
+        most = min(period / 2 + 1e-6, n / 5, _MOST_HARMONICS, max(10**7 / n, 24))
+        return int(most) if cycles >= 2 else 0
+
+    def _suggest(self, innovations: Array, known: tuple[float, ...]) -> float | None:
+        """The period whose harmonics stand out most, if they do."""
+        n = len(innovations)
+        near = np.abs(self.times - self.times[n // 2]) < 10 * n  # bounds the grid
+        steps = np.round(self.times[near] - self.times[near][0]).astype(int)
+        span, size = steps[-1] + 1, fft.next_fast_len(_PADDING * (steps[-1] + 1))
+        power = np.abs(fft.rfft(np.bincount(steps, innovations[near]), size)) ** 2
+        if span < 8 or not power.any():
+            return None
+        power /= power.mean()
+        # The log Bayes factor for a wave at each frequency, which has even odds of being there.
+        gain = np.logaddexp(0, power / 1.1 - np.log(11)) - np.log(2)
+        slowest = int(2.1 * size / span)
+        peak = size / (slowest + power[slowest:].argmax())
+        lag = 2 + fft.irfft(power, size)[2 : span // 3 + 1].argmax()
+        ratios = np.arange(1, 8)
+        roots = np.concatenate(
+            [peak * ratios, lag / ratios, *(each * ratios[1:] for each in known)]
+        )
+        nearby = np.linspace(-0.4, 0.4, 65) / span
+        options = [(root, nearby / max(root / peak, 1), np.log(n) + 3) for root in roots]
+        options += [(period, np.zeros(1), 3.0) for period in self.calendar]
+        best, suggested = 0.0, None
+        for number, (root, offsets, penalty) in enumerate(options):
+            if count := self._harmonics(root):
+                frequencies = 1 / root + offsets
+                bins = np.outer(frequencies * size, np.arange(1, count + 1)).round().astype(int)
+                scores = gain[np.minimum(bins, len(gain) - 1)].cumsum(axis=1).max(axis=1) - penalty
+                # The peak's own period comes first, or a multiple could half fit another season.
+                score = scores.max() * (1.5 if number == 0 else 1)
+                if score > best:
+                    best, suggested = score, 1 / frequencies[scores.argmax()]
+        return suggested and self._snap(max(suggested, 2.0), 1e-9, known)
+
+    def _snap(self, period: float, error: float, known: tuple[float, ...]) -> float:
+        """A calendar's period, a known one's multiple or a whole number, within `error` cycles."""
+        close = [each for each in self.calendar if self._apart(period, each) < max(error, 0.15)]
+        multiples = (_multiple(each, period) for each in known)
+        close += [each for each in multiples if self._apart(period, each) < max(error, 0.05)]
+        whole = float(max(round(period), 2))
+        return close[0] if close else whole if self._apart(period, whole) <= error else period
+
+    def _add(self, known: Seasons, period: float, noise: list[Segment]) -> Seasons:
+        """The noise was fitted with the season in it, so the two are fitted in turn."""
+        for _ in range(2):
+            target = self._target(known.pattern)
+            rest = target - known.pattern * bool(known.periods)
+            period = self._tune(period, rest, noise, known.periods)
+            kept = [p for p in known.periods if self._apart(period, _multiple(p, period)) > 1e-6]
+            fitted = self._fit((*kept, period), target, noise, known.rows)
+            if fitted.log_evidence < known.log_evidence - 8:
+                break
+            noise = _views(fitted.model)[-1]
+        return fitted
+
+    def _tune(
+        self, period: float, target: Array, noise: list[Segment], known: tuple[float, ...]
+    ) -> float:
+        """Gauss–Newton steps in the number of cycles, on the first few harmonics."""
+        if period in self.calendar:
+            return period
+        span, orders = self.times[-1], np.arange(1, np.clip(self._harmonics(period), 1, 12) + 1)
+        target, error = _whiten(noise, (target - target.mean())[:, None])[:, 0], 0.0
+        for _ in range(3):
+            design = waves(self.times, orders / period)
+            white = _whiten(noise, design)
+            weights = select(white, target)
+            turned = design @ (weights.view(complex) * -2j * np.pi * orders).view(float)
+            drift = _whiten(noise, (turned * (self.times / span - 0.5))[:, None])[:, 0]
+            drift -= white[:, weights != 0] @ np.linalg.lstsq(white[:, weights != 0], drift)[0]
+            if drift @ drift < 1e-9 * (target @ target):
+                break
+            rest = target - white @ weights
+            period = 1 / (1 / period + np.clip(drift @ rest / (drift @ drift), -0.3, 0.3) / span)
+            error = 3 * rest.std() / np.linalg.norm(drift)
+        return self._snap(max(period, 2.0), min(error, 0.3) + 1e-3, known)
+
+    def _fit(
+        self, periods: tuple[float, ...], target: Array, noise: list[Segment], rows: slice | None
+    ) -> Seasons:
+        harmonics = {period: max(self._harmonics(period), 1) for period in periods}
+        pattern, powers, rest, cost = fit_pattern(
+            self.times, harmonics, target, partial(_whiten, noise)
+        )
+        # The pattern may grow with the level.
+        level = ndimage.uniform_filter1d(target - pattern, round(max(*periods, 12)), mode="nearest")
+        growth = pattern * (level - level.mean())
+        pull = _whiten(noise, growth[:, None])[:, 0]
+        if (pull @ rest) ** 2 > 12 * rest.var() * (pull @ pull):
+            rate = (pull @ rest) / (pull @ pull)
+            pattern, rest, cost = pattern + rate * growth, rest - rate * pull, cost + 5
+        if rows := rows or steady_rows(_whiten(noise, pattern[:, None])[:, 0], rest):
+            pattern, powers, _, cost = fit_pattern(
+                self.times, harmonics, target, lambda columns: _whiten(noise, columns)[rows]
+            )
+        # Smooth noise often swings a few times at an even pace.
+        doubt = np.log(len(target)) + 3 + 12 * np.array(periods) / self.times[-1]
+        cost += np.where(np.isin(periods, self.calendar), 2, doubt).sum()
+        # Evidence compares only under the same floor.
+        floor = noise[0].model.floor * noise[0].model.unit
+        model = SegmentModel.of(self.column - pattern, self.times, floor)
+        return Seasons(periods, powers, pattern, model, cost, rows)
 
 
-def _waves(times: Array, cycles: float, count: int) -> Array:
-    period = (times[-1] + 1) / cycles
-    turn = np.exp(2j * np.pi / period * times)
-    harmonics = int(np.clip(round(period) // 2, 1, count))
-    return np.cumprod(np.tile(turn[:, None], harmonics), axis=1).view(float)
+def _multiple(period: float, near: float) -> float:
+    return period * max(round(near / period), 1)
 
 
-def _regress(design: Array, column: Array) -> Array:
-    return np.linalg.lstsq(design.T @ design, design.T @ column)[0]
+def _views(model: SegmentModel) -> list[list[Segment]]:
+    """The noise, without and with changes: steps can hide a season, and cuts can swallow one."""
+    acyclic = model.only(~CYCLES)
+    cuts = [model.likeliest_cuts()] if model.looks_broken else []
+    return [acyclic.fit(each) for each in [[], *cuts]]
+
+
+def _whiten(noise: list[Segment], columns: Array) -> Array:
+    scales = np.array([each.scale for each in noise])
+    # A quiet stretch must not decide the pattern for all the others.
+    scales = np.maximum(scales, np.median(np.repeat(scales, [len(each.y) for each in noise])))
+    white = np.empty(columns.shape)
+    for each, scale in zip(noise, scales * noise[0].model.unit, strict=True):
+        white[each.start : each.stop] = each.whiten(columns[each.start : each.stop]) / scale
+    return white

@@ -1,0 +1,55 @@
+"""P-values by counting simulated statistics. None is smaller than the count supports."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from bayes_kfam._util.parallel import progress
+
+_ENOUGH = 8  # simulations that reach the statistic, after which more would add little
+_CLOSE_CALL = 4  # times as many simulations, so that the seed seldom decides
+
+
+class Budget(NamedTuple):
+    """A stage is given `share` of `alpha`."""
+
+    alpha: float
+    share: float
+    progressbar: bool
+
+
+class Calibration:
+    """Simulates until `observed` is clearly common or, after `least` simulations, clearly rare.
+
+    The p-values are divided by the stage's share, so that they compare with `alpha` itself.
+    """
+
+    def __init__(
+        self, observed: float, simulate: Callable[[], float], budget: Budget, *, least: int
+    ) -> None:
+        self.alpha, self._share, self._observed = budget.alpha, budget.share, observed
+        level, null, reached = budget.alpha * budget.share, [], 0
+        least = max(least, int(np.ceil(3 / level)))
+        most = 0 if _least_p(observed) >= 1 else least
+        if _least_p(observed) <= budget.alpha:
+            most *= _CLOSE_CALL
+        for count in progress(range(1, most + 1), "Calibrating", budget.progressbar):
+            null.append(simulate())
+            reached += null[-1] >= observed - 1e-4
+            excess = (reached - level * count) / np.sqrt(level * count)
+            if (reached >= _ENOUGH and excess > 2) or (count >= least and excess < -1.7):
+                break
+        self._null = np.array(null)
+        self.p_value = self.p_value_of(observed)
+
+    def p_value_of(self, statistic: float) -> float:
+        """For one of the changes, which is never more certain than that there is any."""
+        statistic = min(statistic, self._observed)
+        counted = (np.count_nonzero(self._null >= statistic - 1e-4) + 1) / (len(self._null) + 1)
+        return float(min(1.0, max(counted / self._share, _least_p(statistic))))
+
+
+def _least_p(log_bayes_factor: float) -> float:
+    """A Bayes factor that favours no change is not significant, however rare it may be."""
+    return float(np.exp(min(-log_bayes_factor, 10)) / 40)
