@@ -132,6 +132,6 @@ def _choose_family(table: CsvTable, target: str, arguments: Namespace) -> str:
     if values.dtype.kind == "f" and (values % 1 == 0).all() and values.between(0, 100).all():
         warn(
             f"Column {target!r} is read as a measurement. If it holds classes or counts, pass "
-            "--family categorical or --family negative_binomial."
+            "--family categorical or --family poisson (negative_binomial if they vary more)."
         )
     return "normal"

@@ -124,7 +124,7 @@ class CsvTable:
         shown = {marks[0] for marks in fitting if len(marks) == 1}
         return self._decimal or (shown.pop() if len(shown) == 1 else None)
 
-    def labels(self, name: str, rows: pd.Series) -> pd.Series:
+    def labels(self, name: str, rows: pd.Series | slice = slice(None)) -> pd.Series:
         """Classes as typed, so that "NA" and "01" stay themselves."""
         cells = self.text(name)[rows]
         self.refuse(name, cells == "", "is a missing label. Fill in or remove that row.")

@@ -178,7 +178,7 @@ class BoundTerm:
         """θ for one set of weights, which needs no features."""
         term, basis = self.term, self.basis
         solved = blas.dtrsm(self.sigma, basis.factor, weights[:, : term.rank].T, lower=1, trans_a=1)
-        constant = self.prior_mean + term.intercept_unit * weights[:, term.rank :].sum(axis=1)
+        constant = self.prior_mean + (term.intercept_unit * weights[:, term.rank :]).sum(axis=1)
         return kernel_matrix(basis.kernel, sites, term.pivots) @ solved + constant
 
     def at_pivots(self, weights: Array) -> Array:

@@ -126,7 +126,7 @@ def read_table(
         fault = (
             "missing or infinite value(s) (NaN or inf)" if kind == "number" else "missing time(s)"
         )
-        refuse_rows(bad, where, "infinite value(s) (inf)" if allow_nan else fault)
+        refuse_rows(bad, where, "missing or infinite value(s) (inf)" if allow_nan else fault)
     return Table(values, names, named, tuple(kinds), frame.index, tuple(levels))
 
 

@@ -86,6 +86,11 @@ class IntegratedFamily(Likelihood, Separable, Exponentiated):
         counts = np.full(self.groups(data), len(data) / self.groups(data))
         return SoftmaxCurvature(softmax(self.node_terms(theta, data)), counts)
 
+    def unseen_height(self, theta: Latents, data: Data) -> float:
+        """How far θ at the rows stands above the highest node. Above zero, it evades g."""
+        nodes = self.node_terms(theta, data) - self.quadrature.log_weights
+        return float(np.mean(theta[0][: len(data), 0] - nodes.max(axis=-1)))
+
     def normaliser_error(self, theta_at: Callable[[Array], Latents], data: Data) -> float:
         """How far g moves on a finer set of nodes, averaged over the normalisers."""
         coarse, fine = (

@@ -31,7 +31,7 @@ type Window = Sequence[object] | Mapping[str, Sequence[object]] | Array
 
 def _select(table: Table, positions: list[int]) -> Table:
     names, kinds = (tuple(part[i] for i in positions) for part in (table.names, table.kinds))
-    return replace(table, values=table.values[:, positions], names=names, kinds=kinds)
+    return replace(table, values=table.values[:, positions], names=names, kinds=kinds, levels=())
 
 
 def read_window(window: Any, columns: Columns) -> Array:

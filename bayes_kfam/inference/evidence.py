@@ -12,6 +12,8 @@ from tqdm import tqdm
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import Problem
+from bayes_kfam.families.curvature import Latents
+from bayes_kfam.families.integrated import IntegratedFamily
 from bayes_kfam.inference.evidence_gradient import evidence_gradient
 from bayes_kfam.inference.gaussian import PseudoLikelihood
 from bayes_kfam.inference.newton import Mode, find_mode
@@ -19,6 +21,7 @@ from bayes_kfam.inference.newton import Mode, find_mode
 MAX_ITERATIONS = 100
 _DIFFERENCE = 1e-4
 _LONGEST_STEP = 1.5
+_RUNAWAY = 3.0
 
 
 def affordable_tolerance(problem: Problem, mode: Mode) -> Array:
@@ -69,6 +72,13 @@ class Surface:
         """Whether the last basis was cut short."""
         return any(term.rank >= self.max_rank for term in self.problem.terms)
 
+    def unseen_height(self, theta: Latents) -> float:
+        """With a vast σ, θ can spike between quadrature nodes, and the evidence has no bound."""
+        family, data = self.problem.family, self.problem.data
+        return (
+            family.unseen_height(theta, data) if isinstance(family, IntegratedFamily) else -np.inf
+        )
+
     def height(self, point: Array) -> float:
         """−∞ where there is no mode."""
         solved = self._solve(point, pivot=True)
@@ -109,7 +119,7 @@ class Surface:
         except np.linalg.LinAlgError as error:
             self.failure = error
             return None
-        if not mode.check.passed:
+        if not mode.check.passed or self.unseen_height(mode.theta) > _RUNAWAY:
             return None
         self.near = PseudoLikelihood(mode.theta, mode.gradient, objective.curvature(mode.theta))
         self._affordable = affordable_tolerance(self.problem, mode) / 3

@@ -53,7 +53,7 @@ def find_peaks(surface: Surface) -> list[Peak]:
 
     def climb_from(starts: Iterator[Peak | None]) -> None:
         peaks.extend(surface.climb(start, enough) for start in list(starts) if start)
-        peaks[:] = distinct(peaks)
+        peaks[:] = distinct([peak for peak in peaks if _is_resolved(surface, peak)])
 
     for slot in slots:
         if slot.free.size == 1 and slot.attribute not in ("lengthscale", "variance", "offset"):
@@ -65,12 +65,17 @@ def find_peaks(surface: Surface) -> list[Peak]:
         climb_from(_brackets(_descend(surface, point, guess, ladder), ladder, peaks))
     if not peaks:
         surface.near = None
-        climb_from(iter([surface.at(middle, covariance)]))
+        if start := surface.at(middle, covariance):  # the normaliser's check judges it later
+            peaks.append(surface.climb(start, enough))
     if not peaks:
         raise surface.failure or np.linalg.LinAlgError(
             "θ has no mode at the hyperparameters' prior medians. Fix them, or change their priors."
         )
     return peaks
+
+
+def _is_resolved(surface: Surface, peak: Peak) -> bool:
+    return surface.unseen_height(peak.near.theta) < 0.1
 
 
 def _first_guess(problem: Problem) -> Array:
@@ -108,7 +113,10 @@ def _descend(surface: Surface, point: Array, covariance: Array, ladder: list[_Sl
     for _ in range(14):
         point = np.where(held, problem.unconstrain(np.where(held, lengths, middle)), point)
         if rung := surface.at(point, covariance):
-            rungs.append(rung := surface.climb(rung, 0.3, 2 if rungs else 3, held))
+            rung = surface.climb(rung, 0.3, 2 if rungs else 3, held)
+            if not _is_resolved(surface, rung):
+                break
+            rungs.append(rung)
             point, covariance = rung.point, rung.covariance
             drop = max(each.height for each in rungs) - rung.height
             # Beyond the first latent, finer detail seldom pays once coarser detail has not.

@@ -80,7 +80,9 @@ class Draws:
             blocks = problem.split(self.weights[run])
             for i, bound in enumerate(problem.bind(self.values[run.start])):
                 if (link := links[i]) is not None:
-                    constant = bound.term.intercept_unit * blocks[i][..., bound.term.rank :].sum(-1)
+                    constant = (bound.term.intercept_unit * blocks[i][..., bound.term.rank :]).sum(
+                        -1
+                    )
                     theta[i][run] = _product(bound.at_pivots(blocks[i]), link) + bound.prior_mean
                     theta[i][run] += constant[:, None]
                     continue

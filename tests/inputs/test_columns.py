@@ -111,11 +111,10 @@ def test_a_missing_or_infinite_target_gives_count_and_row(family, bad):
         fit(family, X, y)
 
 
-@every_family
 @pytest.mark.parametrize("dtype", [object, "str", "category"])
-def test_a_text_column_is_named_with_a_remedy(family, dtype):
+def test_text_is_no_place_for_an_event(dtype):
     with pytest.raises(ValueError, match=r"'u' of X holds text.*encoding"):
-        fit(family, X.assign(u=pd.Series(["red", "blue"] * 20, dtype=dtype)))
+        fit("point_process", X.assign(u=pd.Series(["red", "blue"] * 20, dtype=dtype)))
 
 
 @every_family
