@@ -17,9 +17,11 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, CellTimeoutError
 
 FOLDER = Path(__file__).parent
-_STRICT = (
-    "import warnings, bayes_kfam\nwarnings.simplefilter('error', bayes_kfam.ConvergenceWarning)"
-)
+_STRICT = """
+import warnings, bayes_kfam
+warnings.simplefilter("error", bayes_kfam.ConvergenceWarning)
+warnings.filterwarnings("ignore", "This fit will take")  # which depends on the machine
+"""
 
 
 def execute(path: Path) -> nbformat.NotebookNode:

@@ -57,6 +57,7 @@ class KernelClassifier(Classifier[ClassifierFit]):
 
     Examples
     --------
+    >>> import numpy as np
     >>> X = np.linspace(0, 1, 40)[:, None]
     >>> KernelClassifier().fit(X, np.where(X[:, 0] > 0.5, "on", "off")).predict([[0.1], [0.9]])
     array(['off', 'on'], dtype='<U3')

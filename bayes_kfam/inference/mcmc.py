@@ -32,6 +32,7 @@ from bayes_kfam.inference.start import Start
 
 _KEPT_VALUES = 20_000_000
 _MOST_RESTARTS = 2
+_SLOW_START = 15.0  # seconds
 
 
 @dataclass(frozen=True)
@@ -148,8 +149,8 @@ def _warm_up(
             if left:  # the last stage is too short to judge, and only fits the step sizes
                 for walker in walkers:
                     walker.sweeps = sweeps_needed(correlation, sweeps, last=left == 1)
-        # The first draws give a rough figure at once. With workers, it would be their start-up.
-        if stage or not sampling.n_jobs:
+        # The first few draws are mostly start-up, unless they are very slow.
+        if stage or seconds * length > _SLOW_START:
             pace.expect(seconds * walkers[0].sweeps * (sum(lengths[stage + 1 :]) + sampling.draws))
     return guide, seconds
 

@@ -22,6 +22,7 @@ from bayes_kfam.inference.sampler.stand_in import has_many_classes
 
 _SAMPLED_RANK, _SAMPLED_CLASS_RANK, _SAMPLED_WEIGHTS = 500, 300, 1500
 _LOOSEST_TOLERANCE = 2e-4
+_FEW_SITES = 60  # which say little of the length scale, and whose whole basis is cheap
 _WORTH_HOLDING = 10.0  # log evidence that a larger basis must add
 
 
@@ -90,7 +91,7 @@ def plan_start(
     expansions = [peak.near for peak in choice.peaks]
     near = next(iter(expansions), None)
     best = solve_point(problem.with_pivots(values, allowed, cap), values, dense=True, near=near)
-    if tolerance is None:
+    if tolerance is None and len(problem.sites) > _FEW_SITES:
         allowed = np.minimum(5 * affordable_tolerance(best.problem, best.mode), _LOOSEST_TOLERANCE)
     # Where classes separate, so many length scales would take hours to mix.
     held = any_rank and has_many_classes(problem) and problem.terms[0].tabular

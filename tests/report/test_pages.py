@@ -71,7 +71,7 @@ def test_the_default_column_is_the_one_that_matters():
     rng = np.random.default_rng(0)
     X = pd.DataFrame(rng.normal(size=(80, 3)), columns=["a", "b", "c"])
     fit = bk.KernelModel("poisson").fit(X, rng.poisson(np.exp(1 + X["c"])), method="map")
-    assert fit.plot().get_xlabel() == "c (other columns at their medians)"
+    assert fit.plot().get_xlabel() == "c (other columns at typical values)"
     assert fit.plot("a").get_xlabel().startswith("a ")
 
 

@@ -98,6 +98,11 @@ def test_with_no_transitions_it_is_the_categorical_model(settings):
     (X, y), (new, labels) = hidden_markov(30, 0), hidden_markov(10, 1)
     chain = bk.KernelModel(bk.families.Chain(transition_sd=0), **settings).fit(X, y, method="map")
     rows = bk.KernelModel("categorical", **settings).fit(np.vstack(X), np.hstack(y), method="map")
+    if not settings:  # the two searches take their gradients differently, so stop a hair apart
+        assert chain.hyperparameters == pytest.approx(rows.hyperparameters, rel=1e-3)
+        length, sigma = chain.hyperparameters.values()
+        model = bk.KernelModel("categorical", kernel=bk.kernels.RBF(length), sigma=sigma)
+        rows = model.fit(np.vstack(X), np.hstack(y), method="map")
     np.testing.assert_allclose(chain.predict(new), rows.predict(np.vstack(new)), atol=1e-6)
     terms = rows.log_density(np.vstack(new), np.hstack(labels))
     assert chain.log_density(new, labels).sum() == pytest.approx(float(terms.sum()), abs=1e-5)

@@ -17,7 +17,7 @@ from bayes_kfam.inference.sampler.mixture import Mixture
 from bayes_kfam.inference.sampler.space import Space
 from bayes_kfam.inference.sampler.stand_in import StandIn, Visit
 
-_STAGES = (0.01, 0.12, 0.3, 0.55, 0.88, 1.0)  # where each ends, as a share of the warm-up
+_STAGES = (0.01, 0.04, 0.14, 0.32, 0.56, 0.88, 1.0)  # where each ends, as a share of the warm-up
 _FEWEST_REFITTED = 30
 _MAX_SWEEPS = 6
 _PROBES = 48  # entries of u whose mixing is watched
