@@ -168,8 +168,9 @@ class Surface:
         found += [self.at(peak.point + s, peak.covariance, pivot=False) for s in np.diag(steps)]
         slopes = np.array([each.gradient for each in found if each is not None])
         if len(slopes) < len(found):
-            return peak
-        precision = (slopes[0] - slopes[1:]) / steps[:, None]
+            precision = np.linalg.pinv(peak.covariance)
+        else:
+            precision = (slopes[0] - slopes[1:]) / steps[:, None]
         values, vectors = np.linalg.eigh((precision + precision.T) / 2)
         return replace(peak, covariance=(vectors / np.maximum(np.abs(values), 0.3)) @ vectors.T)
 
