@@ -65,8 +65,9 @@ def find_peaks(surface: Surface) -> list[Peak]:
         climb_from(_brackets(_descend(surface, point, guess, ladder), ladder, peaks))
     if not peaks:
         surface.near = None
-        if start := surface.at(middle, covariance):  # the normaliser's check judges it later
-            peaks.append(surface.climb(start, enough))
+        if start := surface.at(middle, covariance):
+            top = surface.climb(start, enough)
+            peaks.append(top if _is_resolved(surface, top) else start)  # whose check then fails
     if not peaks:
         raise surface.failure or np.linalg.LinAlgError(
             "θ has no mode at the hyperparameters' prior medians. Fix them, or change their priors."

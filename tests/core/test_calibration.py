@@ -68,6 +68,13 @@ def simulate(problem, rng):
             if not 2 <= size <= 1000:
                 continue
             simulated = encoded(family, family.draw(theta, data, size, rng))
+        if family.name == "conditional_density":  # a real fit lays its nodes over its own data
+            margin = 0.15 * np.ptp(data.y)
+            if (
+                simulated.y.min() < data.y.min() - margin
+                or simulated.y.max() > data.y.max() + margin
+            ):
+                continue
         return values, truth.theta_at(problem.family.sites(simulated), values, weights), simulated
 
 
