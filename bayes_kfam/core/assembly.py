@@ -58,9 +58,9 @@ def assemble(
         if own is not None and scale is None:
             scale = _default_sigma(latent, own, inputs.x)
         constant = latent.shared or (intercept and latent.intercept_sd > 0)
-        settings = "" if alone else f"_{latent.name}", own, scale, constant
-        rest = inputs.names, inputs.x[:0], None, most_rank, bool(columns)
-        terms.append(Term(latent, *settings, *rest))
+        suffix = "" if alone else f"_{latent.name}"
+        term = Term(latent, suffix, own, scale, constant, inputs.names, inputs.x[:0])
+        terms.append(replace(term, most_rank=most_rank, tabular=bool(columns)))
     return Problem(family, data, tuple(terms))
 
 
