@@ -150,7 +150,10 @@ def check_hyper(value: Tensor, name: str, *, many: bool = False, zero: bool = Fa
         return
     if is_prior(value):
         if not getattr(value, "is_frozen", True) or getattr(value, "kind", "") == "discrete":
-            raise ValueError(f"The prior on {name} must be continuous and have its parameters set.")
+            raise ValueError(
+                f"The prior on {name} must be continuous and have its parameters set. PreliZ wants "
+                "both bounds of a truncation, and an open one is np.inf."
+            )
         if np.min(value.support[0]) < 0:
             raise ValueError(f"The prior on {name} allows negative values, but {name} is positive.")
         value = value.ppf(0.5)

@@ -31,7 +31,7 @@ PRIORS = [
     pz.Pareto(3, 0.5),
     pz.Rice(2, 1),
     pz.Triangular(0.5, 1, 3),
-    pz.TruncatedNormal(1, 2, lower=0.2),
+    pz.TruncatedNormal(1, 2, 0.2, np.inf),
     pz.Uniform(0.5, 3),
     pz.Wald(1, 3),
     pz.Wald(mu=2, phi=3),
