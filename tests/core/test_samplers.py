@@ -166,6 +166,7 @@ def test_short_chains_warn_and_flag_the_fit():
 
 def test_default_chains_run_on_until_they_converge(monkeypatch):
     monkeypatch.setattr(warm_up, "_MAX_SWEEPS", 1)  # so that 1,000 draws are too few
+    monkeypatch.setattr("bayes_kfam.inference.diagnostics.MIN_ESS", 600)
     model, X, y = CASES["poisson"]()
     with pytest.warns(bk.ConvergenceWarning):
         short = model.fit(X, y, chains=1, draws=1000, random_seed=0)
