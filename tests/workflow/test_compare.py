@@ -93,9 +93,8 @@ def test_laplace_is_not_enough_for_separable_classes():
     fits = [separable.fit(x, x > 0, method=m, random_seed=0) for m in ("laplace", "mcmc")]
     comparison = bk.compare(*fits)
     assert comparison.enough == {"laplace": False}
-    mild = bk.KernelModel("bernoulli", kernel=bk.kernels.RBF(1.0), sigma=0.3)
-    nearly_normal = mild.fit(x, x > 0, method="laplace", random_seed=0).summary()["pareto_k"].item()
-    assert comparison.table.at["Pareto k", "laplace"] > nearly_normal + 0.2
+    assert comparison.table.at["predictions: ratio of sds", "laplace"] > 2
+    assert comparison.table.at["Pareto k", "laplace"] > 0.3
 
 
 @pytest.mark.parametrize("k", [0.2, 0.5, 0.9])
