@@ -3,15 +3,18 @@
 from importlib import import_module
 from types import ModuleType
 
-from bayes_kfam import datasets, families, kernels
+from bayes_kfam import datasets, families, gp, kernels
 from bayes_kfam.change import Monitor, change_test, detect_changes
 from bayes_kfam.checks import ConvergenceWarning
+from bayes_kfam.families.conjugate import Conjugate
 from bayes_kfam.model import KernelModel
 from bayes_kfam.report import report
+from bayes_kfam.sampling import sample
 from bayes_kfam.storage import load
 from bayes_kfam.workflow import compare, compare_models
 
 __all__ = [
+    "Conjugate",
     "ConvergenceWarning",
     "KernelModel",
     "Monitor",
@@ -21,9 +24,11 @@ __all__ = [
     "datasets",
     "detect_changes",
     "families",
+    "gp",
     "kernels",
     "load",
     "report",
+    "sample",
 ]
 
 

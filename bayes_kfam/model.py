@@ -15,7 +15,6 @@ from bayes_kfam.checks import warn_of_failures
 from bayes_kfam.core.assembly import Kernels, Sigmas, assemble
 from bayes_kfam.core.joint import ModelKernel
 from bayes_kfam.core.problem import Problem
-from bayes_kfam.core.pymc_model import build_model
 from bayes_kfam.data.schema import Reading, RowValues
 from bayes_kfam.data.tables import TableLike
 from bayes_kfam.families.base import Family, train
@@ -23,6 +22,7 @@ from bayes_kfam.families.bernoulli import Bernoulli
 from bayes_kfam.families.categorical import Categorical
 from bayes_kfam.families.chain import Chain
 from bayes_kfam.families.conditional_density import ConditionalDensity
+from bayes_kfam.families.conjugate import Conjugate
 from bayes_kfam.families.density import Density
 from bayes_kfam.families.gaussian import GaussianFamily
 from bayes_kfam.families.graphical import GaussianGraphical
@@ -32,12 +32,14 @@ from bayes_kfam.families.one_class import OneClass
 from bayes_kfam.families.point_process import PointProcess
 from bayes_kfam.inference.limits import METHODS
 from bayes_kfam.inference.mcmc import Sampling
+from bayes_kfam.inference.pace import Pace
 from bayes_kfam.inference.start import for_any_sampler
 from bayes_kfam.kernels import Kernel
 from bayes_kfam.kernels.base import leaves_of
 from bayes_kfam.kernels.groups import group_columns
-from bayes_kfam.kernels.joint import JointKernel
+from bayes_kfam.kernels.joint import Joint, JointKernel
 from bayes_kfam.kernels.priors import (
+    FromPyMC,
     check_hyper,
     describe_settings,
 )
@@ -45,6 +47,7 @@ from bayes_kfam.kernels.stationary import Periodic
 from bayes_kfam.results.chain import ChainFit
 from bayes_kfam.results.classification import ClassifierFit
 from bayes_kfam.results.density import ConditionalDensityFit, DensityFit, PointProcessFit
+from bayes_kfam.results.extension import Extend, infer_extended
 from bayes_kfam.results.fit import Fit
 from bayes_kfam.results.fitting import infer
 from bayes_kfam.results.graphical import GraphicalFit
@@ -68,7 +71,7 @@ def _named_family(name: object) -> Family:
 class Settings(TypedDict, total=False):
     kernel: Kernels
     sigma: Sigmas
-    intercept: bool
+    intercept: bool | Conjugate
     standardize: bool
     tolerance: float | None
     max_rank: int | None
@@ -79,7 +82,7 @@ class KernelModel[R: Fit]:
     """A Gaussian-process prior θ ~ GP(0, σ² k) with an exponential family as the likelihood.
 
     Each hyperparameter is a number (fixed), a PreliZ distribution (its prior) or None (a prior
-    scaled to the data).
+    scaled to the data). For `build` it may also be a PyMC variable.
 
     Parameters
     ----------
@@ -88,11 +91,11 @@ class KernelModel[R: Fit]:
     kernel : Kernel, optional
         By default an RBF kernel for one or two numeric columns. For a table with more, or with
         categories, a Matérn 5/2 kernel with a length scale for each column, plus a linear one.
-        A family with several latents also takes one for each.
+        A family with several latents also takes one for each. `Joint` sets the kernel on y too.
     sigma : float, PreliZ distribution or None
         The prior scale of θ. A family with several latents also takes one for each.
-    intercept : bool
-        Add a constant to θ, where the family has use for one.
+    intercept : bool or Conjugate
+        Add a constant to θ, where the family has use for one. Its prior is normal, or this one.
     standardize : bool
         Centre and scale the columns, and a real-valued response. With this and `intercept` off,
         the MAP is exactly the estimator of Canu and Smola.
@@ -138,7 +141,7 @@ class KernelModel[R: Fit]:
         *,
         kernel: Kernels = None,
         sigma: Sigmas = None,
-        intercept: bool = True,
+        intercept: bool | Conjugate = True,
         standardize: bool = True,
         tolerance: float | None = None,
         max_rank: int | None = None,
@@ -153,7 +156,7 @@ class KernelModel[R: Fit]:
             check_hyper(each, "sigma")
         self.kernel = kernel
         self.sigma = sigma
-        self.intercept = bool(intercept)
+        self.intercept = intercept if isinstance(intercept, Conjugate) else bool(intercept)
         self.standardize = bool(standardize)
         self.tolerance = None if tolerance is None else check_fraction(tolerance, "tolerance")
         self.max_rank = None if max_rank is None else check_count(max_rank, "max_rank")
@@ -171,14 +174,20 @@ class KernelModel[R: Fit]:
         exposure: RowValues = None,
         trials: RowValues = None,
         missing: str = "error",
+        name: str = "",
     ) -> "pm.Model":
         """The PyMC model, to sample or to extend. The arguments are those of `fit`.
 
         Its basis serves the posterior that `fit` samples, whose modes are searched for first, and
-        length scales down to the 2.5% quantile of their prior.
+        length scales down to the 2.5% quantile of their prior. Built inside another model, it is a
+        part of that one, and `name` prefixes its variables.
         """
-        problem = problem_of(self, X, y, missing, weights=weights, exposure=exposure, trials=trials)
-        return build_model(for_any_sampler(problem, self.tolerance, self.max_rank))
+        from bayes_kfam.core.pymc_model import build_model
+
+        rows = {"weights": weights, "exposure": exposure, "trials": trials}
+        problem = _assembled(self, X, y, missing, rows)
+        problem, _ = for_any_sampler(problem, self.tolerance, self.max_rank, Pace("map", True))
+        return build_model(problem, name=name)
 
     def fit(
         self,
@@ -190,6 +199,7 @@ class KernelModel[R: Fit]:
         exposure: RowValues = None,
         trials: RowValues = None,
         missing: str = "error",
+        extend: Extend | None = None,
         draws: int | None = None,
         tune: int = 300,
         chains: int = 4,
@@ -219,6 +229,9 @@ class KernelModel[R: Fit]:
             For rows with a missing value. "keep" makes it a level of its own or, for a number, the
             column's mean plus an indicator; y may have none. Predictions follow this choice, and
             after "drop" are NaN at such rows.
+        extend : function, optional
+            Is given the built PyMC model, inside its context, and adds to it. The posterior is then
+            the extended model's. It needs MCMC, and runs the chains one after another.
         draws : int, optional
             For each chain. By default 250 for Laplace and 1,000 for MCMC, where chains that fail
             their checks are also run up to eight times as long, and thinned.
@@ -239,6 +252,11 @@ class KernelModel[R: Fit]:
         """
         started = time.perf_counter()
         choose(method, METHODS, "method")
+        if extend is not None and not (callable(extend) and method == "mcmc"):
+            raise ValueError(
+                "`extend` must be a function of the PyMC model, and needs method='mcmc': the other "
+                "methods never evaluate that model, and would ignore what it adds."
+            )
         default_draws = 1000 if method == "mcmc" else 250
         sampling = Sampling(
             choose(sampler, ("transport", "nuts"), "sampler"),
@@ -251,7 +269,10 @@ class KernelModel[R: Fit]:
             doublings=3 if draws is None else 0,
         )
         problem = problem_of(self, X, y, missing, weights=weights, exposure=exposure, trials=trials)
-        fields = infer(problem, method, self.tolerance, self.max_rank, sampling)
+        if extend is None:
+            fields = infer(problem, method, self.tolerance, self.max_rank, sampling)
+        else:
+            fields = infer_extended(problem, extend, self.tolerance, self.max_rank, sampling)
         fit = cast(R, fit_class(problem.family)(model=self, **fields))
         warn_of_failures(fit.checks)
         return replace(fit, seconds=time.perf_counter() - started)
@@ -289,7 +310,21 @@ class KernelModel[R: Fit]:
 def problem_of(
     model: KernelModel, X: TableLike, y: RowValues, missing: str = "error", **rows: RowValues
 ) -> Problem:
+    problem = _assembled(model, X, y, missing, rows)
+    names = [free.name for free, _ in problem.hyperparameters if isinstance(free.prior, FromPyMC)]
+    if names:
+        raise ValueError(
+            f"PyMC variables, as for {quoted(names)}, belong to a model of your own. Call `build` "
+            "inside it and then `bk.sample`, or give a PreliZ distribution."
+        )
+    return problem
+
+
+def _assembled(
+    model: KernelModel, X: TableLike, y: RowValues, missing: str, rows: dict[str, RowValues]
+) -> Problem:
     kernels = model.kernel if isinstance(model.kernel, Sequence) else [model.kernel]
+    kernels = [kernel.x if isinstance(kernel, Joint) else kernel for kernel in kernels]
     leaves = [leaf for kernel in kernels if kernel for leaf in leaves_of(kernel)]
     periodic = any(isinstance(leaf, Periodic) for leaf in leaves)  # which a warp would spoil
     reading = Reading(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,14 +13,19 @@ from bayes_kfam.core.problem import Problem
 from bayes_kfam.core.terms import Term
 from bayes_kfam.data.observations import Data
 from bayes_kfam.families.base import Family
+from bayes_kfam.families.categorical import Categorical
+from bayes_kfam.families.conditional_density import ConditionalDensity
+from bayes_kfam.families.conjugate import Conjugate
 from bayes_kfam.families.integrated import IntegratedFamily
 from bayes_kfam.families.latent import Latent
+from bayes_kfam.families.mixing import Mixing, NaturalForm
 from bayes_kfam.families.protocols import Likelihood
 from bayes_kfam.kernels import tabular
 from bayes_kfam.kernels.base import Kernel, free_parameters, kernel_diagonal, resolved, with_values
 from bayes_kfam.kernels.groups import groups_in, with_group_variances, without_groups
 from bayes_kfam.kernels.inputs import default_lengthscale
-from bayes_kfam.kernels.priors import Hyper, is_prior, rescaled
+from bayes_kfam.kernels.joint import Joint
+from bayes_kfam.kernels.priors import FromPyMC, Hyper, is_prior, rescaled
 from bayes_kfam.kernels.stationary import RBF
 
 _SMOOTH_RANK = 60
@@ -30,10 +35,17 @@ type Sigmas = Hyper | Sequence[Hyper]
 
 
 def assemble(
-    family: Family, data: Data, kernel: Kernels, sigma: Sigmas, intercept: bool, standardize: bool
+    family: Family,
+    data: Data,
+    kernel: Kernels,
+    sigma: Sigmas,
+    intercept: bool | Conjugate,
+    standardize: bool,
 ) -> Problem:
     """For a trained family. `kernel` and `sigma` serve all its latents, or hold one for each."""
-    latents, inputs = family.latents(data), family.kernel_inputs(data)
+    family, kernel = _mixed(family, data, kernel, intercept)
+    latents = family.all_latents(data) if isinstance(family, NaturalForm) else family.latents(data)
+    inputs = family.kernel_inputs(data)
     names = [latent.name for latent in latents if latent.sigma is not None]
     kernels, sigmas = _for_each(kernel, names, "kernel"), _for_each(sigma, names, "sigma")
     default = family.default_kernel() if isinstance(family, IntegratedFamily) else RBF()
@@ -41,7 +53,10 @@ def assemble(
     terms = []
     for latent in latents:
         alone = latent.name == "theta" or sum(not each.shared for each in latents) == 1
-        own, scale, most_rank = kernels.get(latent.name), sigmas.get(latent.name), None
+        own, most_rank = kernels.get(latent.name), None
+        scale = FromPyMC.of(sigmas.get(latent.name), "sigma")
+        if level := latent.level:
+            latent = replace(latent, level=(level[0], FromPyMC.of(level[1], level[0])))
         if columns and latent.name in kernels:
             own = (tabular.for_the_noise if latent.smooth else tabular.for_the_mean)(
                 inputs, columns
@@ -56,12 +71,44 @@ def assemble(
             narrow = replace(inputs, lengthscale=partial(default_lengthscale, log_sd=0.5))
             own = own and resolved(own, narrow if latent.smooth else inputs)
         if own is not None and scale is None:
-            scale = _default_sigma(latent, own, inputs.x)
-        constant = latent.shared or (intercept and latent.intercept_sd > 0)
+            scale = default_sigma(latent, own, inputs.x)
+        constant = latent.shared or (bool(intercept) and latent.intercept_sd > 0)
         suffix = "" if alone else f"_{latent.name}"
         term = Term(latent, suffix, own, scale, constant, inputs.names, inputs.x[:0])
         terms.append(replace(term, most_rank=most_rank, tabular=bool(columns)))
     return Problem(family, data, tuple(terms))
+
+
+def _mixed(
+    family: Family, data: Data, kernel: Kernels, intercept: bool | Conjugate
+) -> tuple[Family, Kernels]:
+    """The family with any similarity of classes and conjugate intercept, and the kernel left."""
+    root = None
+    if isinstance(kernel, Joint):
+        if isinstance(family, ConditionalDensity):
+            kernel = kernel.on_pairs(family.schema.columns.names)
+        elif isinstance(family, Categorical):
+            kernel, root = kernel.x, _root(kernel.between(family.schema.classes))
+        else:
+            raise ValueError(
+                f"The {family.name} family has its own kernel on y. A Joint kernel is for the "
+                "categorical family, or for conditional_density if y is a number."
+            )
+    law = intercept.as_intercept(family) if isinstance(intercept, Conjugate) else None
+    if root is None and law is not None:
+        root = np.eye(len(law.mode))
+    if root is None:
+        return family, kernel
+    return cast(NaturalForm, family).with_mixing(Mixing(root, law)), kernel
+
+
+def _root(similarity: Array) -> Array | None:
+    if np.array_equal(similarity, np.eye(len(similarity))):
+        return None
+    if np.ptp(similarity) <= 1e-10 * np.abs(similarity).max():
+        raise ValueError("The similarity makes all classes alike, so x could not tell them apart.")
+    variances, vectors = np.linalg.eigh(similarity)
+    return vectors * np.sqrt(variances.clip(0)) @ vectors.T
 
 
 def _table_columns(family: Family) -> list[int]:
@@ -77,7 +124,7 @@ def _table_columns(family: Family) -> list[int]:
     return used if suited and mixed and len(used) <= tabular.MOST_COLUMNS else []
 
 
-def _default_sigma(latent: Latent, kernel: Kernel, x: Array) -> Hyper:
+def default_sigma(latent: Latent, kernel: Kernel, x: Array) -> Hyper:
     """A family's default is for k(x, x) = 1, which a dot-product kernel can be far from."""
     medians = [(leaf, name, prior.ppf(0.5)) for leaf, name, prior in free_parameters(kernel)]
     variance = kernel_diagonal(with_values(kernel, medians), x[spread_indices(len(x), 1000)]).mean()

@@ -34,7 +34,7 @@ class ModelKernel(JointKernel):
             variance = terms[0].term.intercept_unit ** 2 if scaled else 1.0
             return variance * np.inner(family.statistic(left.x), family.statistic(right.x))
         if scaled and any(bound.term.flat_intercept for bound in terms):
-            raise ValueError("The intercept has a flat prior, so θ has no prior covariance.")
+            raise ValueError("The intercept's prior is not normal, so θ is no Gaussian process.")
         if isinstance(left, SequenceData) and isinstance(right, SequenceData):
             return self._over_sequences(left, right, scaled)
         if not isinstance(family, Separable):
@@ -61,5 +61,6 @@ class ModelKernel(JointKernel):
 
 
 def _gram(bound: BoundTerm, x: Array, z: Array, scaled: bool) -> Array:
-    gram, term = kernel_matrix(bound.basis.kernel, x, z), bound.term
+    term = bound.term
+    gram = kernel_matrix(bound.basis.kernel, x, z) if term.kernel else np.zeros((len(x), len(z)))
     return bound.sigma**2 * gram + term.intercept * term.intercept_unit**2 if scaled else gram

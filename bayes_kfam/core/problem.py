@@ -18,8 +18,6 @@ from bayes_kfam.data.observations import Data
 from bayes_kfam.families.base import Family
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.integrated import IntegratedFamily
-from bayes_kfam.kernels.base import Average
-from bayes_kfam.kernels.basis import choose_pivots
 from bayes_kfam.kernels.groups import groups_in, memberships
 from bayes_kfam.kernels.priors import Hyperparameter, LogNormal
 from bayes_kfam.storage.registry import stored
@@ -147,15 +145,7 @@ class Problem:
         bound_terms = zip(*map(self.bind, np.atleast_2d(values)), strict=True)
         allowances = np.broadcast_to(tolerance, len(self.terms))
         for term, bound, allowed in zip(self.terms, bound_terms, allowances, strict=True):
-            if term.kernel is not None:
-                kernel, reference = bound[0].basis.kernel, None
-                if chances is not None and term.kernel_slots:
-                    shares = chances * [(each.sigma / bound[0].sigma) ** 2 for each in bound]
-                    kernel = reference = Average([each.basis.kernel for each in bound], shares)
-                most = min(max_rank, term.most_rank or max_rank)
-                rows = choose_pivots(kernel, sites, tolerance=allowed, max_rank=most)
-                term = replace(term, pivots=sites[rows], reference=reference)
-            terms.append(term)
+            terms.append(term.with_pivots(bound, sites, allowed, max_rank, chances))
         return replace(self, terms=tuple(terms))
 
     def subsample(self, rows: int) -> Self:

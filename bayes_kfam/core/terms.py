@@ -1,9 +1,10 @@
 """One latent function's prior: its kernel, σ, intercept and basis."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from scipy.linalg import blas
@@ -11,6 +12,7 @@ from scipy.linalg import blas
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.families.latent import Latent
 from bayes_kfam.kernels.base import (
+    Average,
     Kernel,
     active_columns,
     free_parameters,
@@ -19,7 +21,7 @@ from bayes_kfam.kernels.base import (
     leaves_of,
     with_values,
 )
-from bayes_kfam.kernels.basis import Basis
+from bayes_kfam.kernels.basis import Basis, choose_pivots
 from bayes_kfam.kernels.priors import Hyper, Hyperparameter, is_prior
 from bayes_kfam.storage.registry import stored
 
@@ -80,6 +82,8 @@ class Term:
 
     @property
     def intercept_name(self) -> str:
+        if self.latent.name == "base":  # the only intercept of mixed latents
+            return "intercept"
         return self.latent.name if self.latent.shared else f"intercept{self.suffix}"
 
     @cached_property
@@ -137,6 +141,33 @@ class Term:
             self.kernel, [(n, a, values[free.name]) for n, a, free in self.kernel_slots]
         )
         return BoundTerm(self, Basis(kernel, self.pivots), scales[f"sigma{self.suffix}"], offset)
+
+    def at(self, values: Array) -> "BoundTerm":
+        """`bind`, for its own free hyperparameters laid end to end."""
+        named, start = {}, 0
+        for free in self.hyperparameters:
+            named[free.name] = values[slice(start, start + free.size) if free.labels else start]
+            start += free.size
+        return self.bind(named)
+
+    def with_pivots(
+        self,
+        bound: Sequence["BoundTerm"],
+        sites: Array,
+        tolerance: float,
+        max_rank: int,
+        chances: Array | None,
+    ) -> Self:
+        """As `Problem.with_pivots`, given the term at each row of hyperparameters."""
+        if self.kernel is None:
+            return self
+        kernel, reference = bound[0].basis.kernel, None
+        if chances is not None and self.kernel_slots:
+            shares = chances * [(each.sigma / bound[0].sigma) ** 2 for each in bound]
+            kernel = reference = Average([each.basis.kernel for each in bound], shares)
+        most = min(max_rank, self.most_rank or max_rank)
+        rows = choose_pivots(kernel, sites, tolerance=tolerance, max_rank=most)
+        return replace(self, pivots=sites[rows], reference=reference)
 
     def interpolator(self, sites: Array) -> Array | None:
         """The matrix from values at the pivots to values at the sites, given a `reference`."""

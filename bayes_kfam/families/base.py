@@ -21,6 +21,9 @@ from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.kernels.priors import describe_settings
 from bayes_kfam.storage.registry import StoredByName, attributes, with_attributes
 
+#: The `pm.Data` that holds the observations.
+OBSERVED = "y_observed"
+
 
 class Family(StoredByName, ABC):
     """A likelihood or a loss. `schema` and the attributes with an underscore come from data."""
@@ -87,18 +90,33 @@ class Family(StoredByName, ABC):
     def observe(self, theta: list[Tensor], data: Data) -> Tensor:
         """Add the likelihood to the current PyMC model, and return its variable."""
 
+    def observed_data(self, data: Data) -> Tensor:
+        """The response as `pm.Data` of the current PyMC model."""
+        _, values, coords = self.schema.observed(data)
+        return row_data(OBSERVED, values, *coords)
+
     @abstractmethod
     def expectation(self, theta: Latents, data: Data) -> Array:
         """E[y | θ], the classes' probabilities, or a density."""
 
     def theta_at_rows(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
         """θ(x, y) at the observations, on dimensions `theta_coords`."""
-        joined = xp.concatenate(theta, axis=-1)[..., : len(data), :]
+        joined = xp.concatenate(theta, axis=-1)
         return joined if self.theta_coords(data) else joined[..., 0]
 
     def theta_coords(self, data: Data) -> Coords:
         latents = self.latents(data)
         return latents[0].coords if len(latents) == 1 else {"latent": [i.name for i in latents]}
+
+
+def row_data(name: str, values: Array, *dims: str) -> Tensor:
+    """The current PyMC model's `pm.Data` of this name, which is made if need be."""
+    import pymc as pm
+
+    model = pm.modelcontext(None)
+    if model.name_for(name) in model.named_vars:
+        return model[model.name_for(name)]
+    return pm.Data(name, values, dims=("obs", *dims))
 
 
 def train[F: Family](

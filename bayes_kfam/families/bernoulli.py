@@ -50,18 +50,24 @@ class Bernoulli(LabelFamily, ExponentialFamily):
         return mean, (1 - mean**2)[..., None]
 
     def value_and_gradient(self, theta: Latents, data: Prepared) -> tuple[float, Latents]:
+        if len(theta) > 1:
+            return super().value_and_gradient(theta, data)
         # With one exponential and one logarithm, which are most of a sampler's work on many rows.
         margin = theta[0] * data.statistic
         tail = np.exp(-2 * np.abs(margin))
         value = data.total(np.minimum(2 * margin, 0)[:, 0] - np.log(total := 1 + tail)[:, 0])
         return value, [data.weighted(2 * data.statistic * np.where(margin > 0, tail, 1) / total)]
 
+    def expectation(self, theta: Latents, data: Data) -> Array:
+        return super().expectation([self.mixed(theta)], data)
+
     def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
         # A softmax along an axis of two would cost as much as the sampling did.
-        mean = self.expected_statistic(theta[0])[..., 0]
+        mean = self.expected_statistic(self.mixed(theta))[..., 0]
         return (rng.random(mean.shape) > (1 - mean) / 2).astype(int)
 
     def observe(self, theta: list[Tensor], data: Data) -> Tensor:
         import pymc as pm
 
-        return pm.Bernoulli("y", logit_p=2 * theta[0][:, 0], observed=data.y, dims="obs")
+        odds = 2 * self.mixed(theta, pm.math)[:, 0]
+        return pm.Bernoulli("y", logit_p=odds, observed=self.observed_data(data), dims="obs")

@@ -8,14 +8,15 @@ from bayes_kfam.data.observations import Data
 from bayes_kfam.data.responses import Counts
 from bayes_kfam.data.schema import Reader
 from bayes_kfam.data.tables import refuse_rows
-from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature
+from bayes_kfam.families.base import row_data
+from bayes_kfam.families.curvature import Curvature, Latents
 from bayes_kfam.families.latent import Latent
 from bayes_kfam.families.laws import NamedLaw
-from bayes_kfam.families.protocols import Separable
+from bayes_kfam.families.mixing import NaturalForm
 from bayes_kfam.kernels.priors import LogNormal
 
 
-class Binomial(NamedLaw, Separable):
+class Binomial(NamedLaw, NaturalForm):
     """y ~ Binomial(trials, p), where the log odds are 2θ(x).
 
     It is the bernoulli family with a row's trials taken together. Pass `trials` to `fit` and to the
@@ -37,20 +38,21 @@ class Binomial(NamedLaw, Separable):
         return [Latent(sigma=LogNormal(0.0, 1.0), intercept_sd=1.25)]
 
     def pointwise(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
-        odds, failures = 2 * theta[0][..., 0], _trials(data) - data.y
+        odds, failures = 2 * self.mixed(theta, xp)[..., 0], _trials(data) - data.y
         ways = -np.log1p(_trials(data)) - special.betaln(data.y + 1, failures + 1)
         return ways - data.y * xp.logaddexp(0, -odds) - failures * xp.logaddexp(0, odds)
 
     def value_and_gradient(self, theta: Latents, data: Data) -> tuple[float, Latents]:
         slope = 2 * (data.y - self.expectation(theta, data))
-        return data.total(self.pointwise(theta, data)), [data.weighted(slope)[:, None]]
+        value = data.total(self.pointwise(theta, data))
+        return self.in_latents(value, data.weighted(slope)[:, None], theta, data)
 
     def curvature(self, theta: Latents, data: Data) -> Curvature:
-        variance = self.expectation(theta, data) * special.expit(-2 * theta[0][:, 0])
-        return RowCurvature(data.weighted(4 * variance)[:, None, None])
+        variance = self.expectation(theta, data) * special.expit(-2 * self.mixed(theta)[:, 0])
+        return self.curvature_in_latents(data.weighted(4 * variance)[:, None, None], theta, data)
 
     def parameters(self, theta: Latents, data: Data) -> tuple[Array, Array]:
-        return _trials(data).astype("int64"), special.expit(2 * theta[0][..., 0])
+        return _trials(data).astype("int64"), special.expit(2 * self.mixed(theta)[..., 0])
 
     def expectation(self, theta: Latents, data: Data) -> Array:
         return np.multiply(*self.parameters(theta, data))
@@ -59,13 +61,14 @@ class Binomial(NamedLaw, Separable):
         return rng.binomial(*self.parameters(theta, data))
 
     def joint_features(self, data: Data) -> tuple[Array, list[Array]]:
-        return data.x, [(2 * data.y - _trials(data))[:, None]]
+        return data.x, self.split_statistic((2 * data.y - _trials(data))[:, None], data)
 
     def observe(self, theta: list[Tensor], data: Data) -> Tensor:
         import pymc as pm
 
-        trials, y = _trials(data).astype("int64"), data.y.astype("int64")
-        return pm.Binomial("y", trials, logit_p=2 * theta[0][:, 0], observed=y, dims="obs")
+        trials = 1 if data.trials is None else row_data("trials", data.trials.astype("int64"))
+        odds, y = 2 * self.mixed(theta, pm.math)[:, 0], self.observed_data(data)
+        return pm.Binomial("y", trials, logit_p=odds, observed=y, dims="obs")
 
 
 def _trials(data: Data) -> Array:

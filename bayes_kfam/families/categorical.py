@@ -4,6 +4,7 @@ import numpy as np
 
 from bayes_kfam._util.arrays import Array, Namespace, Tensor, logsumexp, softmax
 from bayes_kfam.data.observations import Data
+from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.exponential import ExponentialFamily
 from bayes_kfam.families.labels import LabelFamily
 from bayes_kfam.families.latent import Latent
@@ -37,7 +38,11 @@ class Categorical(LabelFamily, ExponentialFamily):
         p = softmax(theta)
         return p, softmax_covariance(p)
 
+    def expectation(self, theta: Latents, data: Data) -> Array:
+        return softmax(self.mixed(theta))
+
     def observe(self, theta: list[Tensor], data: Data) -> Tensor:
         import pymc as pm
 
-        return pm.Categorical("y", logit_p=theta[0], observed=data.y, dims="obs")
+        scores = self.mixed(theta, pm.math)
+        return pm.Categorical("y", logit_p=scores, observed=self.observed_data(data), dims="obs")

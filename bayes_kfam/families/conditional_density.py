@@ -131,7 +131,20 @@ class ConditionalDensity(RealFamily, IntegratedFamily, CoupledSites):
     def theta_at_rows(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
         if data.y is None:
             return self.node_terms(theta, data) - self.quadrature.log_weights
-        return super().theta_at_rows(theta, data, xp)
+        return theta[0][..., : theta[0].shape[-2] // (1 + len(self.quadrature.nodes)), 0]
+
+    def symbolic_pointwise(self, theta: list[Tensor], value: Tensor, data: Data) -> Tensor:
+        import pytensor.tensor as pt
+
+        from bayes_kfam._util.tensors import OfData
+
+        def log_base(y: Array) -> Array:
+            return self.log_base(Data(y, (y - self.response.shift) / self.response.unit))
+
+        rows, values = value.shape[0], theta[0][:, 0]
+        nodes = values[rows:].reshape((rows, len(self.quadrature.nodes)))
+        g = pt.logsumexp(nodes + self.quadrature.log_weights, axis=1)
+        return values[:rows] + OfData(log_base)(value) - g
 
     def expectation(self, theta: Latents, data: Data) -> Array:
         return softmax(self.node_terms(theta, data)) @ self._grid()

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -10,9 +11,9 @@ from bayes_kfam.data.observations import Data, Prepared
 from bayes_kfam.data.responses import Numbers
 from bayes_kfam.data.schema import Reader, Reading
 from bayes_kfam.data.tables import refuse_rows
-from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature, side_by_side, split_like
+from bayes_kfam.families.curvature import Curvature, Latents
 from bayes_kfam.families.latent import Latent
-from bayes_kfam.families.protocols import Likelihood, Separable
+from bayes_kfam.families.mixing import NaturalForm
 from bayes_kfam.storage.registry import attributes, stored
 
 
@@ -25,7 +26,7 @@ class NaturalData(Data):
     log_base: Array
 
 
-class ExponentialFamily(Likelihood, Separable):
+class ExponentialFamily(NaturalForm):
     """The base for a family of your own, with a scalar response.
 
     Write `statistic`, `log_partition` and `moments`, and the family has MAP, Laplace and MCMC.
@@ -34,6 +35,7 @@ class ExponentialFamily(Likelihood, Separable):
     """
 
     reader = Reader(Numbers)
+    scores_any_value = True
     _centre: Array
 
     def __init_subclass__(cls) -> None:
@@ -73,7 +75,7 @@ class ExponentialFamily(Likelihood, Separable):
         raise NotImplementedError(f"Give {type(self).__name__} a `sample` method to draw from it.")
 
     def learn(self, data: Data, reading: Reading) -> dict[str, object]:
-        self._terms(data.y)
+        self.observed_terms(data.y)
         centre = np.atleast_1d(np.asarray(self.centre(data.y), dtype=float))
         if np.any(self.outside_domain([centre])):
             raise ValueError(
@@ -83,9 +85,13 @@ class ExponentialFamily(Likelihood, Separable):
         return {"_centre": centre}
 
     def prepare(self, data: Data) -> Data:
-        return data if data.y is None else NaturalData(**attributes(data), **self._terms(data.y))
+        return (
+            data
+            if data.y is None
+            else NaturalData(**attributes(data), **self.observed_terms(data.y))
+        )
 
-    def _terms(self, y: Array) -> dict[str, Array]:
+    def observed_terms(self, y: Array) -> dict[str, Array]:
         with np.errstate(all="ignore"):
             statistic, log_base = np.asarray(self.statistic(y), dtype=float), self.log_base(y)
         if statistic.ndim != 2 or len(statistic) != len(y):
@@ -100,11 +106,25 @@ class ExponentialFamily(Likelihood, Separable):
         return [Latent(f"theta{j + 1}", centre=centre) for j, centre in enumerate(self._centre)]
 
     def natural_parameter(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
-        return theta[0] if len(theta) == 1 else xp.concatenate(theta, axis=-1)
+        return self.mixed(theta, xp)
 
     def pointwise(self, theta: list[Tensor], data: Prepared, xp: Namespace = np) -> Tensor:
         eta = self.natural_parameter(theta, data, xp)
         return (eta * data.statistic).sum(axis=-1) - self.log_partition(eta, xp) + data.log_base
+
+    def symbolic_pointwise(self, theta: list[Tensor], value: Tensor, data: Prepared) -> Tensor:
+        import pytensor.tensor as pt
+
+        from bayes_kfam._util.tensors import OfData
+
+        def terms(y: Array) -> Array:
+            response = cast(Numbers, self.schema.response)
+            y = (y - response.shift) / response.unit
+            return np.column_stack([self.statistic(y), self.log_base(y)])
+
+        eta = self.natural_parameter(theta, data, pt)
+        both: Tensor = OfData(terms, data.statistic.shape[1] + 1)(value)
+        return (eta * both[:, :-1]).sum(axis=-1) - self.log_partition(eta, pt) + both[:, -1]
 
     def expected_statistic(self, theta: Array) -> Array:
         """The first of `moments`, which some families can give for less."""
@@ -112,10 +132,12 @@ class ExponentialFamily(Likelihood, Separable):
 
     def value_and_gradient(self, theta: Latents, data: Prepared) -> tuple[float, Latents]:
         gap = data.statistic - self.expected_statistic(self.natural_parameter(theta, data))
-        return data.total(self.pointwise(theta, data)), split_like(data.weighted(gap), theta)
+        value = data.total(self.pointwise(theta, data))
+        return self.in_latents(value, data.weighted(gap), theta, data)
 
     def curvature(self, theta: Latents, data: Data) -> Curvature:
-        return RowCurvature(data.weighted(self.moments(self.natural_parameter(theta, data))[1]))
+        blocks = self.moments(self.natural_parameter(theta, data))[1]
+        return self.curvature_in_latents(data.weighted(blocks), theta, data)
 
     def expectation(self, theta: Latents, data: Data) -> Array:
         return self.mean(self.natural_parameter(theta, data))
@@ -125,8 +147,7 @@ class ExponentialFamily(Likelihood, Separable):
 
     def outside_domain(self, theta: Latents) -> Array | None:
         with np.errstate(all="ignore"):
-            return ~np.isfinite(self.log_partition(side_by_side(theta), np))
+            return ~np.isfinite(self.log_partition(self.mixed(theta), np))
 
     def joint_features(self, data: Prepared) -> tuple[Array, list[Array]]:
-        edges = np.cumsum([latent.width for latent in self.latents(data)])
-        return data.x, np.split(data.statistic, edges[:-1], axis=1)
+        return data.x, self.split_statistic(data.statistic, data)

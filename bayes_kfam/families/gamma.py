@@ -37,7 +37,10 @@ class Gamma(Dispersed):
             centre=np.log(y.mean()), sigma=LogNormal(np.log(sd), 1.0), intercept_sd=2 * sd
         )
         default = LogNormal(2 * np.log(min(sd, 2) / 2), 2.0, lower=1e-6 * min(sd, 1))
-        return [mean, constant("dispersion", self.dispersion or default)]
+        return [
+            mean,
+            constant("dispersion", default if self.dispersion is None else self.dispersion),
+        ]
 
     def pointwise(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
         log_shape, gap = -theta[1][..., 0] / 2, np.log(data.y) - theta[0][..., 0]
@@ -71,4 +74,4 @@ class Gamma(Dispersed):
 
         shape = pm.math.exp(-theta[1][:, 0] / 2)
         rate = shape * pm.math.exp(-theta[0][:, 0])
-        return pm.Gamma("y", shape, rate, observed=data.y, dims="obs")
+        return pm.Gamma("y", shape, rate, observed=self.observed_data(data), dims="obs")

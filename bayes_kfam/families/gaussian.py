@@ -68,4 +68,4 @@ class GaussianFamily(RealFamily):
         import pytensor.tensor as pt
 
         mean, sd = self.mean_and_sd(theta, pt)
-        return pm.Normal("y", mean, sd, observed=self.response.decode(data.y), dims="obs")
+        return pm.Normal("y", mean, sd, observed=self.observed_data(data), dims="obs")

@@ -77,6 +77,9 @@ class IntegratedFamily(Likelihood, Separable, Exponentiated):
         at_rows = theta[0][..., : len(data), 0]
         return at_rows + self.log_base(data) - self.log_normaliser(theta, data, xp)
 
+    def theta_at_rows(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
+        return theta[0][..., : len(data), 0]
+
     def value_and_gradient(self, theta: Latents, data: Data) -> tuple[float, Latents]:
         expected = softmax(self.node_terms(theta, data)).ravel() * len(data) / self.groups(data)
         gradient = np.concatenate([np.ones(len(data)), -expected])

@@ -2,12 +2,24 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 
-from bayes_kfam._util.arrays import Array, Coords
+from bayes_kfam._util.arrays import Array, Coords, Namespace, Tensor
 from bayes_kfam.kernels.priors import Hyper, LogNormal
 from bayes_kfam.storage.registry import stored
+
+
+class InterceptLaw(Protocol):
+    """A log-concave prior on an intercept, whose values have shape (..., width)."""
+
+    @property
+    def mode(self) -> Array: ...
+    def log_density(self, theta: Tensor, xp: Namespace = np) -> Tensor: ...
+    def slope(self, theta: Array) -> Array: ...
+    def information(self, theta: Array) -> Array: ...
+    def draw(self, size: int, rng: np.random.Generator) -> Array: ...
 
 
 @stored("latent")
@@ -32,6 +44,8 @@ class Latent:
     start
         Where PyMC's samplers begin the intercept, if a jitter about its mean could leave the
         family's domain.
+    law
+        The prior of an intercept that the solvers take as flat, since the family adds this to it.
     """
 
     name: str = "theta"
@@ -44,6 +58,7 @@ class Latent:
     shared: bool = False
     start: Array | None = None
     smooth: bool = False
+    law: InterceptLaw | None = None
 
     @cached_property
     def width(self) -> int:

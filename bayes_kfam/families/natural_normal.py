@@ -55,13 +55,12 @@ class NaturalNormal(GaussianFamily, ExponentialFamily):
         return np.stack([mean, mean**2 + variance], axis=-1), covariance.reshape(*theta.shape, 2)
 
     def mean_and_sd(self, theta: list[Tensor], xp: Namespace = np) -> tuple[Tensor, Tensor]:
-        variance = -0.5 / theta[1][..., 0]
-        return self.response.decode(theta[0][..., 0] * variance), self.response.unit * xp.sqrt(
-            variance
-        )
+        eta = self.mixed(theta, xp)
+        variance = -0.5 / eta[..., 1]
+        return self.response.decode(eta[..., 0] * variance), self.response.unit * xp.sqrt(variance)
 
     def outside_domain(self, theta: Latents) -> Array:
-        return theta[1][..., 0] >= 0
+        return self.mixed(theta)[..., 1] >= 0
 
     def observe(self, theta: list[Tensor], data: Data) -> Tensor:
         # The general form, whose log density is −∞ and not NaN where θ₂ ≥ 0.

@@ -7,6 +7,7 @@ from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.data.observations import Data
 from bayes_kfam.data.responses import Counts
 from bayes_kfam.data.schema import Reader
+from bayes_kfam.families.base import row_data
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.latent import Latent
 from bayes_kfam.families.laws import Dispersed, constant, log_gamma, trigamma
@@ -33,7 +34,10 @@ class NegativeBinomial(Dispersed):
 
     def latents(self, data: Data) -> list[Latent]:
         default = LogNormal(np.log(0.2), 2.0, lower=1e-6)
-        return [log_rate(data), constant("dispersion", self.dispersion or default)]
+        return [
+            log_rate(data),
+            constant("dispersion", default if self.dispersion is None else self.dispersion),
+        ]
 
     def _log_mean(self, theta: Tensor, data: Data) -> Tensor:
         return theta if data.exposure is None else theta + np.log(data.exposure)
@@ -84,6 +88,8 @@ class NegativeBinomial(Dispersed):
     def observe(self, theta: list[Tensor], data: Data) -> Tensor:
         import pymc as pm
 
-        mean = pm.math.exp(self._log_mean(theta[0][:, 0], data))
-        size, counts = pm.math.exp(-theta[1][:, 0] / 2), data.y.astype("int64")
+        mean = pm.math.exp(theta[0][:, 0])
+        if data.exposure is not None:
+            mean *= row_data("exposure", data.exposure)
+        size, counts = pm.math.exp(-theta[1][:, 0] / 2), self.observed_data(data)
         return pm.NegativeBinomial("y", mu=mean, alpha=size, observed=counts, dims="obs")

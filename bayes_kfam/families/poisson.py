@@ -7,6 +7,7 @@ from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.data.observations import Data, Prepared
 from bayes_kfam.data.responses import Counts
 from bayes_kfam.data.schema import Reader
+from bayes_kfam.families.base import row_data
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.exponential import ExponentialFamily
 from bayes_kfam.families.latent import Latent
@@ -39,7 +40,8 @@ class Poisson(ExponentialFamily, NamedLaw, Exponentiated):
         return [log_rate(data)]
 
     def natural_parameter(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
-        return theta[0] if data.exposure is None else theta[0] + np.log(data.exposure)[:, None]
+        per_unit = self.mixed(theta, xp)
+        return per_unit if data.exposure is None else per_unit + np.log(data.exposure)[:, None]
 
     def statistic(self, y: Array) -> Array:
         return y[:, None]
@@ -73,5 +75,7 @@ class Poisson(ExponentialFamily, NamedLaw, Exponentiated):
     def observe(self, theta: list[Tensor], data: Data) -> Tensor:
         import pymc as pm
 
-        rate = pm.math.exp(self.natural_parameter(theta, data)[:, 0])
-        return pm.Poisson("y", rate, observed=data.y.astype("int64"), dims="obs")
+        rate = pm.math.exp(self.mixed(theta, pm.math)[:, 0])
+        if data.exposure is not None:
+            rate *= row_data("exposure", data.exposure)
+        return pm.Poisson("y", rate, observed=self.observed_data(data), dims="obs")

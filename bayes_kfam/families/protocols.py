@@ -26,32 +26,47 @@ class Predictive(Family):
 class Likelihood(Predictive):
     """Normalised, so that the evidence, the Laplace approximation and LOO have a meaning."""
 
+    #: Whether `symbolic_pointwise` scores the value that it is given, whatever θ was built for.
+    scores_any_value = False
+
+    def symbolic_pointwise(self, theta: list[Tensor], value: Tensor, data: Data) -> Tensor:
+        import pytensor.tensor as pt
+
+        return self.pointwise(theta, data, pt)
+
     def observe(self, theta: list[Tensor], data: Data) -> Tensor:
         import pymc as pm
         import pytensor.tensor as pt
+        from pytensor.raise_op import CheckAndRaise
 
         name, value, coords = self.schema.observed(data)
-        # The observations reach `pointwise` through `data`, since the sites depend on them.
+        settable = type(self).symbolic_pointwise is not Likelihood.symbolic_pointwise
+        observed = self.observed_data(data) if settable else value
         shapes = ",".join(f"(s{i},j{i})" for i in range(len(theta)))
+        remedy = "Use pm.set_data" if settable else "Build the model again"
+        same = CheckAndRaise(ValueError, f"θ was built for other values of {name}. {remedy}.")
 
         def own(parameters: Sequence[Tensor]) -> list[Tensor]:
             return [part[(0,) * (part.ndim - 2)] for part in parameters[:-1]]
 
-        def logp(_: Tensor, *parameters: Tensor) -> Tensor:
-            terms = self.pointwise(own(parameters), data, pt)
+        def logp(given: Tensor, *parameters: Tensor) -> Tensor:
+            terms = self.symbolic_pointwise(own(parameters), given, data)
+            if not self.scores_any_value:
+                terms = same(terms, pt.eq(given, parameters[-1]).all())
             return pt.where(pt.isnan(terms), -np.inf, terms)
 
-        def random(*parameters: Array, rng: np.random.Generator, size: object) -> Array:
-            return self.replicate(own(parameters), data, rng)
+        def random(*parameters: Array, rng: np.random.Generator, size: tuple[int, ...]) -> Array:
+            rows = data.take(np.zeros(size[0], dtype=int)) if settable else data
+            return self.replicate(own(parameters), rows, rng)
 
         return pm.CustomDist(
             name,
             *theta,
-            np.zeros(value.shape[1:]),  # tells PyMC the shape of one observation
+            pt.zeros(()) if self.scores_any_value else observed,
             logp=logp,
             random=random,
             signature=f"{shapes},(d)->(d)" if coords else f"{shapes},()->()",
-            observed=value,
+            observed=observed,
             dims=("obs", *coords),
         )
 

@@ -48,7 +48,9 @@ class StudentT(Dispersed):
         noise = LogNormal(np.log(unit * spread / 2), 1.5, lower=1e-3 * unit * spread)
         return [
             Latent(sigma=LogNormal(np.log(spread), 1.0), intercept_sd=size),
-            constant("noise", self.noise or noise, centre=-2 * np.log(unit)),
+            constant(
+                "noise", noise if self.noise is None else self.noise, centre=-2 * np.log(unit)
+            ),
             constant(
                 "degrees_of_freedom", self.degrees_of_freedom or LogNormal(np.log(6), 1.0, 2.1)
             ),
@@ -101,5 +103,5 @@ class StudentT(Dispersed):
         import pymc as pm
         import pytensor.tensor as pt
 
-        (nu, mean, scale), y = self.parameters(theta, data, pt), self.response.decode(data.y)
+        (nu, mean, scale), y = self.parameters(theta, data, pt), self.observed_data(data)
         return pm.StudentT("y", nu=nu, mu=mean, sigma=scale, observed=y, dims="obs")

@@ -5,6 +5,7 @@ import xarray as xr
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import Check
+from bayes_kfam.kernels.basis import TRUSTED_ERROR
 
 MAX_RHAT = 1.01
 MIN_ESS = 400
@@ -72,3 +73,11 @@ def _suspects(draws: Array) -> Array:
         with np.errstate(all="ignore"):  # an entry that never moved gives NaN, which sorts last
             scores += [halves.var(axis=0) / variance, variance / jumps]
     return np.unique(np.argsort(scores, axis=1)[:, -_SUSPECTS:])
+
+
+def basis_check(rank: int, error: float, remedy: str, tolerance: float = 0.0) -> Check:
+    passed = error <= max(TRUSTED_ERROR, tolerance)
+    detail = f"rank {rank} leaves out {error:.1g} of the prior variance"
+    return Check(
+        "basis", passed, detail + f"; {remedy} to follow finer detail" * (not passed), False
+    )

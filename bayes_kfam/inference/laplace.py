@@ -90,7 +90,8 @@ def _averaged(objective: Objective, mode: Mode) -> Objective:
         shares = np.full(len(joint), 1 / len(joint))
         return _Averaged(problem, designs, objective.prior_means, shares, lambda: iter(joint))
     variances = site_covariances(designs, problem.widths, inverse(gaussian.factor))
-    if isinstance(problem.family, Exponentiated):  # E exp θ is exp(mean + variance / 2)
+    if isinstance(problem.family, Exponentiated) and len(designs) == 1:
+        # E exp θ is exp(mean + variance / 2).
         raised = np.zeros_like(mode.theta[0])
         raised[-len(variances) :] = np.minimum(variances[..., 0] / 2, 50)
         return replace(objective, prior_means=[objective.prior_means[0] + raised])

@@ -2,14 +2,15 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 import xarray as xr
 
-from bayes_kfam._util.arrays import labelled
+from bayes_kfam._util.arrays import Array, labelled
 from bayes_kfam._util.parallel import progress, run_tasks
 from bayes_kfam.core.objective import Objective
 from bayes_kfam.inference.gaussian import PseudoLikelihood
@@ -18,8 +19,8 @@ from bayes_kfam.inference.pace import Pace
 from bayes_kfam.inference.point import PointEstimate, solve_point
 from bayes_kfam.inference.sampler.chain import STATISTICS, Walker
 from bayes_kfam.inference.sampler.frames import Guide
-from bayes_kfam.inference.sampler.space import Space
-from bayes_kfam.inference.sampler.stand_in import Visit
+from bayes_kfam.inference.sampler.problem_space import ProblemSpace
+from bayes_kfam.inference.sampler.space import Visit
 from bayes_kfam.inference.sampler.warm_up import (
     first_guide,
     refitted,
@@ -33,6 +34,9 @@ from bayes_kfam.inference.start import Start
 _KEPT_VALUES = 20_000_000
 _MOST_RESTARTS = 2
 _SLOW_START = 15.0  # seconds
+
+#: Names the draws (chain, draw, ...) of the hyperparameters, the weights and u, given their means.
+type Naming = Callable[[Array, Array, Array, Sequence], xr.Dataset]
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ def sample_posterior(
     rngs = np.random.default_rng(sampling.seed).spawn(sampling.chains)
     for restarts in range(_MOST_RESTARTS + 1):
         estimates = _estimates(start)
-        guide = first_guide(Space(estimates[0].problem), estimates, start.mixture)
+        guide = first_guide(space := ProblemSpace(estimates[0].problem), estimates, start.mixture)
         walkers = [Walker(rng, home=i % len(estimates)) for i, rng in enumerate(rngs)]
         outcome = _warm_up(
             guide, walkers, start if restarts < _MOST_RESTARTS else None, sampling, pace
@@ -73,20 +77,43 @@ def sample_posterior(
         guide, seconds = outcome
         break
     estimate = _as_reported(start, estimates[0])
-    posterior, statistics = _advance(guide, walkers, sampling.draws, sampling)
-    yield estimate, posterior, statistics
+    for drawn in _draw(guide, walkers, partial(_named, space), seconds, sampling, pace):
+        yield estimate, *drawn
+
+
+def run_chains(
+    guide: Guide, name: Naming, sampling: Sampling, pace: Pace, target_accept: float
+) -> Iterator[tuple[xr.Dataset, xr.Dataset]]:
+    """The draws and statistics of `sample_posterior`, in any space."""
+    rngs = np.random.default_rng(sampling.seed).spawn(sampling.chains)
+    modes = len(guide.stand_ins)
+    walkers = [Walker(rng, i % modes, target_accept=target_accept) for i, rng in enumerate(rngs)]
+    guide, seconds = cast(tuple[Guide, float], _warm_up(guide, walkers, None, sampling, pace))
+    return _draw(guide, walkers, name, seconds, sampling, pace)
+
+
+def _draw(
+    guide: Guide,
+    walkers: list[Walker],
+    name: Naming,
+    seconds: float,
+    sampling: Sampling,
+    pace: Pace,
+) -> Iterator[tuple[xr.Dataset, xr.Dataset]]:
+    posterior, statistics = _advance(guide, walkers, name, sampling.draws, sampling)
+    yield posterior, statistics
     for _ in range(sampling.doublings):
         for walker in walkers:
             walker.sweeps *= 2
         pace.expect(seconds * walkers[0].sweeps * sampling.draws / 2)
-        more, more_statistics = _advance(guide, walkers, sampling.draws // 2, sampling)
+        more, more_statistics = _advance(guide, walkers, name, sampling.draws // 2, sampling)
         # A divergence in a draw that is thinned away is still reported.
         statistics["diverging"] |= statistics["diverging"].shift(draw=-1, fill_value=False)
         posterior, statistics = (
             _joined([old.isel(draw=slice(None, None, 2)), new], "draw")
             for old, new in ((posterior, more), (statistics, more_statistics))
         )
-        yield estimate, posterior, statistics
+        yield posterior, statistics
 
 
 def _estimates(start: Start) -> list[PointEstimate]:
@@ -163,18 +190,29 @@ def _on_each[R](
 
 
 def _advance(
-    guide: Guide, walkers: list[Walker], draws: int, sampling: Sampling
+    guide: Guide, walkers: list[Walker], name: Naming, draws: int, sampling: Sampling
 ) -> tuple[xr.Dataset, xr.Dataset]:
-    """The next draws and their statistics. The draws may also hold each term's `sites_name`."""
+    """The next draws and their statistics."""
     task = partial(_sample_chain, guide, draws, sampling.progressbar)
     walkers[:], *parts = zip(*_on_each(task, walkers, "Chains", sampling), strict=True)
     values, weights, u, means, table = parts
-    problem, lead = guide.space.problem, ("chain", "draw")
-    named = problem.named_values(np.array(values)) | problem.named_weights(np.array(weights))
+    columns = zip(STATISTICS, np.moveaxis(np.array(table), -1, 0), strict=True)
+    statistics = xr.Dataset({key: labelled(each, ("chain", "draw"), {}) for key, each in columns})
+    for key, kind in ("diverging", bool), ("n_steps", int):
+        statistics[key] = statistics[key].astype(kind)
+    return name(np.array(values), np.array(weights), np.array(u), means), statistics
+
+
+def _named(
+    space: ProblemSpace, values: Array, weights: Array, u: Array, means: Sequence
+) -> xr.Dataset:
+    """The free variables, and each term's `sites_name` if those are few enough."""
+    problem, lead = space.problem, ("chain", "draw")
+    named = problem.named_values(values) | problem.named_weights(weights)
     posterior = problem.variables(named, lead)
     # From the weights, θ would need a factorisation for each draw.
-    if len(problem.sites) * sum(problem.widths) * sampling.chains * sampling.draws <= _KEPT_VALUES:
-        blocks = zip(problem.split(np.array(u)), guide.space.linear.designs, strict=True)
+    if len(problem.sites) * sum(problem.widths) * u.shape[0] * u.shape[1] <= _KEPT_VALUES:
+        blocks = zip(problem.split(u), space.linear.designs, strict=True)
         for i, (term, (block, design)) in enumerate(zip(problem.terms, blocks, strict=True)):
             theta = np.tensordot(block, design, (-1, -1)).mT
             theta += np.array([[each[i] for each in chain] for chain in means]).reshape(
@@ -182,11 +220,7 @@ def _advance(
             )
             name = term.sites_name
             posterior[name] = (*lead, f"{name} row", f"{name} column"), theta
-    columns = zip(STATISTICS, np.moveaxis(np.array(table), -1, 0), strict=True)
-    statistics = xr.Dataset({name: labelled(column, lead, {}) for name, column in columns})
-    for name, kind in ("diverging", bool), ("n_steps", int):
-        statistics[name] = statistics[name].astype(kind)
-    return posterior, statistics
+    return posterior
 
 
 def _joined(parts: list[xr.Dataset], dim: str) -> xr.Dataset:

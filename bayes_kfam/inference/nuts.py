@@ -7,7 +7,6 @@ import xarray as xr
 
 from bayes_kfam._util.arrays import Array, Tensor
 from bayes_kfam.core.problem import Problem
-from bayes_kfam.core.pymc_model import build_model
 from bayes_kfam.families.protocols import Likelihood
 from bayes_kfam.inference.gaussian import Gaussian
 
@@ -62,9 +61,13 @@ def sample_nuts(
 ) -> tuple[xr.Dataset, xr.Dataset]:
     import nutpie
 
+    from bayes_kfam.core.pymc_model import build_model
+
     start = problem.named_values(values) | problem.named_weights(gaussian.mean)
     model = build_model(problem, _whitenings(problem, gaussian))
-    compiled = nutpie.compile_pymc_model(model, initial_points=start, var_names=list(problem.dims))
+    compiled = nutpie.compile_pymc_model(
+        model, initial_points=start, var_names=list(problem.dims), freeze_model=True
+    )
     if problem.hyperparameters:
         # The whitening suits one η. At a larger σ the weights are tighter, and long steps diverge.
         # A loss with kinks never diverges, and would need tiny steps to be accepted as often.

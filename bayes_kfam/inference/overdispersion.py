@@ -20,12 +20,13 @@ _DECISIVE = 4.0  # log evidence
 def overdispersion_check(estimate: PointEstimate, tolerance: float, max_rank: int) -> Check:
     """By Pearson's statistic or, where θ may have soaked up the excess, by a rival's evidence."""
     problem, mode = estimate.problem, estimate.mode
-    data, rows = problem.data, len(problem.data)
+    data = problem.data
+    rows = data.total(np.ones(len(data)))
     mean = problem.family.expectation(mode.theta, data)
     used = 0.0 if mode.factor is None else (1 - np.diagonal(inverse(mode.factor))).sum()
     squares = (data.y - mean) ** 2 / (mean + 0.05)  # one event at a tiny mean says little
-    ratio = squares.sum() / max(rows - used, 1)
-    error = np.sqrt(np.sum(2 + 1 / (mean + 0.2))) / max(rows - used, 1)
+    ratio = data.total(squares) / max(rows - used, 1)
+    error = np.sqrt(data.total(data.weighted(2 + 1 / (mean + 0.2)))) / max(rows - used, 1)
     failed = ratio > max(_TOLERATED, 1 + 3.5 * error)
     detail = f"the counts vary {ratio:.2g} times as much about the fit as Poisson counts would"
     wiggly = problem.hyperparameters and used > rows / 10 and 15 <= rows <= _REFITTED_ROWS
@@ -40,7 +41,10 @@ def overdispersion_check(estimate: PointEstimate, tolerance: float, max_rank: in
 def _rival_gain(estimate: PointEstimate, tolerance: float, max_rank: int) -> float:
     problem = estimate.problem
     family = with_attributes(NegativeBinomial(), schema=problem.family.schema)
-    own, dispersion = replace(problem.terms[0], reference=None), family.latents(problem.data)[1]
+    rate, dispersion = family.latents(problem.data)
+    own = replace(problem.terms[0], reference=None)
+    if len(problem.terms) > 1:  # the rival takes the usual intercept for a conjugate one
+        own = replace(own, latent=rate, intercept=True)
     extra = Term(dispersion, "_dispersion", None, None, False, own.input_names, own.pivots[:0])
     rival = replace(problem, family=family, terms=(own, extra))
     peaks = choose_hyperparameters(rival, tolerance, max_rank, Pace("map", False)).peaks

@@ -8,6 +8,7 @@ from bayes_kfam.checks import warn
 _LONG = 60.0  # seconds
 _QUICKER = {
     "mcmc": "method='laplace' is much quicker, and `n_jobs` runs the chains side by side",
+    "pymc": "A lower `max_rank` would be quicker",
     "laplace": "A lower `max_rank`, or fixed hyperparameters, would be quicker",
     "map": "A lower `max_rank`, or fixed hyperparameters, would be quicker",
 }

@@ -18,7 +18,7 @@ from bayes_kfam.inference.modes import shares_of
 from bayes_kfam.inference.pace import Pace
 from bayes_kfam.inference.point import Choice, choose_hyperparameters, rank_within, solve_point
 from bayes_kfam.inference.sampler.mixture import Mixture
-from bayes_kfam.inference.sampler.stand_in import has_many_classes
+from bayes_kfam.inference.sampler.problem_space import has_many_classes
 
 _SAMPLED_RANK, _SAMPLED_CLASS_RANK, _SAMPLED_WEIGHTS = 500, 300, 1500
 _LOOSEST_TOLERANCE = 2e-4
@@ -94,7 +94,8 @@ def plan_start(
     if tolerance is None and len(problem.sites) > _FEW_SITES:
         allowed = np.minimum(5 * affordable_tolerance(best.problem, best.mode), _LOOSEST_TOLERANCE)
     # Where classes separate, so many length scales would take hours to mix.
-    held = any_rank and has_many_classes(problem) and problem.terms[0].tabular
+    many = problem.family.schema.has_classes and problem.widths[0] > 2
+    held = any_rank and many and problem.terms[0].tabular
     if not held and cap < max_rank and best.problem.basis_error(values) > 1e-3:
         larger = problem.with_pivots(values, allowed, max_rank)
         gain = solve_point(larger, values, dense=True, near=near).mode.log_evidence
@@ -134,16 +135,20 @@ def _served(problem: Problem, mixture: Mixture) -> tuple[Array, Array]:
     return np.array(rows), np.array(chances)
 
 
-def for_any_sampler(problem: Problem, tolerance: float | None, max_rank: int | None) -> Problem:
-    """With pivots for the posterior, and for the prior, to which an extended model may stray."""
+def for_any_sampler(
+    problem: Problem, tolerance: float | None, max_rank: int | None, pace: Pace
+) -> tuple[Problem, Array]:
+    """With pivots for the posterior, and for the prior, to which an extended model may stray.
+
+    Also the hyperparameters at each of the posterior's modes.
+    """
     limits = basis_limits(problem, "mcmc", tolerance, max_rank)
-    choice = choose_hyperparameters(problem, *limits, Pace("map", True), curvature=True)
+    choice = choose_hyperparameters(problem, *limits, pace, curvature=True)
     start = plan_start(problem, choice, tolerance, limits[1], any_rank=max_rank is None)
     low, middle = problem.prior_quantile(0.025), problem.prior_quantile(0.5)
     served = np.vstack([start.served, np.where(problem.is_lengthscale, low, middle)])
     allowed, chances = np.minimum(start.tolerance, limits[0]), np.append(start.chances, 1.0)
     problem = problem.with_pivots(served, allowed, start.max_rank, chances)
-    problem = replace(problem, terms=tuple(replace(t, reference=None) for t in problem.terms))
     if isinstance(problem.family, MarginFamily) and problem.family.has_free_margin:
-        return solve_point(problem, choice.values).problem
-    return problem
+        problem = solve_point(problem, choice.values).problem
+    return problem, np.array([problem.constrain(p.point) for p in choice.peaks] or [choice.values])

@@ -4,6 +4,7 @@ from bayes_kfam.kernels.base import Constant, Kernel
 from bayes_kfam.kernels.cliques import Cliques
 from bayes_kfam.kernels.dot_product import Linear, Polynomial
 from bayes_kfam.kernels.groups import Group
+from bayes_kfam.kernels.joint import Joint
 from bayes_kfam.kernels.stationary import RBF, B3Spline, Laplacian, Matern32, Matern52, Periodic
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Cliques",
     "Constant",
     "Group",
+    "Joint",
     "Kernel",
     "Laplacian",
     "Linear",

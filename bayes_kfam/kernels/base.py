@@ -16,12 +16,14 @@ from bayes_kfam.data.tables import TableLike, read_table
 from bayes_kfam.kernels.inputs import ColumnChoice, Inputs, column_positions, median_distance
 from bayes_kfam.kernels.mixed import MixedColumns
 from bayes_kfam.kernels.priors import (
+    FromPyMC,
     Hyper,
     LogNormal,
     Prior,
     check_hyper,
     describe_settings,
     is_prior,
+    is_symbolic,
 )
 from bayes_kfam.storage.registry import StoredByName, attributes, with_attributes
 
@@ -94,7 +96,8 @@ class Kernel(StoredByName, ABC):
 
     def _resolve(self, inputs: Inputs) -> "Kernel":
         positions = column_positions(self.columns, inputs.names)
-        located = with_attributes(self, columns=positions)
+        own = {name: FromPyMC.of(value, name) for name, value in attributes(self).items()}
+        located = with_attributes(self, **own | {"columns": positions})
         if inputs.mixed is not None:
             ours = type(self).matrix.__module__.startswith("bayes_kfam.")
             mixed = inputs.mixed.select(positions or range(len(inputs.names)))
@@ -143,7 +146,7 @@ class Combination(Kernel):
     def of(cls, *operands: Kernel | float) -> Kernel:
         parts: list[Kernel] = []
         for operand in operands:
-            if not isinstance(operand, Kernel | Real):
+            if not (isinstance(operand, Kernel | Real) or is_symbolic(operand)):
                 raise ValueError(f"A kernel combines with kernels and numbers, not {operand!r}.")
             part = operand if isinstance(operand, Kernel) else Constant(operand)
             parts.extend(part.parts if isinstance(part, cls) else [part])

@@ -13,6 +13,8 @@ from scipy.linalg import blas, lapack
 from bayes_kfam._util.arrays import Array, Namespace, Tensor, spread_indices
 from bayes_kfam.kernels.base import Kernel, kernel_diagonal, kernel_matrix
 
+#: The share of the prior variance that a basis may leave out with no warning.
+TRUSTED_ERROR = 1e-3
 _CANDIDATES = 600  # rows considered at a time, which bounds the only square matrix
 _SEARCHED_ROWS = 10_000  # of larger data, since the search holds the features of each row
 _BLOCK_VALUES = 200_000  # kernel values computed at a time, so that they stay in cache

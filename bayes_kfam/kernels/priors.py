@@ -122,6 +122,46 @@ class LogUniform:
         return f"LogUniform({self.lower:.3g}, {self.upper:.3g})"
 
 
+@dataclass(frozen=True)
+class FromPyMC(LogNormal):
+    """A PyMC variable as a hyperparameter. The log-normal is like its prior, to choose a basis."""
+
+    variable: Tensor = None
+
+    @classmethod
+    def of(cls, value: Tensor, name: str) -> Hyper:
+        """Anything but a PyMC variable stays as it is."""
+        if not is_symbolic(value):
+            return value
+        import pymc as pm
+
+        try:
+            draws = pm.draw(value, 400, random_seed=0, mode="FAST_COMPILE")
+        except NotImplementedError:
+            raise ValueError(
+                f"The prior on {name} cannot be drawn from, so no basis can be chosen for it. "
+                "Give it a proper prior."
+            ) from None
+        if draws.ndim > 2 or np.any(draws < 0) or not np.all(np.median(draws, axis=0) > 0):
+            raise ValueError(f"{name} must be positive, and a number or a vector, unlike {value}.")
+        low, middle = np.log(np.quantile(draws, [0.025, 0.5], axis=0).clip(1e-300))
+        return cls(middle, float(np.clip((middle - low).max() / 1.96, 1e-6, 3)), variable=value)
+
+    def to_pymc(self, name: str, **options: object) -> Tensor:
+        import pytensor.tensor as pt
+
+        shape = cast(tuple[int, ...], options.get("shape", ()))
+        return pt.broadcast_to(self.variable.astype("float64"), shape)
+
+    def __str__(self) -> str:
+        return f"the PyMC variable {self.variable}"
+
+
+def is_symbolic(value: object) -> bool:
+    """Told without importing PyTensor."""
+    return any(cls.__module__ == "pytensor.graph.basic" for cls in type(value).__mro__)
+
+
 def is_prior(value: object) -> TypeGuard[Prior]:
     return isinstance(value, LogNormal | LogUniform) or is_preliz(value)
 
@@ -146,7 +186,7 @@ def describe_settings(settings: Mapping[str, object]) -> list[str]:
 
 def check_hyper(value: Tensor, name: str, *, many: bool = False, zero: bool = False) -> None:
     """Refuse anything but None, positive numbers or a continuous prior on positive numbers."""
-    if value is None:
+    if value is None or is_symbolic(value):
         return
     if is_prior(value):
         if not getattr(value, "is_frozen", True) or getattr(value, "kind", "") == "discrete":

@@ -55,10 +55,13 @@ def effect(fit: Solution, column: str | int, at: TableLike | None) -> xr.DataArr
         for expected in _expectations(fit, draws, moved, rng)
     ]
     stacked = np.stack(means, axis=1)
-    if len(some) < len(data) and not fit.schema.has_classes:
-        stacked += _fitted_mean(fit, data) - _fitted_mean(
-            fit, some
-        )  # most of the subsample's error
+    if len(some) < len(data):  # this removes most of the subsample's error
+        whole, part = _fitted_mean(fit, data), _fitted_mean(fit, some)
+        if fit.schema.has_classes:  # as odds, so that they stay probabilities
+            stacked *= whole / part
+            stacked /= stacked.sum(axis=-1, keepdims=True)
+        else:
+            stacked += whole - part
     # A column may be named as one of the other dimensions is.
     dim = f"{name} value" if name in ("chain", "draw", *fit.schema.class_coords) else name
     coords = {dim: labels} | fit.schema.class_coords
@@ -160,10 +163,10 @@ def _with_column(data: Data, position: int, values: Array | float) -> Data:
     return Data(x, exposure=data.exposure, trials=data.trials)
 
 
-def _fitted_mean(fit: Solution, data: Data) -> float:
+def _fitted_mean(fit: Solution, data: Data) -> Array:
     rows = Data(data.x, exposure=data.exposure, trials=data.trials)
     fitted = fit.at_point().draws().over_rows(fit.family.expectation, rows, fit.family)[0]
-    return np.average(fitted, weights=data.weights)
+    return np.average(fitted, axis=0, weights=data.weights)
 
 
 def _row_shares(

@@ -9,18 +9,18 @@ import pandas as pd
 import xarray as xr
 from scipy.special import logsumexp
 
-from bayes_kfam._util.arguments import check_fraction, read_seed
+from bayes_kfam._util.arguments import check_fraction, quoted, read_seed
 from bayes_kfam._util.arrays import Array, Seed
 from bayes_kfam._util.arviz_notices import quiet_arviz
 from bayes_kfam.checks import Check, warn
 from bayes_kfam.core.joint import ModelKernel
 from bayes_kfam.core.problem import Problem
-from bayes_kfam.core.pymc_model import build_model
 from bayes_kfam.data.observations import Data
 from bayes_kfam.data.responses import Numbers
 from bayes_kfam.data.schema import RowValues
 from bayes_kfam.data.tables import TableLike
 from bayes_kfam.families.base import Family, encoded
+from bayes_kfam.families.conjugate import Conjugate
 from bayes_kfam.families.gaussian import RealFamily
 from bayes_kfam.families.integrated import for_sampling
 from bayes_kfam.families.protocols import Predictive
@@ -29,6 +29,7 @@ from bayes_kfam.kernels.joint import JointKernel
 from bayes_kfam.plots.effects import plot_effect, plot_importance
 from bayes_kfam.plots.fits import plot_expectation
 from bayes_kfam.results.effects import SHOWN_EFFECTS, effect, has_effects, importance
+from bayes_kfam.results.extension import Extend, Extension, extended_model
 from bayes_kfam.results.grids import PLOTTED_DRAWS, grid_through
 from bayes_kfam.results.page import Page, Reportable
 from bayes_kfam.results.pareto import laplace_log_weights, pareto_k
@@ -65,7 +66,8 @@ class Fit[F: Family](Reportable):
     model : KernelModel
     method : {"map", "laplace", "mcmc"}
     idata : xarray.DataTree
-        For ArviZ. Its `point_estimate` group holds the MAP, whatever the method.
+        For ArviZ. Its `point_estimate` group holds the MAP, whatever the method. After `extend`
+        it holds the hyperparameters' medians and the mean of θ.
     checks : tuple of Check
         Each has `name`, `passed` and `detail`.
     log_evidence : float or None
@@ -88,6 +90,7 @@ class Fit[F: Family](Reportable):
     random_seed: int
     _problem: Problem
     seconds: float = 0.0
+    _extension: Extension | None = None
 
     @property
     def converged(self) -> bool:
@@ -111,6 +114,8 @@ class Fit[F: Family](Reportable):
     @property
     def alpha(self) -> xr.DataArray:
         """The MAP's coefficients in θ(x) = constant + Σᵢ αᵢ k(xᵢ, x), for each latent."""
+        if self._extension:
+            raise ValueError("An extended model has no MAP of this form, and so no α.")
         return self.idata["point_estimate"].to_dataset()["alpha"]
 
     @property
@@ -311,6 +316,8 @@ class Fit[F: Family](Reportable):
         A Laplace fit has "pareto_k" where MCMC has R-hat and ESS: above 0.7, its Gaussian misses
         part of the joint posterior of the weights.
         """
+        if self._extension:
+            return self._extended_summary(var_names, options)
         table = summarise(self._solution, var_names, options)
         if self.method == "laplace":
             table["pareto_k"] = np.where(
@@ -329,9 +336,19 @@ class Fit[F: Family](Reportable):
         )
         return plot_expectation(grid, mean, ax)
 
-    def build(self) -> "pm.Model":
-        """The PyMC model in this fit's own basis, to which the draws in `idata` belong."""
-        return build_model(self._problem)
+    def build(self, *, extend: Extend | None = None) -> "pm.Model":
+        """The PyMC model in this fit's own basis, to which the draws in `idata` belong.
+
+        A file holds no code, so a loaded fit that was extended needs its function again.
+        """
+        from bayes_kfam.core.pymc_model import build_model
+
+        if self._extension and not (extend := extend or self._extension.function):
+            added = quoted(self._extension.names)
+            raise ValueError(f"This fit was extended with {added}. Pass that function as `extend`.")
+        if extend:
+            return extended_model(self._problem, extend)[0]
+        return build_model(self._problem, name="")
 
     def save(self, path: FilePath) -> None:
         """Write one netCDF file, training data included, for `bayes_kfam.load`."""
@@ -345,6 +362,10 @@ class Fit[F: Family](Reportable):
         solution = self._solution
         paragraphs = [main_result(solution)] if self.converged else []
         settings = model_table(solution, self.model.standardize)
+        if isinstance(self.model.intercept, Conjugate):
+            settings.loc["intercept"] = repr(self.model.intercept)
+        if self._extension:
+            settings.loc["extended with"] = ", ".join(self._extension.names)
         return Page(
             title=f"Kernel model: {self._family.name}",
             finding="\n\n".join([*paragraphs, self._finding()]),
@@ -375,6 +396,22 @@ class Fit[F: Family](Reportable):
         ]
         tables = [*page.tables, ("Importance of the columns", ranked)]
         return replace(page, tables=tables, figures=[*page.figures, *figures])
+
+    def _extended_summary(
+        self, var_names: list[str] | None, options: dict[str, object]
+    ) -> pd.DataFrame:
+        """With any small variables that were added, and no MAP."""
+        solution = self._solution
+        added = [
+            name for name in cast(Extension, self._extension).names if name in solution.posterior
+        ]
+        means = solution.posterior[added].mean(("chain", "draw"))
+        idata = self.idata.copy()
+        idata["point_estimate"] = solution.point.merge(means)
+        solution, small = replace(solution, idata=idata), [n for n in added if means[n].size <= 20]
+        tables = [summarise(solution, var_names, options)]
+        tables += [summarise(solution, small, options)] if small and not var_names else []
+        return pd.concat(tables).drop(columns="map")
 
     @cached_property
     def _pareto_k(self) -> float:

@@ -14,7 +14,7 @@ from bayes_kfam.families.integrated import IntegratedFamily
 from bayes_kfam.families.poisson import Poisson
 from bayes_kfam.families.protocols import ConjugatePrior, Likelihood
 from bayes_kfam.families.quadrature import normaliser_check
-from bayes_kfam.inference.diagnostics import convergence_checks
+from bayes_kfam.inference.diagnostics import basis_check, convergence_checks
 from bayes_kfam.inference.laplace import laplace_draws
 from bayes_kfam.inference.limits import basis_limits
 from bayes_kfam.inference.mcmc import Sampling, sample_posterior
@@ -28,8 +28,6 @@ from bayes_kfam.inference.point import (
 from bayes_kfam.inference.start import Start, plan_start
 from bayes_kfam.inference.support_vectors import solve_in_support_vectors
 from bayes_kfam.results.tree import build_tree
-
-_TRUSTED_BASIS_ERROR = 1e-3
 
 
 def infer(
@@ -72,23 +70,34 @@ def infer(
         idata = build_tree(estimate, posterior, None, sampling.seed)
 
     problem, mode = estimate.problem, estimate.mode
+    flat = sum(term.latent.width for term in problem.terms if term.latent.law)
     has_evidence = mode.factor is not None and not isinstance(family, ConjugatePrior)
     error = 0.0 if estimate.exact else problem.basis_error(shortest)
-    checks += [] if estimate.exact else _basis_checks(problem, error, *limits)
-    if isinstance(family, Poisson):
-        checks.append(overdispersion_check(estimate, *limits))
-    if isinstance(family, IntegratedFamily):
-        theta_at = partial(problem.theta_at, values=values, weights=mode.weights)
-        checks.append(normaliser_check(family.normaliser_error(theta_at, problem.data)))
+    if (rank := max(term.rank for term in problem.terms)) and not estimate.exact:
+        remedy = "raise `max_rank`" if rank >= limits[1] else "lower `tolerance`"
+        checks.append(basis_check(rank, error, remedy, limits[0]))
+    checks += family_checks(estimate, *limits)
     return {
         "method": method,
         "idata": idata,
         "checks": tuple(checks),
-        "log_evidence": float(mode.log_evidence) if has_evidence else None,
+        "log_evidence": float(mode.log_evidence + flat * np.log(2 * np.pi) / 2)
+        if has_evidence
+        else None,
         "basis_error": error,
         "random_seed": sampling.seed,
         "_problem": problem,
     }
+
+
+def family_checks(estimate: PointEstimate, tolerance: float, max_rank: int) -> list[Check]:
+    problem, family = estimate.problem, estimate.problem.family
+    if isinstance(family, Poisson):
+        return [overdispersion_check(estimate, tolerance, max_rank)]
+    if isinstance(family, IntegratedFamily):
+        theta_at = partial(problem.theta_at, values=estimate.values, weights=estimate.mode.weights)
+        return [normaliser_check(family.normaliser_error(theta_at, problem.data))]
+    return []
 
 
 def _sample_until_converged(
@@ -109,15 +118,3 @@ def _sample_until_converged(
         )
         checks.append(Check("sampled hyperparameters", False, detail, convergence=False))
     return estimate, idata, checks
-
-
-def _basis_checks(problem: Problem, error: float, tolerance: float, max_rank: int) -> list[Check]:
-    rank = max(term.rank for term in problem.terms)
-    if rank == 0:
-        return []
-    passed = error <= max(_TRUSTED_BASIS_ERROR, tolerance)
-    detail = f"rank {rank} leaves out {error:.1g} of the prior variance"
-    if not passed:
-        detail += "; raise `max_rank`" if rank >= max_rank else "; lower `tolerance`"
-        detail += " to follow finer detail"
-    return [Check("basis", passed, detail, convergence=False)]

@@ -29,7 +29,7 @@ def check_prior(
 ) -> PredictiveCheck:
     as_likelihood(problem.family)
     count, seed = check_count(draws, "draws", FEWEST_DRAWS), read_seed(random_seed)
-    if any(term.flat_intercept for term in problem.terms):
+    if any(term.flat_intercept and not term.latent.law for term in problem.terms):
         raise ValueError(
             f"The prior of this {problem.family.name} model is flat, or is not normal in θ, so it "
             "cannot be drawn from. Use the fit's `prior_sensitivity` to see what it changes."
@@ -83,6 +83,9 @@ def _valid_draws(problem: Problem, rng: np.random.Generator) -> list[Array]:
     for free, place in problem.hyperparameters:
         values[:, place] = free.prior.ppf(rng.random((_BATCH, free.size)))
     weights = rng.standard_normal((_BATCH, len(problem.precision)))
+    for term, block in zip(problem.terms, problem.split(weights), strict=True):
+        if (law := term.latent.law) is not None:
+            block[..., -1] = law.draw(_BATCH, rng) - law.mode
     draws = Draws(problem, values, weights, seed=int(rng.integers(2**31)))
     theta = draws.theta(problem.sites, family, lambda _: None)
     outside = family.outside_domain(theta)

@@ -35,6 +35,10 @@ def log_priors(fit: Solution) -> xr.Dataset:
             draws, latent = posterior[term.intercept_name], term.latent
             z = (draws - latent.intercept_mean) / latent.intercept_sd
             terms[term.intercept_name] = -0.5 * z**2
+        elif (law := term.latent.law) is not None:
+            values = posterior[term.intercept_name].to_numpy()
+            values = values.reshape(*values.shape[:2], -1)
+            terms[term.intercept_name] = ("chain", "draw"), law.log_density(values)
     return xr.Dataset(terms)
 
 
@@ -59,6 +63,8 @@ def prior_sensitivity(fit: Solution, options: Mapping[str, Any]) -> pd.DataFrame
         real_rows = fit.log_likelihood().sum("obs").to_numpy().ravel()
         priors["conjugate"] = lead, (log_likelihood - real_rows).reshape(shape)
         log_likelihood = real_rows
+    if any(term.latent.law for term in fit.problem.terms):  # which the objective holds too
+        log_likelihood = log_likelihood - priors["intercept"].to_numpy().ravel()
     free = [each.name for each, _ in fit.problem.hyperparameters]
     targets = {f"log {name}": np.log(draws) for name, draws in scalars(posterior, free).items()}
     targets |= scalars(posterior, [name for name in headline_names(fit) if name not in free])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import version
 
 import numpy as np
@@ -11,6 +12,7 @@ from bayes_kfam._util.arrays import Array, Coords, labelled
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.data.observations import Data
 from bayes_kfam.families.curvature import Latents
+from bayes_kfam.families.mixing import NaturalForm
 from bayes_kfam.families.protocols import Likelihood
 from bayes_kfam.inference.point import PointEstimate
 from bayes_kfam.results.draws import Draws
@@ -44,7 +46,7 @@ def build_tree(
         groups["posterior"] = posterior = posterior.drop_vars(names).drop_attrs()
         draws = Draws.read(problem, point, posterior)
         if len(draws) * max(point["theta"].size, observed.size) <= STORED_VALUES:
-            chunks = [(kept, data)] if kept else draws.chunks(data, family)
+            chunks = [(kept, data)] if kept else replace(draws, as_fitted=True).chunks(data, family)
             rows = _row_draws(problem, chunks, posterior.sizes["chain"], seed)
             for group, dataset in rows.items():
                 groups[group] = groups[group].merge(dataset) if group in groups else dataset
@@ -71,7 +73,9 @@ def _point_estimate(estimate: PointEstimate) -> xr.Dataset:
     ]
     if alpha:
         # Where g is an integral, its quadrature nodes carry coefficients as well as the rows.
-        joined = np.concatenate(alpha, axis=-1)
+        joined = (
+            family.mixed(alpha) if isinstance(family, NaturalForm) else np.concatenate(alpha, -1)
+        )
         dims = ("obs" if len(joined) == len(data) else "site", *dims[1:])
         point["alpha"] = labelled(joined if dims[1:] else joined[:, 0], dims, problem.coords)
     return point

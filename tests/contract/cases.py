@@ -48,6 +48,11 @@ def waiting_times():
     return bk.KernelModel(WaitingTime(), kernel=Cauchy()), X, rng.exponential(1 + signal / 3)
 
 
+def similar_classes():
+    _, X, y = labelled("categorical", [1, 2, 4])
+    return bk.KernelModel("categorical", kernel=bk.kernels.Joint(y=bk.kernels.RBF(2.0))), X, y
+
+
 def unlabelled(family, columns):
     return bk.KernelModel(family), rows(columns)[0], None
 
@@ -55,6 +60,7 @@ def unlabelled(family, columns):
 CASES = {
     "bernoulli": lambda: labelled("bernoulli", ["no", "yes"]),
     "categorical": lambda: labelled("categorical", ["a", "b", "c"]),
+    "similar_classes": similar_classes,
     "hinge": lambda: labelled("hinge", [False, True]),
     "hinge_many": lambda: labelled("hinge", [3, 5, 8]),
     "one_class": lambda: unlabelled("one_class", 2),

@@ -15,7 +15,7 @@ import numpy as np
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.frames import Frame, Guide, State, log_posterior
 from bayes_kfam.inference.sampler.hamiltonian import propose
-from bayes_kfam.inference.sampler.stand_in import Visit
+from bayes_kfam.inference.sampler.space import Visit
 
 _SHORT_SHARE = 0.15
 _WIDEST_ANGLE = 2.05
@@ -36,6 +36,7 @@ class Walker:
     step_size: float = 0.8
     angle: float = 1.2
     sweeps: int = 1
+    target_accept: float = 0.84
     last: Visit | None = None
     guide: Guide = field(init=False, repr=False)
     state: State = field(init=False, repr=False)
@@ -130,7 +131,7 @@ class Walker:
         root = self.guide.mixture.roots[0]
         step = root @ rng.standard_normal(len(root)) * (0.3 if rng.random() < 0.5 else 0.8)
         if rng.random() < 0.6:  # amplitudes alone, which can go further
-            step = np.where(space.problem.is_lengthscale, 0, 2 * step)
+            step = np.where(space.is_lengthscale, 0, 2 * step)
         with suppress(np.linalg.LinAlgError):
             prior = space.prior(state.frame.prior.point + step)
             u = space.values(prior, state.weights)
@@ -142,5 +143,5 @@ class Walker:
 
     def _adapt(self, accepted: float, moved: float, done: int) -> None:
         rate = 1 / math.sqrt(8 + done)
-        self.step_size = min(self.step_size * math.exp(rate * (accepted - 0.84)), 2.5)
+        self.step_size = min(self.step_size * math.exp(rate * (accepted - self.target_accept)), 2.5)
         self.angle = min(self.angle * math.exp(rate * (moved - 0.28)), _WIDEST_ANGLE)

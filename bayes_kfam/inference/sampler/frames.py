@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.families.curvature import Latents
 from bayes_kfam.inference.sampler.mixture import Mixture
-from bayes_kfam.inference.sampler.space import LatentPrior, Space
-from bayes_kfam.inference.sampler.stand_in import StandIn, Visit
+from bayes_kfam.inference.sampler.space import LatentPrior, Space, Visit
+from bayes_kfam.inference.sampler.stand_in import StandIn
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,10 +37,10 @@ class Frame:
 
 def log_posterior(
     space: Space, prior: LatentPrior, u: Array, weights: Array
-) -> tuple[float, Latents]:
-    """The log density of (η, w), which is the PyMC model's, and the likelihood's gradient in θ."""
-    value, slopes = space.linear.likelihood(space.theta(u, prior.means))
-    value += prior.log_density - 0.5 * (space.problem.precision * weights) @ weights
+) -> tuple[float, object]:
+    """The log density of (η, w), which is the PyMC model's, and the likelihood's slopes."""
+    value, slopes = space.likelihood(prior, u)
+    value += prior.log_density - 0.5 * (space.precision * weights) @ weights
     return value if value < np.inf else -np.inf, slopes
 
 
@@ -58,8 +57,8 @@ class State:
         if self._force is None:
             frame, space = self.frame, self.frame.space
             pulls = [root.pull for root in frame.prior.roots]
-            shrinkage = space.each(pulls, space.problem.precision * self.weights)
-            self._force = frame.factor.pull(space.linear.pull(self._slopes) - shrinkage) + self.z
+            shrinkage = space.each(pulls, space.precision * self.weights)
+            self._force = frame.factor.pull(space.gradient(self._slopes) - shrinkage) + self.z
         return self._force
 
     def visit(self) -> Visit:

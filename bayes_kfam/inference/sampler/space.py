@@ -4,20 +4,19 @@ u holds a latent's values at its pivots, or its scaled weights if its kernel is 
 intercept. It is laid out as the weights are.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import blas, lapack
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.core.objective import Objective
-from bayes_kfam.core.problem import Problem
 from bayes_kfam.core.terms import BoundTerm
-from bayes_kfam.families.curvature import Latents
 
 
-class _DiagonalRoot:
+class DiagonalRoot:
     """u = root · w, for blocks of shape (width, columns)."""
 
     def __init__(self, root: Array) -> None:
@@ -35,7 +34,7 @@ class _DiagonalRoot:
         return np.diag(self.root**-2.0)
 
 
-class _TriangularRoot:
+class TriangularRoot:
     def __init__(self, root: Array) -> None:
         self.root, self.diagonal = root, root.diagonal()
 
@@ -63,36 +62,56 @@ class LatentPrior:
     point: Array
     values: Array
     log_density: float  # of the hyperparameters
-    roots: list[_DiagonalRoot | _TriangularRoot]
+    roots: list[DiagonalRoot | TriangularRoot]
     means: list[Array | float]
     levels: Array  # the part of each mean that depends on the hyperparameters
 
 
-class Space:
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.places = problem, problem.weight_places
-        designs = []
-        for bound in problem.bind(problem.prior_quantile(0.5)):
-            term = bound.term
-            design = np.ones((1 if term.latent.shared else len(problem.sites), term.shape[1]))
-            if term.reference is not None:
-                design[:, : term.rank] = term.interpolator(problem.sites)
-            elif term.rank:
-                bound.basis.features(problem.sites, out=design[:, : term.rank])
-            designs.append(design)
-        self.linear = Objective(problem, designs, [])
-        self.with_level = [i for i, term in enumerate(problem.terms) if term.latent.level]
+class Visit(NamedTuple):
+    """A state of a chain, without its large matrices."""
 
-    def prior(self, point: Array) -> LatentPrior:
-        values, log_density = self.problem.constrained_with_prior(point)
-        bound = self.problem.bind(values)
-        levels = np.array([bound[i].offset for i in self.with_level])
-        means = [each.prior_mean for each in bound]
-        return LatentPrior(point, values, log_density, list(map(_root, bound)), means, levels)
+    point: Array
+    u: Array
+    means: list[Array | float]
+    levels: Array
 
-    def theta(self, u: Array, means: Sequence[Array | float]) -> Latents:
-        parts = zip(self.linear.designs, self.places, means, strict=True)
-        return [design @ u[at].reshape(shape).T + mean for design, (at, shape), mean in parts]
+
+@dataclass(frozen=True, eq=False)
+class Anchor:
+    """A quadratic in u. The first of `vectors` is its centre, and the rest are its space's own."""
+
+    vectors: Array
+    gram: Array
+
+
+class Space[Slopes](ABC):
+    """What the sampler needs of a model."""
+
+    #: Each term's part of u, and that part's shape.
+    places: list[tuple[slice, tuple[int, int]]]
+    #: The weights' prior precision: 1, or 0 where `likelihood` holds any prior.
+    precision: Array
+    is_lengthscale: Array
+    #: Stands in for a flat prior, so that any stand-in gives a proper Gaussian.
+    flat_precision = 1e-8
+
+    @abstractmethod
+    def prior(self, point: Array) -> LatentPrior: ...
+
+    @abstractmethod
+    def likelihood(self, prior: LatentPrior, u: Array) -> tuple[float, Slopes]:
+        """Its log, and whatever `gradient` needs."""
+
+    @abstractmethod
+    def gradient(self, slopes: Slopes) -> Array: ...
+
+    @abstractmethod
+    def anchor(self, visits: Sequence[Visit], *, fisher: bool = False) -> Anchor:
+        """The mean of the expansions at these draws, which suits a skewed posterior."""
+
+    @abstractmethod
+    def expansion(self, anchor: Anchor, prior: LatentPrior) -> tuple[Array, Array]:
+        """The slope at the anchor's centre, and the curvature, for these hyperparameters."""
 
     def each(self, functions: Iterable[Callable[[Array], Array]], vector: Array) -> Array:
         """Each term's function, on its block of the vector."""
@@ -109,9 +128,9 @@ class Space:
     def precisions(self, prior: LatentPrior) -> list[Array]:
         """The lower triangle of each term's prior precision, for one of its functions."""
         matrices = [root.precision() for root in prior.roots]
-        for matrix, term in zip(matrices, self.problem.terms, strict=True):
-            if term.flat_intercept:
-                matrix[-1, -1] = 1e-8  # not zero, so that any stand-in gives a proper Gaussian
+        for matrix, (place, _) in zip(matrices, self.places, strict=True):
+            flat = np.flatnonzero(self.precision[place][: len(matrix)] == 0)
+            matrix[flat, flat] = self.flat_precision
         return matrices
 
     def log_volume(self, prior: LatentPrior) -> float:
@@ -120,12 +139,12 @@ class Space:
         return -sum(shape[0] * np.log(root.diagonal).sum() for root, (_, shape) in pairs)
 
 
-def _root(bound: BoundTerm) -> _DiagonalRoot | _TriangularRoot:
+def root_of(bound: BoundTerm) -> DiagonalRoot | TriangularRoot:
     term = bound.term
     rank, size = term.rank, term.shape[1]
     if term.reference is None:
-        return _DiagonalRoot(np.where(np.arange(size) < rank, bound.sigma, term.intercept_unit))
+        return DiagonalRoot(np.where(np.arange(size) < rank, bound.sigma, term.intercept_unit))
     root = np.zeros((size, size), order="F")
     np.multiply(bound.basis.factor, bound.sigma, out=root[:rank, :rank])
     root[rank:, rank:] = term.intercept_unit
-    return _TriangularRoot(root)
+    return TriangularRoot(root)

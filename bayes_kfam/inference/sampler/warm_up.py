@@ -14,8 +14,8 @@ from bayes_kfam.inference.point import PointEstimate
 from bayes_kfam.inference.sampler.chain import Walker
 from bayes_kfam.inference.sampler.frames import Guide
 from bayes_kfam.inference.sampler.mixture import Mixture
-from bayes_kfam.inference.sampler.space import Space
-from bayes_kfam.inference.sampler.stand_in import StandIn, Visit
+from bayes_kfam.inference.sampler.space import Space, Visit
+from bayes_kfam.inference.sampler.stand_in import StandIn
 
 _STAGES = (0.01, 0.04, 0.14, 0.32, 0.56, 0.88, 1.0)  # where each ends, as a share of the warm-up
 _FEWEST_REFITTED = 30

@@ -1,0 +1,215 @@
+"""A Gaussian process inside a PyTensor graph. Importing this imports PyTensor."""
+
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.gradient import disconnected_type, grad_not_implemented
+from pytensor.graph import Apply, Constant, node_rewriter
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.rewriting.basic import register_canonicalize, register_specialize
+
+from bayes_kfam._util.arrays import Array, Tensor
+from bayes_kfam._util.tensors import NumPyOp, Storage
+from bayes_kfam.checks import warn
+from bayes_kfam.core.terms import BoundTerm, Term
+from bayes_kfam.kernels.base import kernel_diagonal, kernel_matrix
+from bayes_kfam.kernels.basis import TRUSTED_ERROR
+
+#: How many directions of the variance that a basis leaves out are drawn jointly across rows.
+JOINT_RANK = 100
+_NEGLIGIBLE = 1e-6  # as a share of the prior variance
+
+
+class AtPivots(NumPyOp):
+    """The identity on a term's values at its pivots, by which `sample` finds the term.
+
+    Its other inputs are the weights and the vector of free hyperparameters.
+    """
+
+    view_map = {0: [0]}  # noqa: RUF012
+
+    def __init__(self, term: Term, sites: Array) -> None:
+        self.term, self.sites = term, sites
+
+    def make_node(self, *inputs: Tensor) -> Apply:
+        return Apply(self, inputs, [inputs[0].type()])
+
+    def perform(self, node: Apply, inputs: Sequence[Array], output_storage: Storage) -> None:
+        output_storage[0][0] = inputs[0]
+
+    def infer_shape(self, node: Apply, shapes: list[tuple]) -> list[tuple]:
+        return shapes[:1]
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[True], [False], [False]]
+
+    def pullback(self, inputs: Tensor, outputs: Tensor, cotangents: Tensor) -> list[Tensor]:
+        return [cotangents[0], disconnected_type(), disconnected_type()]
+
+
+@register_specialize
+@node_rewriter([AtPivots])
+def _unmarked(_: object, node: Apply) -> list[Tensor]:
+    return node.inputs[:1]
+
+
+def marked_terms(graphs: Iterable[Tensor]) -> list[Apply]:
+    return [v.owner for v in ancestors(graphs) if v.owner and isinstance(v.owner.op, AtPivots)]
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Data that may be set anew: its tensors, their training values and the way to the sites."""
+
+    tensors: Sequence[Tensor]
+    training: Sequence[Array]
+    sites: Callable[..., Array]
+    sites_per_row: int = 1
+
+
+class AtRows(NumPyOp):
+    """A term's varying part at rows that may change, which a kernel takes only as arrays.
+
+    The inputs are its values at the training rows, which it passes on while the rows are those, the
+    weights, the hyperparameters, standard normals, and the rows. The normals restore the variance
+    that the basis leaves out. Where there are none, the weights seed some: that spares a model
+    free variables that its data says nothing about.
+    """
+
+    def __init__(self, term: Term, rows: Rows, fitted_sites: Array) -> None:
+        self.term, self.training, self.sites = term, rows.training, rows.sites
+        self.sites_per_row, self.fitted_sites = rows.sites_per_row, fitted_sites
+        self._calls, self._warned = 0, False
+
+    def make_node(self, *inputs: Tensor) -> Apply:
+        output = pt.tensor(shape=(None, self.term.latent.width))
+        return Apply(self, list(map(pt.as_tensor, inputs)), [output])
+
+    def infer_shape(self, node: Apply, shapes: list[tuple]) -> list[tuple]:
+        return [(shapes[4][0] * self.sites_per_row, self.term.latent.width)]
+
+    def is_training(self, rows: Sequence[Array]) -> bool:
+        pairs = zip(rows, self.training, strict=False)
+        return bool(self.training) and all(np.array_equal(*p, equal_nan=True) for p in pairs)
+
+    def perform(self, node: Apply, inputs: Sequence[Array], output_storage: Storage) -> None:
+        fitted, weights, values, normals, *rows = inputs
+        if self.is_training(rows):
+            output_storage[0][0] = fitted.copy()
+            return
+        bound, sites = self.term.at(values), self.sites(*rows)
+        if self._calls % 100 == 0:
+            self.check(bound, self.fitted_sites, "the length scales drawn. Raise `max_rank`")
+        self._calls += 1
+        if not normals.size:
+            rng = np.random.default_rng(zlib.crc32(weights.tobytes()))
+            normals = rng.standard_normal((JOINT_RANK + len(sites), len(weights)))
+        features = bound.basis.features(sites)
+        left_out = _left_out(bound, sites, features, normals)
+        output_storage[0][0] = bound.sigma * (features @ weights.T + left_out)
+
+    def check(self, bound: BoundTerm, sites: Array, cause: str) -> None:
+        if not self._warned and (error := bound.basis.error(sites)) > 10 * TRUSTED_ERROR:
+            self._warned = True
+            warn(f"The basis leaves out {error:.0%} of the prior variance for {cause}.")
+
+    def pullback(self, inputs: Tensor, outputs: Tensor, cotangents: Tensor) -> list[Tensor]:
+        slopes: Tensor = _AtRowsPullback(self)(cotangents[0], *inputs)
+        return [*slopes, *(grad_not_implemented(self, i, v) for i, v in enumerate(inputs) if i > 2)]
+
+
+@register_canonicalize
+@node_rewriter([AtRows])
+def _at_training_rows(_: object, node: Tensor) -> list[Tensor] | None:
+    rows = node.inputs[4:]
+    if all(isinstance(row, Constant) for row in rows) and node.op.is_training(
+        [row.data for row in rows]
+    ):
+        return node.inputs[:1]
+    return None
+
+
+class _AtRowsPullback(NumPyOp):
+    def __init__(self, op: AtRows) -> None:
+        self.op = op
+
+    def make_node(self, *inputs: Tensor) -> Apply:
+        return Apply(self, inputs, [each.type() for each in inputs[1:4]])
+
+    def perform(self, node: Apply, inputs: Sequence[Array], output_storage: Storage) -> None:
+        cotangent, fitted, weights, values, _, *rows = inputs
+        slopes = [np.zeros_like(each) for each in (fitted, weights, values)]
+        if self.op.is_training(rows):
+            slopes[0] += cotangent
+        else:
+            sites, term = self.op.sites(*rows), self.op.term
+            self.op.check(term.at(values), sites, "these rows. To sample, build the model on them")
+
+            def by_weights(at: Array) -> Array:
+                bound = term.at(at)
+                return cotangent.T @ bound.basis.features(sites, scale=bound.sigma)
+
+            try:
+                slopes[1] = by_weights(values)
+                for i, step in enumerate(np.diag(1e-4 * values)):
+                    change = by_weights(values + step) - by_weights(values - step)
+                    slopes[2][i] = (change * weights).sum() / (2 * step[i])
+            except np.linalg.LinAlgError:
+                slopes[2] += np.nan
+        for storage, slope in zip(output_storage, slopes, strict=True):
+            storage[0] = slope
+
+
+def _left_out(bound: BoundTerm, sites: Array, features: Array, normals: Array) -> Array:
+    """A draw of what the features miss, by a partial Cholesky factor and independent noise."""
+    kernel = bound.basis.kernel
+    variance = kernel_diagonal(kernel, sites)
+    left = variance - np.einsum("ij,ij->i", features, features)
+    far = np.flatnonzero(left > _NEGLIGIBLE * variance)
+    draw, rank = np.zeros((len(sites), normals.shape[1])), features.shape[1]
+    sites, left, least = sites[far], left[far], _NEGLIGIBLE * variance[far]
+    known = np.hstack([features[far], np.zeros((len(far), JOINT_RANK))])
+    for column in range(rank, rank + JOINT_RANK):
+        if not (left > least).any():
+            break
+        j = (left - least).argmax()
+        covariance = kernel_matrix(kernel, sites, sites[j : j + 1])[:, 0] - known @ known[j]
+        known[:, column] = covariance / np.sqrt(left[j])
+        left -= known[:, column] ** 2
+    draw[far] = known[:, rank:] @ normals[:JOINT_RANK]
+    draw[far] += np.sqrt(left.clip(0))[:, None] * normals[JOINT_RANK + far]
+    return draw
+
+
+@dataclass(frozen=True, eq=False)
+class Varying:
+    """σ φ · w for a term, given its weights and free hyperparameters as PyMC variables."""
+
+    term: Term
+    weights: Tensor
+    values: dict[str, Tensor]
+    sites: Array
+
+    def _inputs(self) -> tuple[Tensor, Tensor]:
+        free = [pt.atleast_1d(self.values[each.name]) for each in self.term.hyperparameters]
+        return pt.atleast_2d(self.weights), pt.concatenate([pt.zeros(0), *free])
+
+    def fitted(self, rows: Rows | None = None) -> Tensor:
+        """With shape (sites, width), at the training sites or at whatever the `rows` hold."""
+        term, (weights, values) = self.term, self._inputs()
+        bound, mark = term.bind(self.values, pt), AtPivots(term, self.sites)
+        if (design := term.interpolator(self.sites)) is not None:
+            weights = weights @ bound.basis.symbolic_factor(pt).T
+        elif term.kernel_slots:
+            design = bound.basis.symbolic_features(self.sites, pt)
+        else:
+            design = bound.basis.features(self.sites)
+        marked: Tensor = mark(bound.sigma * weights, self.weights, values)
+        varying = pt.as_tensor(design) @ marked.T
+        return varying if rows is None else self.at(rows, varying, np.empty((0, 0)))
+
+    def at(self, rows: Rows, fitted: Tensor, normals: Tensor) -> Tensor:
+        return AtRows(self.term, rows, self.sites)(fitted, *self._inputs(), normals, *rows.tensors)

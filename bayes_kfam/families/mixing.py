@@ -1,0 +1,94 @@
+"""Natural parameters that are a linear mixture of latent functions and an intercept."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from bayes_kfam._util.arrays import Array, Namespace, Tensor
+from bayes_kfam.data.observations import Data
+from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature, split_like
+from bayes_kfam.families.latent import InterceptLaw, Latent
+from bayes_kfam.families.protocols import Likelihood, Separable
+from bayes_kfam.kernels.priors import rescaled
+from bayes_kfam.storage.registry import stored, with_attributes
+
+
+@stored("mixing")
+@dataclass(frozen=True, eq=False)
+class Mixing:
+    """θ = functions · root + intercept, where the intercept is a last latent with no kernel.
+
+    `root` is the symmetric square root of a similarity between classes, or the identity. A `law`
+    takes the place of the intercept's normal prior, and each row bears an equal share of it.
+    """
+
+    root: Array
+    law: InterceptLaw | None = None
+
+    def latents(self, own: list[Latent]) -> list[Latent]:
+        coords = own[0].coords if len(own) == 1 else {"latent": [each.name for each in own]}
+        base = replace(own[0], name="base", coords=coords, sigma=None, centre=0.0)
+        if self.law is not None:
+            mode = self.law.mode if coords else self.law.mode[0]
+            base = replace(base, intercept_mean=mode, intercept_sd=np.inf, law=self.law)
+        scale = 1.0
+        if len(own) == 1 and (width := len(self.root)) > 1:  # classes, whose common part cancels
+            scale = np.sqrt((width - 1) / ((self.root - self.root.mean(axis=0)) ** 2).sum())
+        functions = [
+            replace(each, centre=0.0, intercept_sd=0.0, sigma=rescaled(each.sigma, scale))
+            for each in own
+        ]
+        return [*functions, base]
+
+    @property
+    def matrix(self) -> Array:
+        return np.vstack([self.root, np.eye(len(self.root))])
+
+
+class NaturalForm(Likelihood, Separable):
+    """Independent rows whose log likelihood is linear in θ but for g, so latents may be mixed."""
+
+    _mixing: Mixing | None = None
+
+    def with_mixing(self, mixing: Mixing) -> Self:
+        return with_attributes(self, _mixing=mixing)
+
+    def all_latents(self, data: Data) -> list[Latent]:
+        own = self.latents(data)
+        return own if self._mixing is None else self._mixing.latents(own)
+
+    def mixed(self, theta: list[Tensor], xp: Namespace = np) -> Tensor:
+        """θ (..., rows, J)."""
+        joined = theta[0] if len(theta) == 1 else xp.concatenate(theta, axis=-1)
+        return joined if self._mixing is None else joined @ self._mixing.matrix
+
+    def in_latents(
+        self, value: float, slope: Array, theta: Latents, data: Data
+    ) -> tuple[float, Latents]:
+        """`value_and_gradient`, from the log likelihood and its gradient in θ."""
+        if self._mixing is None:
+            return value, split_like(slope, theta)
+        slopes, law = split_like(slope @ self._mixing.matrix.T, theta), self._mixing.law
+        if law is not None:
+            value += law.log_density(theta[-1]).mean()
+            slopes[-1] += law.slope(theta[-1]) / len(data)
+        return value, slopes
+
+    def curvature_in_latents(self, blocks: Array, theta: Latents, data: Data) -> Curvature:
+        if self._mixing is not None:
+            matrix, law, width = self._mixing.matrix, self._mixing.law, blocks.shape[-1]
+            blocks = matrix @ blocks @ matrix.T
+            if law is not None:
+                blocks[:, -width:, -width:] += law.information(theta[-1]) / len(data)
+        return RowCurvature(blocks)
+
+    def theta_at_rows(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
+        return super().theta_at_rows([self.mixed(theta, xp)], data, xp)
+
+    def split_statistic(self, statistic: Array, data: Data) -> list[Array]:
+        """T(y), as each latent sees it."""
+        widths = [latent.width for latent in self.latents(data)]
+        if self._mixing is None:
+            return np.split(statistic, np.cumsum(widths)[:-1], axis=1)
+        return np.split(statistic @ self._mixing.matrix.T, np.cumsum(widths), axis=1)

@@ -1,0 +1,188 @@
+"""Our Gaussian processes, as parts of a PyMC model of your own."""
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+import xarray as xr
+
+from bayes_kfam._util.arguments import check_count, check_fraction, choose
+from bayes_kfam._util.arrays import Array, Tensor
+from bayes_kfam._util.memory import require_memory
+from bayes_kfam.checks import Check, warn_of_failures
+from bayes_kfam.core.assembly import default_sigma
+from bayes_kfam.core.terms import Term
+from bayes_kfam.data.schema import Reader, Reading, Schema
+from bayes_kfam.data.tables import TableLike
+from bayes_kfam.families import latent
+from bayes_kfam.kernels import RBF, Kernel
+from bayes_kfam.kernels.base import leaves_of, resolved
+from bayes_kfam.kernels.groups import group_columns, groups_in, memberships, with_group_variances
+from bayes_kfam.kernels.inputs import Inputs
+from bayes_kfam.kernels.priors import FromPyMC, Hyper, check_hyper, is_prior, is_symbolic
+
+if TYPE_CHECKING:
+    import pymc as pm
+
+    from bayes_kfam.core.pymc_ops import Varying
+
+__all__ = ["Latent"]
+
+type Dims = str | tuple[str] | list[str] | None
+
+_RANK = 500
+#: Quantiles of the priors that the basis serves, for length scales and for the rest, and weights.
+_SERVED = [(0.5, 0.5, 0.4), (0.2, 0.5, 0.2), (0.025, 0.5, 0.1), (0.9, 0.5, 0.2)]
+_OTHER_SHAPES = [(0.5, level, 0.05) for level in (0.01, 0.15, 0.85, 0.99)]
+
+
+class Latent:
+    """f ~ GP(0, σ² k) on a low-rank basis, with the habits of `pymc.gp.Latent`.
+
+    Each hyperparameter is a number, a PreliZ distribution, a PyMC variable, or None for a prior
+    scaled to the data. The inputs are used as they are given, and are not standardised.
+
+    Parameters
+    ----------
+    kernel : Kernel, optional
+        By default an RBF kernel.
+    sigma : float, PreliZ distribution, PyMC variable or None
+        The prior scale of f. Left out, it has a log-normal prior with median 1.
+    tolerance : float
+        The share of the variance, averaged over the prior, that the basis may leave out at a row.
+    max_rank : int, optional
+        The most features in the basis: by default 500, and one more for each group of a `Group`.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel | None = None,
+        *,
+        sigma: Hyper | Tensor = None,
+        tolerance: float = 1e-6,
+        max_rank: int | None = None,
+    ) -> None:
+        if not isinstance(kernel, Kernel | None):
+            raise ValueError(f"kernel must be an object such as bk.kernels.RBF(), not {kernel!r}.")
+        check_hyper(sigma, "sigma")
+        self.kernel, self.sigma = kernel or RBF(), sigma
+        self.tolerance = check_fraction(tolerance, "tolerance")
+        self.max_rank = None if max_rank is None else check_count(max_rank, "max_rank")
+        self._given: tuple[pm.Model, Schema, Varying] | None = None
+
+    def prior(
+        self, name: str, X: TableLike | Tensor, *, dims: Dims = None, missing: str = "error"
+    ) -> Tensor:
+        """f at the rows of `X`, which may be a table with text, an array or `pm.Data`.
+
+        It adds the variables `{name}_weights` and, for each hyperparameter that has a prior but is
+        no PyMC variable yet, one such as `{name}_lengthscale`. `missing` is "error" or "keep".
+        """
+        import pymc as pm
+
+        from bayes_kfam.core.pymc_ops import Rows, Varying
+
+        model, table = pm.modelcontext(None), _current(X)
+        choose(missing, ("error", "keep"), "missing")
+        reading = Reading(False, missing, partial(group_columns, leaves_of(self.kernel)))
+        schema, data = Reader(None).learn("gp", table, None, reading, {})
+        term = self._term(Inputs.of(data.x, schema.columns, missing == "keep"))
+        values = {}
+        for free in term.hyperparameters:
+            own = replace(free, name=f"{name}_{free.name}")
+            if own.labels and not isinstance(own.prior, FromPyMC):
+                model.add_coord(own.dims[0], list(own.labels))
+            values[free.name] = own.to_pymc()
+        varying = Varying(term, pm.Normal(f"{name}_weights", shape=term.rank), values, data.x)
+        self._given = model, schema, varying
+        rows = Rows([X], [table], partial(_sites, schema)) if is_symbolic(X) else None
+        return _named(name, varying.fitted(rows)[:, 0], dims, len(data))
+
+    def conditional(self, name: str, Xnew: TableLike | Tensor, *, dims: Dims = None) -> Tensor:
+        """f at new rows, given the latest `prior`, for `pm.sample_posterior_predictive`.
+
+        It includes the variance that the basis leaves out, through the variable `{name}_normals`.
+        """
+        import pymc as pm
+
+        from bayes_kfam.core.pymc_ops import JOINT_RANK, Rows
+
+        _, schema, varying = self._prior()
+        sites = _sites(schema, _current(Xnew))
+        rows = Rows([sites], [], np.asarray)
+        if is_symbolic(Xnew):
+            rows = Rows([Xnew], [], partial(_sites, schema))
+        normals = pm.Normal(f"{name}_normals", shape=(JOINT_RANK + rows.tensors[0].shape[0],))
+        f = varying.at(rows, np.empty((0, 1)), normals[:, None])
+        return _named(name, f[:, 0], dims, len(sites))
+
+    def check(self, idata: xr.DataTree) -> Check:
+        """Whether the basis is fine enough for the length scales drawn. It warns if not.
+
+        `bk.sample` does this itself.
+        """
+        from bayes_kfam.inference.pymc_sampling import basis_checks
+
+        model, _, varying = self._prior()
+        check = basis_checks(model, idata["posterior"].to_dataset()).get(varying.weights.name)
+        if check is None:
+            raise ValueError("The posterior lacks this Gaussian process's hyperparameters.")
+        warn_of_failures([check])
+        return check
+
+    def _prior(self) -> tuple["pm.Model", Schema, "Varying"]:
+        if self._given is None:
+            raise ValueError("Call `prior` first.")
+        return self._given
+
+    def _term(self, inputs: Inputs) -> Term:
+        own, x, sigma = latent.Latent(), inputs.x, FromPyMC.of(self.sigma, "sigma")
+        free_scale = sigma is None or is_prior(sigma)
+        kernel = resolved(with_group_variances(self.kernel) if free_scale else self.kernel, inputs)
+        sigma = default_sigma(own, kernel, x) if sigma is None else sigma
+        term = Term(own, "", kernel, sigma, False, inputs.names, x[:0])
+        groups = sum(int(memberships(group, x).max()) + 1 for group in groups_in(kernel))
+        rank = min(self.max_rank or _RANK + groups, len(x))
+        require_memory(4 * rank * len(x), f"A basis of rank {rank:,}", "Lower `max_rank`.")
+        shaped = any(attribute != "lengthscale" for _, attribute, _ in term.kernel_slots)
+        served = _SERVED + _OTHER_SHAPES * shaped
+        bound = [term.at(_quantiles(term, short, other)) for short, other, _ in served]
+        return term.with_pivots(bound, x, self.tolerance, rank, np.array(served)[:, 2])
+
+
+def _quantiles(term: Term, of_lengthscales: float, of_others: float) -> Array:
+    """With σ at its median, since it does not change the basis."""
+    levels = {
+        free.name: of_lengthscales if attribute == "lengthscale" else of_others
+        for _, attribute, free in term.kernel_slots
+    }
+    parts = [free.quantile(levels.get(free.name, 0.5)) for free in term.hyperparameters]
+    return np.concatenate([np.empty(0), *parts])
+
+
+def _current(X: TableLike | Tensor) -> TableLike:
+    if not is_symbolic(X):
+        return X
+    from pymc.pytensorf import rvs_in_graph
+
+    if rvs_in_graph(X):
+        raise ValueError(
+            "X must be data, since the basis is built on it. It holds random variables."
+        )
+    return cast(Tensor, X).eval(mode="FAST_COMPILE")
+
+
+def _sites(schema: Schema, X: TableLike) -> Array:
+    return schema.encode(X).x
+
+
+def _named(name: str, f: Tensor, dims: Dims, rows: int) -> Tensor:
+    import pymc as pm
+
+    dim, model = dims if isinstance(dims, str | None) else dims[0], pm.modelcontext(None)
+    if dim is not None and dim not in model.dim_lengths:
+        model.add_coord(dim, length=rows)
+    if dim is not None and (size := model.dim_lengths[dim].eval(mode="FAST_COMPILE")) != rows:
+        raise ValueError(f"The dimension {dim!r} has length {size}, but there are {rows} rows.")
+    return pm.Deterministic(name, f, dims=dims)

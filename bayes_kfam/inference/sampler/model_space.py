@@ -1,0 +1,210 @@
+"""Any PyMC model that holds our terms, by its own compiled log density. Importing this is slow.
+
+η holds the variables on which the terms' priors depend, and a few other scales, since those set the
+likelihood's curvature. u holds the terms' values at their pivots, and then all other variables.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.pytensorf import compile as compile_graph
+from pymc.pytensorf import rewrite_pregrad
+from pytensor.compile import SharedVariable
+from pytensor.graph import Apply, ancestors, graph_replace
+
+from bayes_kfam._util.arrays import Array, Tensor, spread_indices
+from bayes_kfam.core.pymc_ops import AtPivots, marked_terms
+from bayes_kfam.inference.sampler.space import (
+    Anchor,
+    DiagonalRoot,
+    LatentPrior,
+    Space,
+    Visit,
+    root_of,
+)
+
+_MOST_SCALES = 8  # beside the terms' hyperparameters, since Metropolis moves few well
+_MOST_VALUES = 3000  # in u, for which the sampler factorises a dense matrix
+_HESSIAN_DRAWS = 2
+
+
+class Unsuited(Exception):
+    """The model needs a general sampler."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Layout:
+    """PyMC's value variables, laid end to end."""
+
+    variables: list[Tensor]
+    start: Mapping[str, Array]
+
+    @cached_property
+    def places(self) -> list[slice]:
+        ends = np.cumsum([0, *(self.start[v.name].size for v in self.variables)]).tolist()
+        return [slice(*ends[i : i + 2]) for i in range(len(self.variables))]
+
+    def flat(self, point: Mapping[str, Array]) -> Array:
+        return np.concatenate([np.empty(0), *(np.ravel(point[v.name]) for v in self.variables)])
+
+    def within(self, vector: Tensor) -> dict[Tensor, Tensor]:
+        return {
+            variable: vector[place].reshape(self.start[variable.name].shape).astype(variable.dtype)
+            for variable, place in zip(self.variables, self.places, strict=True)
+        }
+
+
+def terms_of(model: pm.Model) -> list[Apply]:
+    return marked_terms([*model.basic_RVs, *model.potentials, *model.deterministics])
+
+
+class ModelSpace(Space[Array]):
+    flat_precision = 0.0
+
+    def __init__(self, model: pm.Model, start: Mapping[str, Array]) -> None:
+        self.model, nodes = model, terms_of(model)
+        self.marks: list[AtPivots] = [node.op for node in nodes]
+        self._terms = [replace(mark.term, intercept=False) for mark in self.marks]
+        weights = [node.inputs[1] for node in nodes]
+        if (
+            not nodes
+            or model.discrete_value_vars
+            or any(each not in model.free_RVs for each in weights)
+            or any(mark.term.kernel_slots and not mark.term.reference for mark in self.marks)
+        ):
+            raise Unsuited
+        own = [model.rvs_to_values[each] for each in weights]
+        hyperparameters = model.replace_rvs_by_values([node.inputs[2] for node in nodes])
+        above = set(ancestors(hyperparameters))
+        outer = [v for v in model.value_vars if v in above]
+        rest = [v for v in model.value_vars if v not in {*outer, *own}]
+        bounded = [v for v in rest if model.rvs_to_transforms[model.values_to_rvs[v]] is not None]
+        outer += [v for v in bounded if start[v.name].size == 1][:_MOST_SCALES]
+        self.outer, self._own = _Layout(outer, start), _Layout(own, start)
+        self.rest = _Layout([v for v in rest if v not in set(outer)], start)
+
+        shapes = [(mark.term.latent.width, mark.term.rank) for mark in self.marks]
+        self._first, others = self._own.places[-1].stop, len(self.rest.flat(start))
+        self.places = list(zip(self._own.places, shapes, strict=True))
+        self.places += [(slice(self._first, None), (1, others))] if others else []
+        self.precision = np.repeat([1.0, 0.0], [self._first, others])
+        self._blocks = self._own.places + [
+            slice(self._first + place.start, self._first + place.stop) for place in self.rest.places
+        ]
+        if above & set(own) or len(self.precision) > _MOST_VALUES:
+            raise Unsuited
+
+        self._inputs = point, u, w = pt.dvector(), pt.dvector(), pt.dvector()
+        variables = [v for v in (*model.basic_RVs, *model.potentials) if v not in set(weights)]
+        (logp,) = self._in_vectors([model.logp(variables) if variables else pt.zeros(())])
+        if w in ancestors([logp]):  # the model has a use of its own for the weights
+            raise Unsuited
+        gradient = pt.grad(logp, u, disconnected_inputs="ignore")
+        self._follows_point = point in ancestors([gradient])
+        options = {"on_unused_input": "ignore", "trust_input": True}
+        self._logp = compile_graph([point, u], [logp, gradient], **options)
+        values = self._in_vectors(hyperparameters)
+        self._values = compile_graph([point], values, mode="FAST_COMPILE", **options)
+        self.is_lengthscale = self._moves_lengthscales(self.outer.flat(start))
+
+    def _in_vectors(self, graphs: list[Tensor]) -> list[Tensor]:
+        """As functions of η, u and the weights, with the model's data as it now stands."""
+        point, u, w = self._inputs
+        constants = {
+            v: pt.constant(v.get_value())
+            for v in ancestors(graphs)
+            if isinstance(v, SharedVariable) and isinstance(v.type, pt.TensorType)
+        }
+        graphs = rewrite_pregrad(graph_replace(graphs, constants, strict=False))
+        new = self.outer.within(point) | self.rest.within(u[self._first :]) | self._own.within(w)
+        for node in marked_terms(graphs):
+            place, shape = self.places[self.marks.index(node.op)]
+            new[node.outputs[0]] = u[place].reshape(shape)
+        return graph_replace(graphs, new, strict=False)
+
+    def _moves_lengthscales(self, point: Array) -> Array:
+        flags = [
+            free.name.startswith("lengthscale")
+            for mark in self.marks
+            for free in mark.term.hyperparameters
+            for _ in range(free.size)
+        ]
+        base = np.concatenate(self._values(point))[flags]
+        moved = (np.concatenate(self._values(point + step))[flags] for step in np.eye(len(point)))
+        return np.array([np.any(each != base) for each in moved], dtype=bool)
+
+    def prior(self, point: Array) -> LatentPrior:
+        roots = []
+        for term, values in zip(self._terms, self._values(point), strict=True):
+            if not np.all(np.isfinite(values) & (values > 0)):
+                raise np.linalg.LinAlgError("A hyperparameter is not positive.")
+            roots.append(root_of(term.at(values)))
+        roots += [DiagonalRoot(np.ones(shape[1])) for _, shape in self.places[len(roots) :]]
+        return LatentPrior(point, point, 0.0, roots, [], np.empty(0))
+
+    def likelihood(self, prior: LatentPrior, u: Array) -> tuple[float, Array]:
+        value, gradient = self._logp(prior.point, np.ascontiguousarray(u))
+        return float(value), gradient
+
+    def gradient(self, slopes: Array) -> Array:
+        return slopes
+
+    def _bend(self, point: Array, u: Array, slope: Array, direction: Array) -> Array:
+        """Minus the Hessian times a direction, by differences, which every PyMC model allows."""
+        step = 1e-6 * max(np.abs(u[direction != 0]).max(), 1.0)
+        return (slope - self._logp(point, u + step * direction)[1]) / step
+
+    def _block_bends(self, point: Array, u: Array, slope: Array) -> Array:
+        """The log curvature along a fixed direction in each variable, repeated for its entries."""
+        logs, signs = np.zeros(len(u)), np.sign(np.sin(np.arange(1.0, len(u) + 1) ** 2))
+        for block in self._blocks if self._follows_point else []:
+            direction = np.zeros(len(u))
+            direction[block] = signs[block]
+            logs[block] = np.log(abs(direction @ self._bend(point, u, slope, direction)) + 1e-300)
+        return logs
+
+    @np.errstate(all="ignore")
+    def anchor(self, visits: Sequence[Visit], *, fisher: bool = False) -> Anchor:
+        """Its `vectors` are the centre, what averaging adds to the slope, and `_block_bends`."""
+        point, centre = (np.mean([visit[i] for visit in visits], axis=0) for i in (0, 1))
+        slope, identity = self._logp(point, centre)[1], np.eye(len(centre))
+        around = [visit.u for visit in visits] if len(visits) > 1 else []
+        slopes = [self._logp(point, u)[1] for u in around]
+        some = [(around[i], slopes[i]) for i in spread_indices(len(around), _HESSIAN_DRAWS)]
+        gram = _finite_mean(
+            [[self._bend(point, *at, unit) for unit in identity] for at in [(centre, slope), *some]]
+        )
+        # Where the log density is not concave, the size of its curvature still sets the scale.
+        scale = np.sqrt(np.abs(np.diagonal(gram)) + 1e-9 * np.abs(gram).max(axis=0) + 1e-300)
+        values, axes = np.linalg.eigh((gram + gram.T) / 2 / np.outer(scale, scale))
+        root = scale[:, None] * axes * np.sqrt(np.abs(values) + 1e-9)
+        bias = _finite_mean([slope, *slopes]) - slope
+        vectors = np.vstack([centre, bias, self._block_bends(point, centre, slope)])
+        return Anchor(vectors, root @ root.T)
+
+    def expansion(self, anchor: Anchor, prior: LatentPrior) -> tuple[Array, Array]:
+        centre, bias, bends = anchor.vectors
+        slope = self._logp(prior.point, centre)[1]
+        if not self._follows_point:
+            return slope + bias, anchor.gram
+        change = np.nan_to_num(self._block_bends(prior.point, centre, slope) - bends)
+        scale = np.exp(change.clip(-12, 12) / 2)
+        return slope + bias * scale, anchor.gram * np.outer(scale, scale)
+
+    def variables(self, names: Sequence[str]) -> Callable[[Array, Array, Array], list[Array]]:
+        """A function from η, u and the weights to these variables of the model."""
+        graphs = self.model.replace_rvs_by_values([self.model[name] for name in names])
+        return compile_graph(
+            self._inputs, self._in_vectors(graphs), on_unused_input="ignore", trust_input=True
+        )
+
+
+def _finite_mean(arrays: Sequence[Sequence[Array] | Array]) -> Array:
+    finite = [each for each in map(np.asarray, arrays) if np.isfinite(each).all()]
+    if not finite:
+        raise np.linalg.LinAlgError("The model's gradient is not finite.")
+    return np.mean(finite, axis=0)

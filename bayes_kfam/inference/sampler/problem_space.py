@@ -1,0 +1,98 @@
+"""One of our own models, whose likelihood a family evaluates in NumPy."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.core.objective import Objective
+from bayes_kfam.core.problem import Problem
+from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature, weighted_gram
+from bayes_kfam.families.protocols import NotConcave
+from bayes_kfam.inference.sampler.space import Anchor, LatentPrior, Space, Visit, root_of
+
+_CLASS_WEIGHTS = 300  # from which `ClassFactor` is the quicker
+
+
+class ProblemSpace(Space[Latents]):
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.places = problem, problem.weight_places
+        self.precision, self.is_lengthscale = problem.precision, problem.is_lengthscale
+        designs = []
+        for bound in problem.bind(problem.prior_quantile(0.5)):
+            term = bound.term
+            design = np.ones((1 if term.latent.shared else len(problem.sites), term.shape[1]))
+            if term.reference is not None:
+                design[:, : term.rank] = term.interpolator(problem.sites)
+            elif term.rank:
+                bound.basis.features(problem.sites, out=design[:, : term.rank])
+            designs.append(design)
+        self.linear = Objective(problem, designs, [])
+        self.with_level = [i for i, term in enumerate(problem.terms) if term.latent.level]
+
+    def prior(self, point: Array) -> LatentPrior:
+        values, log_density = self.problem.constrained_with_prior(point)
+        bound = self.problem.bind(values)
+        levels = np.array([bound[i].offset for i in self.with_level])
+        means = [each.prior_mean for each in bound]
+        return LatentPrior(point, values, log_density, list(map(root_of, bound)), means, levels)
+
+    def theta(self, u: Array, means: Sequence[Array | float]) -> Latents:
+        parts = zip(self.linear.designs, self.places, means, strict=True)
+        return [design @ u[at].reshape(shape).T + mean for design, (at, shape), mean in parts]
+
+    def likelihood(self, prior: LatentPrior, u: Array) -> tuple[float, Latents]:
+        return self.linear.likelihood(self.theta(u, prior.means))
+
+    def gradient(self, slopes: Latents) -> Array:
+        return self.linear.pull(slopes)
+
+    def anchor(self, visits: Sequence[Visit], *, fisher: bool = False) -> Anchor:
+        """Its `vectors` are the centre, the slope there, and what each level takes from that."""
+        linear, shares = self.linear, np.full(len(visits), 1 / len(visits))
+        gradient: Latents = []
+
+        def curvatures() -> Iterator[Curvature]:
+            for draw in visits:
+                theta = self.theta(draw.u, draw.means)
+                slopes = linear.likelihood(theta)[1]
+                gradient[:] = map(np.add, gradient, slopes) if gradient else slopes
+                yield linear.curvature(theta) if fisher else linear.hessian(theta)
+
+        centre = np.mean([draw.u for draw in visits], axis=0)
+        means = [np.mean(each, axis=0) for each in zip(*(d.means for d in visits), strict=True)]
+        theta, each = self.theta(centre, means), curvatures()
+        curvature = linear.curvature(theta).averaged(each, shares)
+        deque(each, 0)  # a curvature need not read them all, and the gradient does
+        if isinstance(curvature, RowCurvature) and isinstance(self.problem.family, NotConcave):
+            values, axes = np.linalg.eigh(curvature.blocks)
+            curvature = RowCurvature(axes * values.clip(0)[:, None] @ axes.mT)
+        ones = (
+            [np.full_like(part, i == j) for j, part in enumerate(theta)] for i in self.with_level
+        )
+        by_level = np.reshape([linear.pull(curvature.apply(v)) for v in ones], (-1, len(centre)))
+        slope = linear.pull(gradient) / len(visits)
+        slope += np.mean([draw.levels for draw in visits], axis=0) @ by_level
+        return Anchor(np.vstack([centre, slope, by_level]), _gram(self, curvature))
+
+    def expansion(self, anchor: Anchor, prior: LatentPrior) -> tuple[Array, Array]:
+        return anchor.vectors[1] - prior.levels @ anchor.vectors[2:], anchor.gram
+
+
+def has_many_classes(problem: Problem) -> bool:
+    """One latent function for each of several classes, whose common part changes nothing."""
+    return problem.family.schema.has_classes and len(problem.terms) == 1 and problem.widths[0] > 2
+
+
+def _gram(space: ProblemSpace, curvature: Curvature) -> Array:
+    problem, designs = space.problem, space.linear.designs
+    by_class = has_many_classes(problem) and len(problem.precision) >= _CLASS_WEIGHTS
+    if not (by_class and isinstance(curvature, RowCurvature)):
+        return curvature.gram(designs, problem.widths)
+    # Each row's block as diag(q) − q qᵀ / Σq, with the same diagonal. Off it, that is −a aᵀ.
+    diagonal = np.einsum("ijj->ij", curvature.blocks).clip(1e-12)
+    a = np.sqrt(diagonal)
+    for _ in range(12):
+        a = np.sqrt(a * diagonal / (a.sum(axis=1, keepdims=True) - a))
+    return np.array([weighted_gram(designs[0], q, designs[0]) for q in a.T * a.sum(axis=1)])

@@ -1,0 +1,142 @@
+"""Fits of a built model to which the user has added. Each use of it imports PyMC."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from bayes_kfam._util.arrays import Array, spread_indices
+from bayes_kfam.checks import Check
+from bayes_kfam.core.objective import Objective
+from bayes_kfam.core.problem import Problem
+from bayes_kfam.families.protocols import Likelihood
+from bayes_kfam.inference.diagnostics import basis_check
+from bayes_kfam.inference.limits import basis_limits
+from bayes_kfam.inference.mcmc import Sampling
+from bayes_kfam.inference.newton import Mode
+from bayes_kfam.inference.pace import Pace
+from bayes_kfam.inference.point import PointEstimate
+from bayes_kfam.inference.start import for_any_sampler
+from bayes_kfam.results.draws import Draws, training_draws
+from bayes_kfam.results.fitting import family_checks
+from bayes_kfam.results.tree import STORED_VALUES, build_tree
+from bayes_kfam.storage.registry import stored
+
+if TYPE_CHECKING:
+    import pymc as pm
+
+type Extend = Callable[["pm.Model"], object]
+
+
+@stored("extension")
+@dataclass(frozen=True, eq=False)
+class Extension:
+    """The names of what was added. The function is code, which a saved fit does not hold."""
+
+    names: tuple[str, ...]
+
+    @cached_property
+    def function(self) -> Extend | None:
+        return None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"names": self.names}
+
+
+def extended_model(problem: Problem, extend: Extend) -> tuple["pm.Model", Extension]:
+    import pymc as pm
+
+    from bayes_kfam.core.pymc_model import build_model
+
+    model = build_model(problem)
+    before = set(model.named_vars)
+    data = [variable.get_value() for variable in model.data_vars]
+    with model:
+        returned = extend(model)
+    pairs = zip(model.data_vars, data, strict=False)
+    if (isinstance(returned, pm.Model) and returned is not model) or not all(
+        np.array_equal(variable.get_value(), old, equal_nan=True) for variable, old in pairs
+    ):
+        raise ValueError(
+            "`extend` may only add to the model that it is given, or the fit's predictions would "
+            "be of another. To sample a changed model, use `build` and `bk.sample`."
+        )
+    extension = Extension(tuple(name for name in model.named_vars if name not in before))
+    vars(extension)["function"] = extend
+    return model, extension
+
+
+def infer_extended(
+    problem: Problem,
+    extend: Extend,
+    tolerance: float | None,
+    max_rank: int | None,
+    sampling: Sampling,
+) -> dict[str, Any]:
+    """The fields of a `Fit`, as from `infer`."""
+    from bayes_kfam.inference.pymc_sampling import sample_model
+
+    limits = basis_limits(problem, "mcmc", tolerance, max_rank)
+    problem, modes = for_any_sampler(
+        problem, tolerance, max_rank, Pace("map", sampling.progressbar)
+    )
+    model, extension = extended_model(problem, extend)
+    names = [v.name for v in model.free_RVs + model.deterministics if v.name != "theta"]
+    options: dict[str, object] = {"var_names": names}
+    if sampling.sampler == "nuts" or not isinstance(problem.family, Likelihood):
+        sampling = replace(sampling, sampler="nuts")
+        options["target_accept"] = 0.95
+    starts = [problem.named_values(values) for values in modes]
+    tree, checks = sample_model(
+        model, replace(sampling, n_jobs=None), options, nuts_tune=2 * sampling.tune, starts=starts
+    )
+    posterior = tree["posterior"].to_dataset()[names]
+    if posterior.sizes["draw"] < sampling.draws:
+        raise KeyboardInterrupt  # which PyMC swallows, to return the draws so far
+    count = sampling.chains * sampling.draws
+    values, weights = problem.flat_values(posterior, count), problem.flat_weights(posterior, count)
+    estimate = _centre(problem, values, weights)
+    idata = build_tree(estimate, posterior, tree["sample_stats"].to_dataset(), sampling.seed)
+    idata["point_estimate"] = (
+        idata["point_estimate"].to_dataset().drop_vars("alpha", errors="ignore")
+    )
+    for group in {"observed_data", "constant_data"} & set(tree.children):
+        own = idata[group].to_dataset() if group in idata.children else xr.Dataset()
+        added = tree[group].to_dataset()[[n for n in extension.names if n in tree[group]]]
+        idata[group] = own.merge(added.drop_attrs())
+    shortest = np.where(problem.is_lengthscale, np.quantile(values, 0.05, axis=0), estimate.values)
+    error = problem.basis_error(shortest)
+    if rank := max(term.rank for term in problem.terms):
+        checks.append(basis_check(rank, error, "raise `max_rank`", tolerance or 0.0))
+    return {
+        "method": "mcmc",
+        "idata": idata,
+        "checks": (*checks, *family_checks(estimate, *limits)),
+        "log_evidence": None,
+        "basis_error": error,
+        "random_seed": sampling.seed,
+        "_problem": problem,
+        "_extension": extension,
+    }
+
+
+def _centre(problem: Problem, values: Array, weights: Array) -> PointEstimate:
+    """The median hyperparameters, with the weights that there give θ its posterior mean."""
+    count = int(np.clip(STORED_VALUES // len(problem.sites), 200, 4000))
+    some, median = spread_indices(len(values), count), np.median(values, axis=0)
+    thetas = [theta for _, theta in training_draws(Draws(problem, values[some], weights[some]))]
+    objective, blocks = Objective.at(problem, median), []
+    parts = zip(objective.designs, objective.prior_means, zip(*thetas, strict=True), strict=True)
+    for design, mean, draws in parts:
+        ridge = (1e-3 * np.var(draws, axis=0).mean() + 1e-12) * np.eye(design.shape[1])
+        target = design.T @ (np.mean(draws, axis=0) - mean)
+        blocks.append(np.linalg.solve(design.T @ design + ridge, target).T.ravel())
+    central = np.concatenate(blocks)
+    theta = objective.theta(central)
+    value, gradient = objective.likelihood(theta)
+    return PointEstimate(
+        problem, median, Mode(central, theta, gradient, value, Check("", True, ""))
+    )

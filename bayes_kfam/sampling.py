@@ -1,0 +1,78 @@
+"""Sample a PyMC model of your own."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import xarray as xr
+
+from bayes_kfam._util.arguments import check_count, choose, read_seed
+from bayes_kfam._util.arrays import Seed
+from bayes_kfam.checks import warn_of_failures
+from bayes_kfam.inference.mcmc import Sampling
+
+if TYPE_CHECKING:
+    import pymc as pm
+
+
+def sample(
+    draws: int | None = None,
+    *,
+    tune: int | None = None,
+    chains: int = 4,
+    model: "pm.Model | None" = None,
+    sampler: str = "transport",
+    random_seed: Seed = None,
+    progressbar: bool = True,
+    **options: object,
+) -> xr.DataTree:
+    """Draws from the model's posterior, exactly as it is written, with checks that warn.
+
+    A model that holds `bk.gp.Latent` terms, or comes from `build`, gets the package's own sampler.
+    Any other goes to `pm.sample`. So does one with discrete variables, one that uses the terms'
+    weights directly, and one with over 3,000 unknowns.
+
+    Parameters
+    ----------
+    draws : int, optional
+        For each chain. By default 1,000, and our own chains that fail their checks are also run up
+        to eight times as long, and thinned.
+    tune : int, optional
+        Warm-up draws for each chain: by default 300, or 1,000 for `pm.sample`.
+    chains : int
+    model : pymc.Model, optional
+        By default the one in whose context this is called.
+    sampler : {"transport", "nuts"}
+        "nuts" always uses `pm.sample`.
+    random_seed : int or Generator, optional
+    progressbar : bool
+    **options
+        Those of `pm.sample`. Our sampler takes `initvals`, `target_accept`, `var_names`, `quiet`
+        and `cores`, though it runs the chains in turn. Any other option selects `pm.sample`.
+
+    Returns
+    -------
+    xarray.DataTree
+        Its attribute "checks" has a line for each check, and "converged" is 1 or 0.
+    """
+    import pymc as pm
+
+    from bayes_kfam.inference.pymc_sampling import basis_checks, sample_model
+
+    model = pm.modelcontext(model)
+    sampling = Sampling(
+        choose(sampler, ("transport", "nuts"), "sampler"),
+        check_count(1000 if draws is None else draws, "draws", 4),
+        check_count(300 if tune is None else tune, "tune", 0),
+        check_count(chains, "chains"),
+        None,
+        read_seed(random_seed),
+        progressbar and not options.get("quiet"),
+        doublings=3 if draws is None else 0,
+    )
+    idata, checks = sample_model(model, sampling, options, nuts_tune=1000 if tune is None else tune)
+    for weights, check in basis_checks(model, idata["posterior"].to_dataset()).items():
+        checks.append(replace(check, detail=f"for {weights}, {check.detail}"))
+    warn_of_failures(checks)
+    idata.attrs["checks"] = "\n".join(map(str, checks))
+    idata.attrs["converged"] = int(all(check.passed for check in checks if check.convergence))
+    return idata
