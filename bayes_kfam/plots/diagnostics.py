@@ -15,6 +15,7 @@ from bayes_kfam._util.arviz_notices import quiet_arviz
 from bayes_kfam.plots.style import COLOURS
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _MOST_PANELS = 6
@@ -27,7 +28,7 @@ _STYLE: Any = {
 }
 
 
-def arviz_figure(plot: str, tree: xr.DataTree, **options: object) -> Figure:
+def arviz_figure(plot: str, tree: xr.DataTree, ax: Axes | None = None, **options: object) -> Figure:
     """The matplotlib figure of an ArviZ plot, in our colours and with labels left as typed."""
     import arviz_plots
     import matplotlib.pyplot as plt
@@ -39,6 +40,15 @@ def arviz_figure(plot: str, tree: xr.DataTree, **options: object) -> Figure:
     with plt.rc_context(_STYLE), quiet_arviz(pareto_k=True):
         collection = getattr(arviz_plots, plot)(tree, backend="matplotlib", **options)
         figure = collection.viz["figure"].item()
+        if ax is not None:  # ArviZ takes no axes, but draws again in a collection that it laid out
+            plt.close(figure)
+            places = collection.viz["plot"]
+            for place in (
+                [places] if isinstance(places, xr.DataArray) else places.data_vars.values()
+            ):
+                place.to_numpy().fill(ax)
+            getattr(arviz_plots, plot)(tree, plot_collection=collection, **options)
+            return figure
         figure.set_layout_engine("constrained")
         for text in figure.findobj(Text):
             text.set_parse_math(False)

@@ -16,13 +16,14 @@ from bayes_kfam.plots.diagnostics import arviz_figure, panel_layout
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 _MOST_PANELS = 6
 _MOST_COUNT = 60  # beyond this, a rootogram has more bars than can be read
 
 
-def predictive_figure(idata: xr.DataTree, schema: Schema) -> tuple[str, Callable[[], Figure]]:
+def predictive_plot(
+    idata: xr.DataTree, schema: Schema
+) -> tuple[str, Callable[[Axes | None], list[Axes]]]:
     """A caption that says how to read the figure, and a function that draws it."""
     prior = "prior" in idata.children
     (observed,) = idata["observed_data"].data_vars.values()
@@ -51,10 +52,23 @@ def predictive_figure(idata: xr.DataTree, schema: Schema) -> tuple[str, Callable
     )
 
 
-def _label(figure: Figure, titles: Sequence[object], xlabel: str, ylabel: str) -> Figure:
-    for ax, title in zip(figure.axes, titles, strict=False):
-        ax.set(title=str(title), xlabel=xlabel, ylabel=ylabel)
-    return figure
+def _panels(
+    plot: str, tree: xr.DataTree, *, count: int, ax: Axes | None, **options: object
+) -> list[Axes]:
+    if ax is None:
+        return arviz_figure(plot, tree, **options, **panel_layout(count)).axes
+    if count > 1:
+        raise ValueError(f"This plot has {count} panels, so it cannot be drawn in one `ax`.")
+    arviz_figure(plot, tree, ax, **options)
+    return [ax]
+
+
+def _label(panels: list[Axes], titles: Sequence[object], xlabel: str, ylabel: str) -> list[Axes]:
+    for ax, title in zip(panels, titles, strict=False):
+        ax.set_title(str(title), parse_math=False)
+        ax.set_xlabel(xlabel, parse_math=False)
+        ax.set_ylabel(ylabel)
+    return panels
 
 
 def _shown_classes(schema: Schema) -> list[tuple[int, object]]:
@@ -62,10 +76,12 @@ def _shown_classes(schema: Schema) -> list[tuple[int, object]]:
     return classes[1:] if len(classes) == 2 else classes[:_MOST_PANELS]
 
 
-def _class_probabilities(idata: xr.DataTree, schema: Schema, group: str) -> Figure:
+def _class_probabilities(
+    idata: xr.DataTree, schema: Schema, group: str, ax: Axes | None
+) -> list[Axes]:
     codes, labels = zip(*_shown_classes(schema), strict=True)
     draws = idata["prior"].to_dataset()["prediction"].isel({"class": list(codes)})
-    figure = arviz_figure(
+    panels = _panels(
         "plot_dist",
         xr.DataTree.from_dict({"prior": draws.assign_coords({"class": list(codes)}).to_dataset()}),
         group="prior",
@@ -73,12 +89,13 @@ def _class_probabilities(idata: xr.DataTree, schema: Schema, group: str) -> Figu
         sample_dims=["chain", "draw", "site" if schema.sequences else "obs"],
         stats={"dist": {"bins": 20}},
         visuals={"point_estimate": False, "point_estimate_text": False, "credible_interval": False},
-        **panel_layout(len(codes)),
+        count=len(codes),
+        ax=ax,
     )
-    return _label(figure, list(labels), "prior probability of the class", "")
+    return _label(panels, list(labels), "prior probability of the class", "")
 
 
-def _calibration(idata: xr.DataTree, schema: Schema, group: str) -> Figure:
+def _calibration(idata: xr.DataTree, schema: Schema, group: str, ax: Axes | None) -> list[Axes]:
     codes, labels = zip(*_shown_classes(schema), strict=True)
     # One binary variable for each class shown, which keeps the panels few.
     groups = {"posterior": idata["posterior"].to_dataset()}
@@ -87,11 +104,13 @@ def _calibration(idata: xr.DataTree, schema: Schema, group: str) -> Figure:
         each = [values if name == "log_likelihood" else (values == k).astype(int) for k in codes]
         groups[name] = xr.Dataset({f"class {k}": part for k, part in zip(codes, each, strict=True)})
     tree = xr.DataTree.from_dict(groups)
-    figure = arviz_figure("plot_loo_pava", tree, ci_prob=0.9, **panel_layout(len(codes)))
-    return _label(figure, list(labels), "predicted probability", "observed share")
+    panels = _panels("plot_loo_pava", tree, ci_prob=0.9, count=len(codes), ax=ax)
+    return _label(panels, list(labels), "predicted probability", "observed share")
 
 
-def _sequence_calibration(idata: xr.DataTree, schema: Schema, group: str) -> Figure:
+def _sequence_calibration(
+    idata: xr.DataTree, schema: Schema, group: str, ax: Axes | None
+) -> list[Axes]:
     codes, labels = zip(*_shown_classes(schema), strict=True)
     (observed,), (simulated,) = (idata[g].data_vars.values() for g in ("observed_data", group))
     real = np.argwhere(observed.to_numpy() >= 0)
@@ -103,11 +122,11 @@ def _sequence_calibration(idata: xr.DataTree, schema: Schema, group: str) -> Fig
         values = values.drop_vars(["obs", "position"]).isel(obs=obs, position=position)
         groups[name] = xr.Dataset({f"class {k}": (values == k).astype(int) for k in codes})
     tree = xr.DataTree.from_dict(groups)
-    figure = arviz_figure("plot_ppc_pava", tree, ci_prob=0.9, **panel_layout(len(codes)))
-    return _label(figure, list(labels), "predicted probability", "observed share")
+    panels = _panels("plot_ppc_pava", tree, ci_prob=0.9, count=len(codes), ax=ax)
+    return _label(panels, list(labels), "predicted probability", "observed share")
 
 
-def _distributions(idata: xr.DataTree, schema: Schema, group: str) -> Figure:
+def _distributions(idata: xr.DataTree, schema: Schema, group: str, ax: Axes | None) -> list[Axes]:
     columns, groups = schema.columns, {}
     shown = np.flatnonzero(~columns.constant)[:_MOST_PANELS]
     for name in "observed_data", group:
@@ -122,25 +141,27 @@ def _distributions(idata: xr.DataTree, schema: Schema, group: str) -> Figure:
     low, high = groups["observed_data"].min(), groups["observed_data"].max()
     reach = 2 * (high - low).where(high > low, 1)
     groups[group] = groups[group].clip(low - reach, high + reach)
-    figure = arviz_figure(
+    panels = _panels(
         "plot_ppc_dist",
         xr.DataTree.from_dict(groups),
         group=group,
         kind="ecdf",
         num_samples=min(40, groups[group].sizes["chain"] * groups[group].sizes["draw"]),
         visuals={"observed_dist": {}, "remove_axis": False, "title": False},
-        **panel_layout(len(groups[group])),
+        count=len(groups[group]),
+        ax=ax,
     )
     names = [schema.response_name] if schema.conditional else [columns.names[i] for i in shown]
     kinds = ["number"] if schema.conditional else [columns.kinds[i] for i in shown]
-    for ax, name, kind, panel in zip(figure.axes, names, kinds, low, strict=False):
-        left, right = ax.get_xlim()
+    for each, name, kind, panel in zip(panels, names, kinds, low, strict=False):
+        left, right = each.get_xlim()
         inside = 0.98 * float(reach[panel])
         limits = max(left, float(low[panel]) - inside), min(right, float(high[panel]) + inside)
-        ax.set(xlabel=name, ylabel="cumulative share", xlim=limits)
+        each.set(ylabel="cumulative share", xlim=limits)
+        each.set_xlabel(name, parse_math=False)
         if "time" in kind:
-            _show_seconds_as_times(ax)
-    return figure
+            _show_seconds_as_times(each)
+    return panels
 
 
 def _show_seconds_as_times(ax: Axes) -> None:
@@ -151,17 +172,17 @@ def _show_seconds_as_times(ax: Axes) -> None:
     ax.set_xticks((days - epoch) * 86400, ConciseDateFormatter(locator).format_ticks(days))
 
 
-def _rootogram(idata: xr.DataTree, schema: Schema, group: str) -> Figure:
+def _rootogram(idata: xr.DataTree, schema: Schema, group: str, ax: Axes | None) -> list[Axes]:
     groups = {name: idata[name].to_dataset() for name in ("observed_data", group)}
     capped = {name: part.clip(max=2 * _MOST_COUNT).astype(int) for name, part in groups.items()}
     tree = xr.DataTree.from_dict(capped)
-    figure = arviz_figure("plot_ppc_rootogram", tree, ci_prob=0.9, **panel_layout(1))
-    return _label(figure, [""], schema.response_name, "rows")
+    panels = _panels("plot_ppc_rootogram", tree, ci_prob=0.9, count=1, ax=ax)
+    return _label(panels, [""], schema.response_name, "rows")
 
 
-def _pit(idata: xr.DataTree, schema: Schema, group: str) -> Figure:
-    figure = arviz_figure("plot_loo_pit", idata, method=pit_method(idata), **panel_layout(1))
-    return _label(figure, [""], f"LOO-PIT of {schema.response_name}", "ECDF − uniform")
+def _pit(idata: xr.DataTree, schema: Schema, group: str, ax: Axes | None) -> list[Axes]:
+    panels = _panels("plot_loo_pit", idata, method=pit_method(idata), count=1, ax=ax)
+    return _label(panels, [""], f"LOO-PIT of {schema.response_name}", "ECDF − uniform")
 
 
 def pit_method(idata: xr.DataTree) -> str:

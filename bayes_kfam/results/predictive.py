@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import combinations, product
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pandas as pd
@@ -19,10 +19,13 @@ from bayes_kfam.families.base import Family
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.point_process import PointProcess
 from bayes_kfam.families.protocols import Likelihood, Predictive
-from bayes_kfam.plots.predictive import pit_method, predictive_figure
+from bayes_kfam.plots.predictive import pit_method, predictive_plot
 from bayes_kfam.results.draws import affordable_rows
 from bayes_kfam.results.page import Page, Reportable, cell
 from bayes_kfam.results.solution import Solution
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 MOST_ROWS, MOST_SITES = 1000, 10_000
 #: Low, since a check looks at several statistics.
@@ -104,9 +107,9 @@ class PredictiveCheck(Reportable):
         """Whether nothing in the data surprised the model. That does not prove the model right."""
         return all(check.passed for check in self.checks)
 
-    def plot(self) -> Array:
-        """The ArviZ plot that suits the family, as an array of matplotlib axes."""
-        return np.array(predictive_figure(self.idata, self._family.schema)[1]().axes)
+    def plot(self, *, ax: "Axes | None" = None) -> Array:
+        """The ArviZ plot that suits the family, as an array of axes. `ax` suits one panel only."""
+        return np.array(predictive_plot(self.idata, self._family.schema)[1](ax))
 
     @property
     def _source(self) -> str:
@@ -124,11 +127,12 @@ class PredictiveCheck(Reportable):
         return f"{self._finding()}\n\n{self.table.to_string(float_format=cell)}"
 
     def _repr_page_(self) -> Page:
+        caption, draw = predictive_plot(self.idata, self._family.schema)
         return Page(
             title=f"{self._source.capitalize()} predictive check: {self._family.name}",
             finding=self._finding(),
             tables=[("The data and the simulations", self.table)],
-            figures=[predictive_figure(self.idata, self._family.schema)],
+            figures=[(caption, lambda: draw(None)[0].figure)],
             checks=self.checks,
             random_seed=self._random_seed,
         )

@@ -2,6 +2,7 @@ import warnings
 from dataclasses import replace
 
 import arviz as az
+import matplotlib.pyplot as plt
 import numpy as np
 import preliz as pz
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import bayes_kfam as bk
 from bayes_kfam.results.fit import solution_of
 from bayes_kfam.results.sensitivity import log_priors
+from tests.contract.cases import CASES
 from tests.workflow.examples import FAMILIES, data, fitted, methods, model
 
 LIKELIHOODS = [family for family in FAMILIES if "laplace" in methods(family)]
@@ -205,3 +207,14 @@ def test_steps_that_do_not_apply_say_why():
     ]:
         with pytest.raises(ValueError, match=message):
             step()
+
+
+@pytest.mark.parametrize("name", ["bernoulli", "poisson", "normal", "density"])
+def test_a_check_with_one_panel_draws_in_the_axes_given(name):
+    model, X, y = CASES[name]()
+    check = model.fit(X, y, method="laplace", random_seed=0).check_predictions()
+    figure, (left, right) = plt.subplots(1, 2)
+    before = plt.get_fignums()
+    assert check.plot(ax=right).tolist() == [right]
+    assert right.has_data() and not left.has_data() and plt.get_fignums() == before
+    plt.close(figure)

@@ -104,12 +104,18 @@ class ModelSpace(Space[Array]):
         if w in ancestors([logp]):  # the model has a use of its own for the weights
             raise Unsuited
         gradient = pt.grad(logp, u, disconnected_inputs="ignore")
-        self._follows_point = point in ancestors([gradient])
         options = {"on_unused_input": "ignore", "trust_input": True}
         self._logp = compile_graph([point, u], [logp, gradient], **options)
         values = self._in_vectors(hyperparameters)
         self._values = compile_graph([point], values, mode="FAST_COMPILE", **options)
-        self.is_lengthscale = self._moves_lengthscales(self.outer.flat(start))
+        first = self.outer.flat(start)
+        self.is_lengthscale = self._moves_lengthscales(first)
+        somewhere = np.append(np.zeros(self._first), self.rest.flat(start))
+        somewhere += 0.01 * np.sin(np.arange(1.0, len(somewhere) + 1))
+        with np.errstate(all="ignore"):
+            slopes = [self._logp(first + shift, somewhere)[1] for shift in (0.0, 0.3)]
+        #: Whether η changes the likelihood, and not only the terms' priors.
+        self._follows_point = not np.array_equal(*slopes)
 
     def _in_vectors(self, graphs: list[Tensor]) -> list[Tensor]:
         """As functions of η, u and the weights, with the model's data as it now stands."""
