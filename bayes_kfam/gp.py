@@ -31,7 +31,7 @@ __all__ = ["Latent"]
 
 type Dims = str | tuple[str] | list[str] | None
 
-_RANK = 500
+_RANK, _CHEAP_RANK = 500, 64
 #: Quantiles of the priors that the basis serves, for length scales and for the rest, and weights.
 _SERVED = [(0.5, 0.5, 0.4), (0.2, 0.5, 0.2), (0.025, 0.5, 0.1), (0.9, 0.5, 0.2)]
 _OTHER_SHAPES = [(0.5, level, 0.05) for level in (0.01, 0.15, 0.85, 0.99)]
@@ -52,7 +52,8 @@ class Latent:
     tolerance : float
         The share of the variance, averaged over the prior, that the basis may leave out at a row.
     max_rank : int, optional
-        The most features in the basis: by default 500, and one more for each group of a `Group`.
+        The number of features, where length scales are free and the rows need that many. By default
+        as many as the prior needs, from 64 to 500, and one more for each group of a `Group`.
     """
 
     def __init__(
@@ -148,7 +149,17 @@ class Latent:
         shaped = any(attribute != "lengthscale" for _, attribute, _ in term.kernel_slots)
         served = _SERVED + _OTHER_SHAPES * shaped
         bound = [term.at(_quantiles(term, short, other)) for short, other, _ in served]
-        return term.with_pivots(bound, x, self.tolerance, rank, np.array(served)[:, 2])
+        chances = np.array(served)[:, 2]
+        term = term.with_pivots(bound, x, self.tolerance, rank, chances)
+        # Features that are cheap, or were asked for, go to length scales that the prior doubts.
+        wanted, shorter = min(self.max_rank or _CHEAP_RANK, rank), _quantiles(term, 0.025, 0.5)
+        for _ in range(6):
+            if term.rank >= wanted or not term.is_lengthscale.any():
+                break
+            shorter = np.where(term.is_lengthscale, shorter / 2, shorter)
+            bound, chances = [*bound, term.at(shorter)], np.append(chances, chances[-1] / 4)
+            term = term.with_pivots(bound, x, self.tolerance, wanted, chances)
+        return term
 
 
 def _quantiles(term: Term, of_lengthscales: float, of_others: float) -> Array:

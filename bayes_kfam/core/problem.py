@@ -70,10 +70,7 @@ class Problem:
 
     @cached_property
     def is_lengthscale(self) -> Array:
-        flags = [
-            [free.name.startswith("lengthscale")] * free.size for free, _ in self.hyperparameters
-        ]
-        return np.array([flag for group in flags for flag in group], dtype=bool)
+        return np.concatenate([term.is_lengthscale for term in self.terms])
 
     def _joined(self, parts: Iterator[Array]) -> Array:
         return np.concatenate([np.empty(0), *parts])

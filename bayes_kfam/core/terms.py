@@ -129,6 +129,13 @@ class Term:
         ]
         return [slot[2] for slot in self.kernel_slots] + free
 
+    @cached_property
+    def is_lengthscale(self) -> Array:
+        """For each entry of its free hyperparameters, laid end to end."""
+        flags = [free.name.startswith("lengthscale") for free in self.hyperparameters]
+        sizes = np.array([free.size for free in self.hyperparameters], dtype=int)
+        return np.array(flags, dtype=bool).repeat(sizes)
+
     def bind(self, values: Mapping[str, Tensor], xp: Namespace = np) -> "BoundTerm":
         """The term with each free hyperparameter at its value."""
         scales = {name: values.get(name, fixed) for name, fixed in self.scales.items()}

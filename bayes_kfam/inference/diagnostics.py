@@ -9,6 +9,8 @@ from bayes_kfam.kernels.basis import TRUSTED_ERROR
 
 MAX_RHAT = 1.01
 MIN_ESS = 400
+#: The remedy for a basis that was chosen before the whole model was known.
+COARSE_FOR_DRAWS = "raise `max_rank`, or let the prior expect shorter length scales,"
 _SUSPECTS = 6  # entries of a large variable that each screen passes to ArviZ
 
 

@@ -17,7 +17,7 @@ from pytensor.graph import ancestors, graph_replace
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam._util.parallel import blas_threads
 from bayes_kfam.checks import Check
-from bayes_kfam.inference.diagnostics import basis_check, convergence_checks
+from bayes_kfam.inference.diagnostics import COARSE_FOR_DRAWS, basis_check, convergence_checks
 from bayes_kfam.inference.mcmc import Sampling, run_chains
 from bayes_kfam.inference.pace import Pace
 from bayes_kfam.inference.sampler.model_space import ModelSpace, Unsuited, terms_of
@@ -136,10 +136,8 @@ def basis_checks(model: pm.Model, posterior: xr.Dataset) -> dict[str, Check]:
         rows = spread_indices(draws.sizes["sample"], 200)
         columns = [draws[v.name].to_numpy()[rows] for v in variables]
         values = np.array([evaluate(*(each[i] for each in columns)) for i in range(len(rows))])
-        short = [
-            f.name.startswith("lengthscale") for f in term.hyperparameters for _ in range(f.size)
-        ]
+        short = term.is_lengthscale
         edge = np.where(short, np.quantile(values, 0.05, axis=0), np.median(values, axis=0))
         error = term.at(edge).basis.error(sites, term.reference)
-        checks[node.inputs[1].name] = basis_check(term.rank, error, "raise `max_rank`")
+        checks[node.inputs[1].name] = basis_check(term.rank, error, COARSE_FOR_DRAWS)
     return checks

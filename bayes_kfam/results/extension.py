@@ -13,7 +13,7 @@ from bayes_kfam.checks import Check
 from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.families.protocols import Likelihood
-from bayes_kfam.inference.diagnostics import basis_check
+from bayes_kfam.inference.diagnostics import COARSE_FOR_DRAWS, basis_check
 from bayes_kfam.inference.limits import basis_limits
 from bayes_kfam.inference.mcmc import Sampling
 from bayes_kfam.inference.newton import Mode
@@ -110,7 +110,7 @@ def infer_extended(
     shortest = np.where(problem.is_lengthscale, np.quantile(values, 0.05, axis=0), estimate.values)
     error = problem.basis_error(shortest)
     if rank := max(term.rank for term in problem.terms):
-        checks.append(basis_check(rank, error, "raise `max_rank`", tolerance or 0.0))
+        checks.append(basis_check(rank, error, COARSE_FOR_DRAWS, tolerance or 0.0))
     return {
         "method": "mcmc",
         "idata": idata,

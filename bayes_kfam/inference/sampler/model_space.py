@@ -133,12 +133,7 @@ class ModelSpace(Space[Array]):
         return graph_replace(graphs, new, strict=False)
 
     def _moves_lengthscales(self, point: Array) -> Array:
-        flags = [
-            free.name.startswith("lengthscale")
-            for mark in self.marks
-            for free in mark.term.hyperparameters
-            for _ in range(free.size)
-        ]
+        flags = np.concatenate([term.is_lengthscale for term in self._terms])
         base = np.concatenate(self._values(point))[flags]
         moved = (np.concatenate(self._values(point + step))[flags] for step in np.eye(len(point)))
         return np.array([np.any(each != base) for each in moved], dtype=bool)
