@@ -35,5 +35,5 @@ nav:
   - getting-started.md
   - command-line.md
   - Changes: [change-test.md, change-search.md, monitor.md]
-  - Models: [choosing-a-model.md, tables.md, structure.md, priors.md, workflow.md, estimators.md, with-pymc.md, extending.md]
+  - Models: [choosing-a-model.md, tables.md, structure.md, markov-fields.md, priors.md, workflow.md, estimators.md, with-pymc.md, extending.md]
   - Reference: [mathematics.md, limits.md, performance.md, saved-format.md, architecture.md, api.md]

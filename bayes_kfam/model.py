@@ -19,6 +19,7 @@ from bayes_kfam.data.schema import Reading, RowValues
 from bayes_kfam.data.tables import TableLike
 from bayes_kfam.families.base import Family, train
 from bayes_kfam.families.bernoulli import Bernoulli
+from bayes_kfam.families.boosting import Boosting
 from bayes_kfam.families.categorical import Categorical
 from bayes_kfam.families.chain import Chain
 from bayes_kfam.families.conditional_density import ConditionalDensity
@@ -28,6 +29,7 @@ from bayes_kfam.families.gaussian import GaussianFamily
 from bayes_kfam.families.graphical import GaussianGraphical
 from bayes_kfam.families.hinge import Hinge
 from bayes_kfam.families.laws import NamedLaw
+from bayes_kfam.families.markov_field import MarkovField
 from bayes_kfam.families.one_class import OneClass
 from bayes_kfam.families.point_process import PointProcess
 from bayes_kfam.inference.limits import METHODS
@@ -45,7 +47,7 @@ from bayes_kfam.kernels.priors import (
 )
 from bayes_kfam.kernels.stationary import Periodic
 from bayes_kfam.results.chain import ChainFit
-from bayes_kfam.results.classification import ClassifierFit
+from bayes_kfam.results.classification import BoostingFit, ClassifierFit
 from bayes_kfam.results.density import ConditionalDensityFit, DensityFit, PointProcessFit
 from bayes_kfam.results.extension import Extend, infer_extended
 from bayes_kfam.results.fit import Fit
@@ -53,6 +55,7 @@ from bayes_kfam.results.fitting import infer
 from bayes_kfam.results.graphical import GraphicalFit
 from bayes_kfam.results.kinds import fit_class
 from bayes_kfam.results.margin import HingeFit, OneClassFit
+from bayes_kfam.results.markov_field import MarkovFieldFit
 from bayes_kfam.results.predictive import PredictiveCheck
 from bayes_kfam.results.prior import check_prior
 from bayes_kfam.results.regression import RegressionFit
@@ -116,6 +119,10 @@ class KernelModel[R: Fit]:
     # fmt: off
     @overload
     def __init__(self: "KernelModel[ClassifierFit]", family: Literal["bernoulli", "categorical"] | Bernoulli | Categorical, **settings: Unpack[Settings]) -> None: ...  # noqa: E501
+    @overload
+    def __init__(self: "KernelModel[BoostingFit]", family: Literal["boosting"] | Boosting, **settings: Unpack[Settings]) -> None: ...  # noqa: E501
+    @overload
+    def __init__(self: "KernelModel[MarkovFieldFit]", family: Literal["markov_field"] | MarkovField, **settings: Unpack[Settings]) -> None: ...  # noqa: E501
     @overload
     def __init__(self: "KernelModel[HingeFit]", family: Literal["hinge"] | Hinge, **settings: Unpack[Settings]) -> None: ...  # noqa: E501
     @overload

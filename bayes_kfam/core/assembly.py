@@ -19,7 +19,7 @@ from bayes_kfam.families.conjugate import Conjugate
 from bayes_kfam.families.integrated import IntegratedFamily
 from bayes_kfam.families.latent import Latent
 from bayes_kfam.families.mixing import Mixing, NaturalForm
-from bayes_kfam.families.protocols import Likelihood
+from bayes_kfam.families.protocols import Smooth
 from bayes_kfam.kernels import tabular
 from bayes_kfam.kernels.base import Kernel, free_parameters, kernel_diagonal, resolved, with_values
 from bayes_kfam.kernels.groups import groups_in, with_group_variances, without_groups
@@ -118,7 +118,7 @@ def _table_columns(family: Family) -> list[int]:
     """
     schema = family.schema
     used = np.flatnonzero(~schema.columns.constant).tolist()
-    by_rows = isinstance(family, Likelihood) and not isinstance(family, IntegratedFamily)
+    by_rows = isinstance(family, Smooth) and not isinstance(family, IntegratedFamily)
     mixed = len(used) > 2 or schema.columns.categories[used].any()
     suited = by_rows and schema.conditional and not schema.sequences
     return used if suited and mixed and len(used) <= tabular.MOST_COLUMNS else []

@@ -62,5 +62,7 @@ class ModelKernel(JointKernel):
 
 def _gram(bound: BoundTerm, x: Array, z: Array, scaled: bool) -> Array:
     term = bound.term
+    if term.latent.shared:
+        return np.full((len(x), len(z)), term.intercept_unit**2 if scaled else 1.0)
     gram = kernel_matrix(bound.basis.kernel, x, z) if term.kernel else np.zeros((len(x), len(z)))
     return bound.sigma**2 * gram + term.intercept * term.intercept_unit**2 if scaled else gram

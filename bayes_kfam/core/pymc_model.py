@@ -16,6 +16,7 @@ from bayes_kfam.data.schema import Schema
 from bayes_kfam.data.tables import TableLike, read_table
 from bayes_kfam.families.base import OBSERVED, Family
 from bayes_kfam.families.integrated import IntegratedFamily
+from bayes_kfam.families.protocols import Likelihood
 
 
 class TableModel(pm.Model):
@@ -72,7 +73,7 @@ def build_model(
         at_rows = family.theta_at_rows(theta, data, pt)
         pm.Deterministic("theta", at_rows, dims=(data.site_dim, *family.theta_coords(data)))
         observed = family.observe(theta, data)
-        if data.weights is not None:
+        if data.weights is not None and isinstance(family, Likelihood):  # a loss weighs its own
             terms = pm.logp(observed, observed, warn_rvs=False)
             weights = pm.Data("row_weight", data.weights, dims="obs")
             pm.Potential("row_weighting", ((weights - 1) * terms).sum())

@@ -79,6 +79,8 @@ class SequenceData(Data):
 
     def pair_counts(self, classes: int) -> Array:
         """How often each sequence makes each transition, as (sequences, from × to)."""
+        if (self.y < 0).any():
+            raise ValueError("The joint kernel needs a label at every position.")
         later = np.flatnonzero(self.layout.position)
         cells = (self.layout.sequence[later] * classes + self.y[later - 1]) * classes + self.y[
             later

@@ -1,14 +1,24 @@
 """The kinds of response: how y is checked, and held for a likelihood."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import pandas as pd
 
 from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array, Tensor, is_constant, spread
 from bayes_kfam.checks import warn
-from bayes_kfam.data.tables import TableLike, read_column, read_labels, refuse_rows
+from bayes_kfam.data.columns import Columns
+from bayes_kfam.data.tables import (
+    Table,
+    TableLike,
+    as_frame,
+    read_column,
+    read_labels,
+    read_table,
+    refuse_rows,
+)
 from bayes_kfam.storage.registry import stored
 
 
@@ -116,4 +126,64 @@ class Labels:
         return y
 
 
-type Response = Numbers | Labels
+@stored("path_labels")
+class PathLabels(Labels):
+    """Labels along sequences, where a missing one is held as −1."""
+
+    @classmethod
+    def learn(cls, name: str, y: TableLike, rows: int, standardize: bool) -> Self:
+        known = np.asarray(y)[pd.notna(np.asarray(y))]
+        if not len(known):
+            raise ValueError("y has no labels: every position is missing.")
+        return super().learn(name, known, len(known), standardize)
+
+    def encode(self, y: TableLike, rows: int) -> Array:
+        unlabelled = pd.isna(labels := np.asarray(y, dtype=object))
+        codes = super().encode(np.where(unlabelled, self.classes.astype(object)[:1], labels), rows)
+        return np.where(unlabelled, -1, codes)
+
+
+@stored("label_sets")
+@dataclass(frozen=True, eq=False)
+class LabelSets:
+    """Several yes/no labels for each row, held as 0 and 1."""
+
+    name: str
+    labels: Columns
+
+    @classmethod
+    def learn(cls, name: str, y: TableLike, rows: int, standardize: bool) -> Self:
+        table = _read_label_sets(y, rows)
+        if len(table.names) < 2:
+            raise ValueError(
+                "y needs one column for each of two or more labels. For one label, use the "
+                "bernoulli family."
+            )
+        if (constant := is_constant(table.values)).any():
+            names = quoted(np.array(table.names, dtype=object)[constant])
+            warn(f"Label(s) {names} are the same in every row, so little is learned of them.")
+        return cls("y", Columns.unscaled(table))
+
+    def encode(self, y: TableLike, rows: int) -> Array:
+        return self.labels.match(_read_label_sets(y, rows), "y").astype(int)
+
+    def decode(self, y: Array) -> Array:
+        return y
+
+
+def _read_label_sets(y: TableLike, rows: int) -> Table:
+    frame, named = as_frame(y, "y")
+    if len(frame) != rows:
+        raise ValueError(f"y has {len(frame)} rows, but X has {rows}.")
+    frame = frame if named else frame.add_prefix("y")
+    for name, column in frame.items():
+        where = f"Label {name!r}"
+        refuse_rows(column.isna().to_numpy(), where, "missing value(s)")
+        odd = ~column.astype(object).isin([0, 1]).to_numpy()
+        if odd.any():
+            fault = f"value(s) that are not binary, such as {column[odd].tolist()[0]!r}"
+            refuse_rows(odd, where, fault, "Labels must be 0 and 1, or False and True.")
+    return replace(read_table(frame.astype(float), "y"), named=named)
+
+
+type Response = Numbers | Labels | LabelSets

@@ -63,7 +63,10 @@ def _joined_if_alike(sequences: list[Any]) -> TableLike | None:
 
 
 def read_paths(y: object, sequences: list[TableLike], lengths: Array) -> Array:
-    """One label for each position, end to end. A string is read as a sequence of its letters."""
+    """One label for each position, end to end. A string is read as a sequence of its letters.
+
+    An unlabelled position has None.
+    """
     paths = as_sequences(y, "y")
     if len(paths) != len(lengths):
         raise ValueError(f"y has {len(paths)} sequences, but X has {len(lengths)}.")
@@ -75,7 +78,12 @@ def read_paths(y: object, sequences: list[TableLike], lengths: Array) -> Array:
             size = " × ".join(map(str, column.shape))
             raise ValueError(f"Sequence {number} has length {length} in X, but {size} labels in y.")
         labels += column.ravel().tolist()
-    return read_labels(labels, "y, with its sequences end to end,", len(labels))
+    joined = np.array(labels, dtype=object)
+    unlabelled = pd.isna(joined)
+    if not unlabelled.all():  # a known label stands in, so that errors give the right row
+        filled = np.where(unlabelled, joined[~unlabelled][:1], joined).tolist()
+        joined = read_labels(filled, "y, with its sequences end to end,", len(labels))
+    return np.where(unlabelled, np.array(None), joined) if unlabelled.any() else joined
 
 
 @dataclass(frozen=True, eq=False)

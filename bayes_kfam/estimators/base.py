@@ -17,7 +17,7 @@ from bayes_kfam.model import KernelModel
 from bayes_kfam.results.fit import Fit
 
 type Rows = pd.DataFrame | Array
-type Response = pd.Series | Array
+type Response = pd.Series | pd.DataFrame | Array
 
 
 class Adapter[F: Fit](BaseEstimator):

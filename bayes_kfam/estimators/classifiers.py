@@ -1,21 +1,24 @@
 """Kernel logistic regression and the support vector machine."""
 
-from typing import Self
+from typing import Self, cast
 
+import numpy as np
 import pandas as pd
 from sklearn.base import ClassifierMixin
+from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 
 from bayes_kfam._util.arrays import Array, Seed
-from bayes_kfam.data.tables import TableLike, read_labels
+from bayes_kfam.data.tables import TableLike, as_pandas_or_numpy, read_labels
 from bayes_kfam.estimators.base import ModelAdapter, Response, Rows, weighted_rows
 from bayes_kfam.kernels import Kernel
 from bayes_kfam.kernels.priors import Hyper
 from bayes_kfam.results.classification import ClassifierFit
 from bayes_kfam.results.margin import HingeFit
+from bayes_kfam.results.markov_field import MarkovFieldFit
 
 
-class Classifier[F: ClassifierFit](ClassifierMixin, ModelAdapter[F]):
+class Classifier[F: ClassifierFit | MarkovFieldFit](ClassifierMixin, ModelAdapter[F]):
     classes_: Array
 
     def predict(self, X: TableLike) -> Array:
@@ -37,8 +40,11 @@ class Classifier[F: ClassifierFit](ClassifierMixin, ModelAdapter[F]):
         return X, y
 
 
-class KernelClassifier(Classifier[ClassifierFit]):
+class KernelClassifier(Classifier[ClassifierFit | MarkovFieldFit]):
     """A Gaussian-process classifier: the bernoulli family, or the categorical for many classes.
+
+    A y with several 0/1 columns gets the markov_field family. `predict` then gives the most
+    probable set of labels, and `predict_proba` each label's probability, both as (rows, labels).
 
     Parameters
     ----------
@@ -52,8 +58,9 @@ class KernelClassifier(Classifier[ClassifierFit]):
 
     Attributes
     ----------
-    fit_ : ClassifierFit
+    fit_ : ClassifierFit or MarkovFieldFit
     classes_ : array
+        For several labels, their positions.
 
     Examples
     --------
@@ -65,11 +72,22 @@ class KernelClassifier(Classifier[ClassifierFit]):
 
     def fit(self, X: TableLike, y: TableLike, sample_weight: TableLike | None = None) -> Self:
         """Fit to rows and their labels. A weight is a power on a row's likelihood."""
+        sets = as_pandas_or_numpy(y)
+        sets = sets if isinstance(sets, pd.DataFrame) else np.asarray(sets, dtype=object)
+        if sets.ndim == 2 and sets.shape[1] > 1:
+            rows = weighted_rows(self._rows(X, training=True), sets, sample_weight)
+            self.fit_, self.classes_ = self._fit("markov_field", *rows), np.arange(sets.shape[1])
+            return self
         X, y, weights = weighted_rows(*self._labelled_rows(X, y), sample_weight)
         count = pd.Series(y).nunique()
         self.fit_ = self._fit("categorical" if count > 2 else "bernoulli", X, y, weights)
-        self.classes_ = self.fit_.classes_
+        self.classes_ = cast(ClassifierFit, self.fit_).classes_
         return self
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
 
 
 class MarginClassifier(Classifier[HingeFit]):

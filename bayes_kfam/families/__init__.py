@@ -2,6 +2,7 @@
 
 from bayes_kfam.families.bernoulli import Bernoulli
 from bayes_kfam.families.binomial import Binomial
+from bayes_kfam.families.boosting import Boosting
 from bayes_kfam.families.categorical import Categorical
 from bayes_kfam.families.chain import Chain
 from bayes_kfam.families.conditional_density import ConditionalDensity
@@ -10,6 +11,7 @@ from bayes_kfam.families.exponential import ExponentialFamily
 from bayes_kfam.families.gamma import Gamma
 from bayes_kfam.families.graphical import GaussianGraphical
 from bayes_kfam.families.hinge import Hinge
+from bayes_kfam.families.markov_field import MarkovField
 from bayes_kfam.families.natural_normal import NaturalNormal
 from bayes_kfam.families.negative_binomial import NegativeBinomial
 from bayes_kfam.families.normal import Normal
@@ -21,6 +23,7 @@ from bayes_kfam.families.student_t import StudentT
 __all__ = [
     "Bernoulli",
     "Binomial",
+    "Boosting",
     "Categorical",
     "Chain",
     "ConditionalDensity",
@@ -29,6 +32,7 @@ __all__ = [
     "Gamma",
     "GaussianGraphical",
     "Hinge",
+    "MarkovField",
     "NaturalNormal",
     "NegativeBinomial",
     "Normal",

@@ -7,7 +7,7 @@ do is in `protocols.py`.
 """
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -55,6 +55,10 @@ class Family(StoredByName, ABC):
     def learn(self, data: Data, reading: Reading) -> dict[str, object]:
         """The attributes that the likelihood takes from the training data."""
         return {}
+
+    def suited_to(self, data: Data) -> "Family":
+        """This family, or a subclass where the training data decides what it can do."""
+        return self
 
     def prepare(self, data: Data) -> Data:
         """The data with whatever the likelihood works out only once."""
@@ -125,7 +129,7 @@ def train[F: Family](
     """A copy of the family that knows this training data, and the data as it needs it."""
     schema, data = family.reader.learn(family.name, X, y, reading, rows)
     family = with_attributes(family, schema=schema)
-    family = with_attributes(family, **family.learn(data, reading))
+    family = cast(F, with_attributes(family, **family.learn(data, reading)).suited_to(data))
     return family, family.prepare(data)
 
 

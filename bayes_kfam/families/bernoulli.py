@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.data.observations import Data, Prepared
 from bayes_kfam.data.schema import Reading
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.exponential import ExponentialFamily
-from bayes_kfam.families.labels import LabelFamily
+from bayes_kfam.families.labels import LabelFamily, require_two_classes
 from bayes_kfam.families.latent import Latent
 from bayes_kfam.kernels.priors import LogNormal
 
@@ -22,12 +21,7 @@ class Bernoulli(LabelFamily, ExponentialFamily):
     name = "bernoulli"
 
     def learn(self, data: Data, reading: Reading) -> dict[str, object]:
-        classes = self.schema.classes.tolist()
-        if len(classes) > 2:
-            raise ValueError(
-                f"The bernoulli family needs two classes, but y has {len(classes)}: "
-                f"{quoted(classes[:10])}. Use the categorical family."
-            )
+        require_two_classes(self)
         return super().learn(data, reading)
 
     def latents(self, data: Data) -> list[Latent]:

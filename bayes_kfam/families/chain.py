@@ -1,32 +1,36 @@
 """Sequences of labels: a kernel conditional random field."""
 
 from itertools import product
+from typing import cast
 
 import numpy as np
 
 from bayes_kfam._util.arguments import check_number
 from bayes_kfam._util.arrays import Array, Coords, Namespace, Tensor
 from bayes_kfam.data.observations import Data, Prepared
-from bayes_kfam.data.responses import Labels
+from bayes_kfam.data.responses import PathLabels
 from bayes_kfam.data.schema import Reader
+from bayes_kfam.data.sequences import Layout
 from bayes_kfam.families import chain_recursions as recursions
+from bayes_kfam.families.base import Family
 from bayes_kfam.families.categorical import Categorical
-from bayes_kfam.families.chain_moments import ChainMoments
-from bayes_kfam.families.curvature import Latents
+from bayes_kfam.families.chain_moments import ChainMoments, ObservedInformation
+from bayes_kfam.families.curvature import Curvature, Latents
 from bayes_kfam.families.labels import LabelFamily
 from bayes_kfam.families.latent import Latent
-from bayes_kfam.families.protocols import CoupledSites, Likelihood
+from bayes_kfam.families.protocols import CoupledSites, Likelihood, NotConcave
 from bayes_kfam.kernels.basis import Basis
-from bayes_kfam.storage.registry import with_attributes
+from bayes_kfam.storage.registry import attributes, restore, with_attributes
 
 _PATTERN_WAVES = 16
+_RULED_OUT = -1e4  # a log potential whose exponential is zero, and which differences keep finite
 
 
 class Chain(LabelFamily, Likelihood, CoupledSites):
     """p(y | x) ∝ exp(Σₜ θ(xₜ, yₜ) + Σₜ A[yₜ₋₁, yₜ]), for a sequence of labels y.
 
     θ has the prior of the categorical family. X and y are lists with one array for each sequence,
-    and `weights` has one number for each.
+    and `weights` has one number for each. A position whose label is None or NaN is summed over.
 
     Parameters
     ----------
@@ -36,11 +40,15 @@ class Chain(LabelFamily, Likelihood, CoupledSites):
     """
 
     name = "chain"
-    reader = Reader(Labels, sequences=True, mixed=False)
+    reader = Reader(PathLabels, sequences=True, mixed=False)
 
     def __init__(self, *, transition_sd: float = 2.0) -> None:
         fixed = np.ndim(transition_sd) == 0 and transition_sd == 0
         self.transition_sd = 0.0 if fixed else check_number(transition_sd, "transition_sd")
+
+    def suited_to(self, data: Data) -> Family:
+        partial = (data.y < 0).any()
+        return cast(Family, restore(PartlyLabelledChain, attributes(self))) if partial else self
 
     def latents(self, data: Data) -> list[Latent]:
         nodes = with_attributes(Categorical(), schema=self.schema).latents(data)
@@ -57,26 +65,27 @@ class Chain(LabelFamily, Likelihood, CoupledSites):
         return theta[0], theta[1].reshape(shape) if self.transition_sd else xp.zeros(shape)
 
     def _scores(self, theta: list[Tensor], data: Prepared, xp: Namespace = np) -> Tensor:
-        """The summed potentials along each observed path."""
+        """The summed potentials along each observed path, or the log-sum-exp of all that fit."""
         layout, (nodes, links) = data.layout, self.potentials(theta, xp)
+        if (data.y < 0).any():
+            return _log_partition(self._clamped(nodes, data), links, layout, xp)
         terms = nodes[..., np.arange(len(data.y)), data.y]
         terms = terms + links[..., np.roll(data.y, 1), data.y] * (layout.position > 0)
         if xp is np:
             return np.add.reduceat(terms, layout.starts, axis=-1)
         return xp.zeros(len(data))[layout.sequence].inc(terms)
 
+    def _clamped(self, nodes: Tensor, data: Data) -> Tensor:
+        """The node potentials of the paths that agree with the known labels."""
+        y = data.y[:, None]
+        return nodes + _RULED_OUT * ((y != np.arange(len(self.schema.classes))) & (y >= 0))
+
     def pointwise(self, theta: list[Tensor], data: Prepared, xp: Namespace = np) -> Tensor:
-        chain = *self.potentials(theta, xp), data.layout
-        if xp is np:
-            return self._scores(theta, data) - recursions.log_partition(*chain)
-        return self._scores(theta, data, xp) - recursions.symbolic_log_partition(*chain, xp)
+        g = _log_partition(*self.potentials(theta, xp), data.layout, xp)
+        return self._scores(theta, data, xp) - g
 
     def value_and_gradient(self, theta: Latents, data: Prepared) -> tuple[float, Latents]:
-        moments, layout, classes = (
-            self.curvature(theta, data),
-            data.layout,
-            len(self.schema.classes),
-        )
+        moments, layout, classes = self._moments(theta, data), data.layout, len(self.schema.classes)
         weights = np.ones(len(data.y)) if data.weights is None else data.weights[layout.sequence]
         nodes = -moments.expected[layout.unpack]
         nodes[np.arange(len(nodes)), data.y] += weights
@@ -86,7 +95,10 @@ class Chain(LabelFamily, Likelihood, CoupledSites):
         value = data.total(self._scores(theta, data) - moments.log_partition)
         return value, [nodes, links[None]][: len(theta)]
 
-    def curvature(self, theta: Latents, data: Prepared) -> ChainMoments:
+    def curvature(self, theta: Latents, data: Prepared) -> Curvature:
+        return self._moments(theta, data)
+
+    def _moments(self, theta: Latents, data: Prepared) -> ChainMoments:
         return ChainMoments.at(*self.potentials(theta), data.layout, data.weights)
 
     def theta_at_rows(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
@@ -102,7 +114,9 @@ class Chain(LabelFamily, Likelihood, CoupledSites):
         return recursions.sample_paths(*self.potentials(theta), data.layout, rng)
 
     def replicate(self, theta: Latents, data: Prepared, rng: np.random.Generator) -> Array:
-        return data.layout.padded(self.paths(theta, data, rng), data.longest, -1)
+        paths = self.paths(theta, data, rng)
+        paths = paths if data.y is None else np.where(data.y < 0, -1, paths)
+        return data.layout.padded(paths, data.longest, -1)
 
     def residual_pattern(self, sites: Array, basis: Basis) -> Array:
         # Positions interact, so one shared error would push a whole sequence towards one class.
@@ -111,3 +125,33 @@ class Chain(LabelFamily, Likelihood, CoupledSites):
         waves = np.random.RandomState(0).standard_normal((sites.shape[1], _PATTERN_WAVES))
         phase = sites @ waves / reach
         return np.hstack([np.cos(phase), np.sin(phase)]) / np.sqrt(_PATTERN_WAVES)
+
+
+class PartlyLabelledChain(Chain, NotConcave):
+    """The log likelihood is g of the paths that agree with the labels, less g of all paths."""
+
+    def __repr__(self) -> str:
+        return super().__repr__().replace(type(self).__name__, "Chain")
+
+    def value_and_gradient(self, theta: Latents, data: Prepared) -> tuple[float, Latents]:
+        free, held = self._both(theta, data)
+        nodes = (held.expected - free.expected)[data.layout.unpack]
+        links = (held.expected_pairs - free.expected_pairs).reshape(1, -1)
+        return data.total(held.log_partition - free.log_partition), [nodes, links][: len(theta)]
+
+    def hessian(self, theta: Latents, data: Prepared) -> Curvature:
+        return ObservedInformation(*self._both(theta, data), clipped=False)
+
+    def curvature(self, theta: Latents, data: Prepared) -> Curvature:
+        # The information of whole paths would count labels that were never seen.
+        return ObservedInformation(*self._both(theta, data), clipped=True)
+
+    def _both(self, theta: Latents, data: Prepared) -> tuple[ChainMoments, ChainMoments]:
+        clamped = [self._clamped(theta[0], data), *theta[1:]]
+        return self._moments(theta, data), self._moments(clamped, data)
+
+
+def _log_partition(nodes: Tensor, links: Tensor, layout: Layout, xp: Namespace) -> Tensor:
+    if xp is np:
+        return recursions.log_partition(nodes, links, layout)
+    return recursions.symbolic_log_partition(nodes, links, layout, xp)

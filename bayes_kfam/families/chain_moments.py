@@ -151,3 +151,26 @@ class ChainMoments(Curvature):
                     yield sites[:filled], before_pair[:filled], before_node[:filled]
                     filled = 0
         yield sites[:filled], before_pair[:filled], before_node[:filled]
+
+
+@dataclass(frozen=True, eq=False)
+class ObservedInformation(Curvature):
+    """The covariance over all paths, less that over those that agree with the labels (Louis 1982).
+
+    It can be indefinite. If it is `clipped`, `gram` drops the negative eigenvalues.
+    """
+
+    free: ChainMoments
+    held: ChainMoments
+    clipped: bool
+
+    def apply(self, vector: Latents) -> Latents:
+        return list(map(np.subtract, self.free.apply(vector), self.held.apply(vector)))
+
+    def gram(self, designs: list[Array], widths: list[int]) -> Array:
+        matrix = self.free.gram(designs, widths) - self.held.gram(designs, widths)
+        if not self.clipped:
+            return matrix
+        values, vectors = np.linalg.eigh(matrix)
+        root = vectors[:, values < 0] * np.sqrt(-values[values < 0])
+        return matrix + root @ root.T

@@ -109,6 +109,10 @@ class RowCurvature(Curvature):
         return total
 
 
+class BorderedCurvature(Curvature):
+    """One latent whose sites are independent, given a second and shared one that may be absent."""
+
+
 @dataclass(frozen=True)
 class SoftmaxCurvature(Curvature):
     """One latent whose last sites form groups, each coupled by a normaliser.

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array, draw_index, softmax
 from bayes_kfam.data.observations import Data
 from bayes_kfam.data.responses import Labels
@@ -26,3 +27,12 @@ class LabelFamily(Predictive):
 
     def outside_domain(self, theta: Latents) -> None:
         return None
+
+
+def require_two_classes(family: LabelFamily) -> None:
+    classes = family.schema.classes.tolist()
+    if len(classes) > 2:
+        raise ValueError(
+            f"The {family.name} family needs two classes, but y has {len(classes)}: "
+            f"{quoted(classes[:10])}. Use the categorical family."
+        )

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -22,9 +23,47 @@ class Predictive(Family):
     def log_probability(self, theta: Latents, data: Data) -> Array:
         return self.pointwise(theta, data)
 
+    @property
+    def why_unscored(self) -> str | None:
+        """The reason, if `log_probability` is out of reach."""
+        return None
 
-class Likelihood(Predictive):
-    """Normalised, so that the evidence, the Laplace approximation and LOO have a meaning."""
+
+class Smooth(Family):
+    """Its curvature is its objective's own, so Newton's method and Laplace's apply."""
+
+    def observe(self, theta: list[Tensor], data: Data) -> Tensor:
+        import pymc as pm
+        import pytensor.tensor as pt
+
+        # A Potential on purpose: ArviZ must find no log likelihood to run LOO on.
+        return pm.Potential("negative_loss", data.total(self.pointwise(theta, data, pt)))
+
+
+class Tempered(Smooth):
+    """A loss with no natural scale, which a `learning_rate` gives it. None is yet to be set."""
+
+    learning_rate: float | None
+
+    @abstractmethod
+    def guide(self) -> Family:
+        """A likelihood with the same minimiser, for a pilot fit."""
+
+    @abstractmethod
+    def calibrated(self, theta: Latents, data: Data) -> Self:
+        """A copy with the learning rate that would give honest intervals, were this θ true."""
+
+
+class Bound(Smooth):
+    """Its objective is a bound whose slack changes with θ, so it has no evidence to go by."""
+
+    @abstractmethod
+    def guide(self) -> Family:
+        """A family with the same latents, by which to choose the hyperparameters."""
+
+
+class Likelihood(Predictive, Smooth):
+    """Normalised, so that the evidence and LOO have a meaning."""
 
     #: Whether `symbolic_pointwise` scores the value that it is given, whatever θ was built for.
     scores_any_value = False

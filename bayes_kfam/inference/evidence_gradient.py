@@ -4,6 +4,7 @@ The evidence depends on them through each term's prior mean and design D, both d
 moving the mode (Rasmussen and Williams, section 5.5.1).
 """
 
+import itertools
 from typing import cast
 
 import numpy as np
@@ -13,6 +14,7 @@ from bayes_kfam._util.arrays import Array
 from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.terms import BoundTerm
 from bayes_kfam.families.curvature import (
+    BorderedCurvature,
     Latents,
     RowCurvature,
     SoftmaxCurvature,
@@ -26,6 +28,8 @@ from bayes_kfam.kernels.basis import find_pivots
 from bayes_kfam.kernels.derivatives import kernel_change
 
 _STEP = 1e-5
+_PROBE = 0.01  # in posterior sds, for second differences
+_GRADIENTS_IN_A_SOLVE = 50  # about as costly
 
 
 def evidence_gradient(objective: Objective, mode: Mode, point: Array) -> Array | None:
@@ -35,6 +39,10 @@ def evidence_gradient(objective: Objective, mode: Mode, point: Array) -> Array |
         pulls, skew = _of_rows(objective, curvature, mode)
     elif isinstance(curvature, SoftmaxCurvature):
         pulls, skew = _of_softmax(objective.designs[0], curvature, mode)
+    elif isinstance(curvature, BorderedCurvature) and (
+        sum(problem.widths) < _GRADIENTS_IN_A_SOLVE * len(point)
+    ):
+        pulls, skew = _of_bordered(objective, curvature, mode)
     else:
         return None
     hessian = objective.hessian(mode.theta)
@@ -47,6 +55,8 @@ def evidence_gradient(objective: Objective, mode: Mode, point: Array) -> Array |
     places = {free.name: place for free, place in problem.hyperparameters}
     weights, shifts = problem.split(mode.weights), problem.split(shift)
     for i, term in enumerate(problem.terms):
+        if not term.hyperparameters:
+            continue
         by_mean = mode.gradient[i] + skew[i] - held_back[i]
         by_design = by_mean @ weights[i] + mode.gradient[i] @ shifts[i] - pulls[i]
         design, by_design = objective.designs[i][:, : term.rank], by_design[:, : term.rank]
@@ -91,6 +101,43 @@ def _of_rows(
         moved = cast(RowCurvature, objective.curvature(split_like(theta + step * axis, mode.theta)))
         skew[:, j] = np.einsum("ijk,ijk->i", blocks - moved.blocks, variances) / (2 * step[:, 0])
     return pulls, split_like(skew, mode.theta)
+
+
+def _of_bordered(
+    objective: Objective, curvature: BorderedCurvature, mode: Mode
+) -> tuple[list[Array], Latents]:
+    """The skew sums the gradient's second differences along the axes of each site's covariance."""
+    design, theta, covariance = objective.designs[0], mode.theta, inverse(mode.laplace.factor)
+    (sites, rank), width = design.shape, theta[0].shape[1]
+    split, unit = width * rank, objective.designs[-1][0, 0]
+
+    def column(latent: int, entry: int) -> Array:
+        axis = [np.zeros_like(part) for part in theta]
+        axis[latent][:, entry] = 1
+        return curvature.apply(axis)[0]
+
+    pull, own = np.zeros_like(design), np.empty((sites, width, width))
+    for k in range(width):
+        products = (design @ covariance[k * rank : (k + 1) * rank, :split]).reshape(
+            sites, width, -1
+        )
+        own[:, k] = np.vecdot(products, design[:, None])
+        pull += (column(0, k)[:, None] @ products)[:, 0]
+    for k, row in enumerate(covariance[split:, :split]):
+        pull += column(1, k) @ (unit * row.reshape(width, rank))
+
+    # The shared latent's axes come first, and move each site by its regression on them.
+    root = np.linalg.cholesky(covariance[split:, split:])
+    carried = np.linalg.solve(root, covariance[split:, :split]).reshape(-1, width, rank) @ design.T
+    left = own - carried.T @ carried.T.mT + 1e-9 * own * np.eye(width)
+    axes = [[moved.T, unit * axis[None]] for moved, axis in zip(carried, root.T, strict=True)]
+    axes += [[axis.T, np.zeros((1, len(root)))] for axis in np.linalg.cholesky(left).T]
+    skew = [np.zeros_like(part) for part in theta]
+    for axis, step in itertools.product(axes, (_PROBE, -_PROBE)):
+        slopes = objective.likelihood([a + step * b for a, b in zip(theta, axis, strict=False)])[1]
+        for part, slope, centre in zip(skew, slopes, mode.gradient, strict=True):
+            part += (slope - centre) / (2 * _PROBE**2)
+    return [pull, *map(np.zeros_like, objective.designs[1:])], skew
 
 
 def _of_softmax(

@@ -5,7 +5,7 @@ import numpy as np
 from bayes_kfam._util.memory import require_memory
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.families.integrated import IntegratedFamily
-from bayes_kfam.families.protocols import Likelihood
+from bayes_kfam.families.protocols import Smooth
 from bayes_kfam.inference.newton import DENSE_LIMIT
 
 METHODS = ("map", "laplace", "mcmc")
@@ -27,11 +27,11 @@ def basis_limits(
         max_rank = int(np.clip(_MAX_DESIGN // (sites * max(len(widths), 1)), 200, most))
         if isinstance(problem.family, IntegratedFamily):
             max_rank = int(min(max_rank, problem.family.largest_rank))
-        if method != "map" or not isinstance(problem.family, Likelihood):
+        if method != "map" or not isinstance(problem.family, Smooth):
             max_rank = min(max_rank, max(DENSE_LIMIT // max(sum(widths), 1) - 1, 50))
     rank = min(max_rank, sites)
     size = rank * sum(widths)
-    dense = method != "map" or size <= DENSE_LIMIT or not isinstance(problem.family, Likelihood)
+    dense = method != "map" or size <= DENSE_LIMIT or not isinstance(problem.family, Smooth)
     require_memory(
         sites * ((3 if sites < 200_000 else 1.3) * rank * len(widths) + 3 * sum(widths) ** 2)
         + 3 * (size if dense else rank) ** 2,

@@ -1,14 +1,16 @@
 """The MAP of a smooth objective, by damped Newton steps that stay inside the family's domain."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import Check
 from bayes_kfam.core.objective import Objective
-from bayes_kfam.families.curvature import Curvature, Latents
-from bayes_kfam.families.protocols import NotConcave
+from bayes_kfam.families.curvature import BorderedCurvature, Curvature, Latents
+from bayes_kfam.families.protocols import Bound, NotConcave
 from bayes_kfam.inference.gaussian import Gaussian, PseudoLikelihood, cholesky, solve
 
 #: With more weights than this, steps come from conjugate gradients and no Hessian is formed.
@@ -84,10 +86,14 @@ def _climb(
     if not np.isfinite(value):
         raise np.linalg.LinAlgError("The log likelihood is not finite at the prior mean.")
 
-    previous = np.inf
+    # A bound's Hessian takes an optimisation for each row. So its steps are solved for closely,
+    # and without a factor to form, the last Hessian is kept once θ has nearly stopped moving.
+    previous, costly = np.inf, isinstance(objective.problem.family, Bound)
     for steps in range(MAX_STEPS + 1):
-        hessian, fresh = objective.hessian(theta), dense
-        accuracy = min(0.1, np.sqrt(np.linalg.norm(gradient)))  # tightens as the mode nears
+        if dense or not costly or previous > len(weights) / 100:
+            hessian = objective.hessian(theta)
+        fresh, loosest = dense, 0.003 if costly and not dense else 0.1
+        accuracy = min(loosest, np.sqrt(np.linalg.norm(gradient)))  # tightens as the mode nears
         if not dense or (factor is not None and len(weights) >= _REUSE_LIMIT):
             most = len(weights) // 50 + 4 if dense else 250
             step, solved = conjugate_gradients(objective, hessian, gradient, factor, accuracy, most)
@@ -137,8 +143,11 @@ def conjugate_gradients(
     """
     solution, residual, direction = np.zeros(len(vector)), vector, np.zeros(len(vector))
     first = last = np.inf
+    precondition = (
+        _preconditioner(objective, curvature) if factor is None else partial(solve, factor)
+    )
     for iteration in range(most):
-        scaled = residual if factor is None else solve(factor, residual)
+        scaled = precondition(residual)
         size = residual @ scaled
         first = first if iteration else size
         if size <= accuracy**2 * first:
@@ -151,3 +160,18 @@ def conjugate_gradients(
             return (solution if iteration else direction), False
         solution, residual = solution + size / bend * direction, residual - size / bend * product
     return solution, False
+
+
+def _preconditioner(objective: Objective, curvature: Curvature) -> Callable[[Array], Array]:
+    """The inverse information, were each latent's curvature the same at all its sites."""
+    if not isinstance(curvature, BorderedCurvature):
+        return lambda vector: vector
+    problem, rng, inverses = objective.problem, np.random.default_rng(0), []
+    for i, design in enumerate(objective.designs):
+        probe = objective.push(0 * problem.precision)
+        probe[i] = rng.choice([-1.0, 1.0], probe[i].shape)
+        gram = np.mean(probe[i] * curvature.apply(probe)[i]) * design.T @ design
+        inverses.append(np.linalg.inv(gram + np.eye(len(gram))))
+    return lambda vector: np.concatenate(
+        [(w @ inverse).ravel() for w, inverse in zip(problem.split(vector), inverses, strict=True)]
+    )

@@ -7,7 +7,7 @@ import xarray as xr
 
 from bayes_kfam._util.arrays import Array, Tensor
 from bayes_kfam.core.problem import Problem
-from bayes_kfam.families.protocols import Likelihood
+from bayes_kfam.families.protocols import Smooth
 from bayes_kfam.inference.gaussian import Gaussian
 
 
@@ -71,7 +71,7 @@ def sample_nuts(
     if problem.hyperparameters:
         # The whitening suits one η. At a larger σ the weights are tighter, and long steps diverge.
         # A loss with kinks never diverges, and would need tiny steps to be accepted as often.
-        options["target_accept"] = 0.99 if isinstance(problem.family, Likelihood) else 0.9
+        options["target_accept"] = 0.99 if isinstance(problem.family, Smooth) else 0.9
     trace = nutpie.sample(
         compiled, seed=seed, save_warmup=False, progress_bar=progressbar, **options
     )

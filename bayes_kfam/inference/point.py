@@ -11,6 +11,7 @@ from bayes_kfam.checks import Check
 from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import FEW_GROUPS, GROUP_ROWS, Problem
 from bayes_kfam.families.margin import MarginFamily
+from bayes_kfam.families.protocols import Bound
 from bayes_kfam.inference.cross_validation import cross_validate
 from bayes_kfam.inference.dual import solve_margins
 from bayes_kfam.inference.evidence import Peak, Surface
@@ -62,6 +63,8 @@ def choose_hyperparameters(
     """With `curvature`, each peak has its covariance."""
     if not problem.hyperparameters:
         return Choice(problem.prior_quantile(0.5), [], [])
+    if isinstance(problem.family, Bound):
+        problem = replace(problem, family=problem.family.guide())
     with progress(None, "Choosing hyperparameters", pace.progressbar, unit=" fits") as bar:
         if isinstance(problem.family, MarginFamily):
             return Choice(cross_validate(problem, bar), [], [])

@@ -10,9 +10,10 @@ import numpy as np
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.families.margin import MarginFamily
-from bayes_kfam.families.protocols import Likelihood
+from bayes_kfam.families.protocols import Smooth
 from bayes_kfam.inference.evidence import affordable_tolerance
 from bayes_kfam.inference.gaussian import PseudoLikelihood
+from bayes_kfam.inference.learning_rate import with_learning_rate
 from bayes_kfam.inference.limits import basis_limits
 from bayes_kfam.inference.modes import shares_of
 from bayes_kfam.inference.pace import Pace
@@ -86,7 +87,7 @@ def plan_start(
         cap = min(cap, rank_within(problem, _SAMPLED_RANK, _SAMPLED_WEIGHTS))
         cap = min(max_rank, _SAMPLED_CLASS_RANK) if has_many_classes(problem) else cap
     allowed = np.full(len(problem.terms), tolerance or 1e-6)
-    if not isinstance(problem.family, Likelihood):
+    if not isinstance(problem.family, Smooth):
         return Start(problem, mixture, *served, allowed, cap)
     expansions = [peak.near for peak in choice.peaks]
     near = next(iter(expansions), None)
@@ -114,7 +115,7 @@ def _first_mixture(problem: Problem, choice: Choice) -> Mixture:
         return Mixture(shares_of(peaks), *shapes, np.arange(len(peaks)))
     low, high = (problem.unconstrain(problem.prior_quantile(q)) for q in (0.16, 0.84))
     # A likelihood with no peaks had too much data for the evidence, which narrows the prior.
-    sd = (high - low) / (10 if isinstance(problem.family, Likelihood) else 2)
+    sd = (high - low) / (10 if isinstance(problem.family, Smooth) else 2)
     point = problem.unconstrain(choice.values)
     return Mixture(np.ones(1), point[None], np.diag(sd**2)[None], np.zeros(1, dtype=int))
 
@@ -143,6 +144,7 @@ def for_any_sampler(
     Also the hyperparameters at each of the posterior's modes.
     """
     limits = basis_limits(problem, "mcmc", tolerance, max_rank)
+    problem = with_learning_rate(problem, limits[1], pace)
     choice = choose_hyperparameters(problem, *limits, pace, curvature=True)
     start = plan_start(problem, choice, tolerance, limits[1], any_rank=max_rank is None)
     low, middle = problem.prior_quantile(0.025), problem.prior_quantile(0.5)

@@ -6,6 +6,7 @@ from bayes_kfam.kernels.dot_product import Linear, Polynomial
 from bayes_kfam.kernels.groups import Group
 from bayes_kfam.kernels.joint import Joint
 from bayes_kfam.kernels.stationary import RBF, B3Spline, Laplacian, Matern32, Matern52, Periodic
+from bayes_kfam.kernels.stumps import Stumps
 
 __all__ = [
     "RBF",
@@ -21,4 +22,5 @@ __all__ = [
     "Matern52",
     "Periodic",
     "Polynomial",
+    "Stumps",
 ]

@@ -40,12 +40,13 @@ def plot_importance(table: pd.DataFrame, unit: str, ax: Axes | None) -> Axes:
 
 def plot_effect(draws: xr.DataArray, response: str, levelled: bool, ax: Axes | None) -> Axes:
     """Points with their intervals if the column is `levelled`, and otherwise curves with bands."""
-    ax, classes = axes(ax), draws.dims[-1] == "class"
+    ax, classes = axes(ax), draws.dims[-1] in ("class", "node") and draws.ndim % 2 == 0
     dim = draws.dims[-1 - classes]
     lines = {"mean": draws}
     if classes:
-        named = list(enumerate(draws["class"].to_numpy().tolist()))
-        lines = {plain(name): draws[..., k] for k, name in named[len(named) == 2 :]}
+        named = list(enumerate(draws[draws.dims[-1]].to_numpy().tolist()))
+        named = named[len(named) == 2 and draws.dims[-1] == "class" :]
+        lines = {plain(name): draws[..., k] for k, name in named}
     labels = draws.indexes[dim]
     for k, (name, line) in enumerate(lines.items()):
         if not levelled:

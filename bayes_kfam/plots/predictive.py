@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from bayes_kfam._util.arrays import spread_indices
-from bayes_kfam.data.responses import Counts
+from bayes_kfam.data.responses import Counts, LabelSets
 from bayes_kfam.data.schema import Schema
 from bayes_kfam.plots.diagnostics import arviz_figure, panel_layout
 
@@ -38,6 +38,9 @@ def predictive_plot(
             "Leave-one-out calibration. The curve should mostly stay in the band.",
             _calibration,
         )
+    elif isinstance(schema.response, LabelSets):
+        caption = "How many rows have each number of labels: seen (black) and simulated (blue)."
+        draw = _set_sizes
     elif prior or not schema.conditional:
         caption = "Cumulative distributions of the data (black) and of simulated data sets (blue)."
         draw = _distributions
@@ -178,6 +181,13 @@ def _rootogram(idata: xr.DataTree, schema: Schema, group: str, ax: Axes | None) 
     tree = xr.DataTree.from_dict(capped)
     panels = _panels("plot_ppc_rootogram", tree, ci_prob=0.9, count=1, ax=ax)
     return _label(panels, [""], schema.response_name, "rows")
+
+
+def _set_sizes(idata: xr.DataTree, schema: Schema, group: str, ax: Axes | None) -> list[Axes]:
+    parts = {"observed_data": idata["observed_data"], "posterior_predictive": idata[group]}
+    sizes = xr.DataTree.from_dict({k: part.to_dataset().sum("node") for k, part in parts.items()})
+    panels = _rootogram(sizes, schema, "posterior_predictive", ax)
+    return _label(panels, [""], "labels in a row", "rows")
 
 
 def _pit(idata: xr.DataTree, schema: Schema, group: str, ax: Axes | None) -> list[Axes]:

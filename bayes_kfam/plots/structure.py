@@ -1,4 +1,4 @@
-"""Plots of chains and graphs."""
+"""Plots of chains, graphs and Markov fields."""
 
 from __future__ import annotations
 
@@ -6,10 +6,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.data.observations import SequenceData
-from bayes_kfam.plots.style import BAND, BLUE, GREY, ORANGE, RED, axes, legend, plain
+from bayes_kfam.plots.grids import Grid
+from bayes_kfam.plots.style import (
+    BAND,
+    BLUE,
+    COLOURS,
+    GREY,
+    ORANGE,
+    RED,
+    axes,
+    curve,
+    legend,
+    plain,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,7 +43,8 @@ def plot_marginals(probability: Array, data: SequenceData, classes: Array, ax: A
     for start in data.layout.starts[1:]:
         ax.axvline(start - 0.5, color=GREY, linewidth=0.8)
     if data.y is not None:
-        ax.plot(data.y, "o", color=ORANGE, markersize=3, label="observed label")
+        known = np.where(data.y < 0, np.nan, data.y)
+        ax.plot(known, "o", color=ORANGE, markersize=3, label="observed label")
         legend(ax, loc="lower right", bbox_to_anchor=(1, 1))
     ax.set_yticks(*_class_ticks(classes))
     ax.set(xlabel="position", ylabel="label")
@@ -50,6 +64,38 @@ def plot_transitions(draws: Array, classes: Array, ax: Axes | None) -> Axes:
     ax.set_yticks(*_class_ticks(classes))
     ax.set(xlabel="to", ylabel="from")
     ax.tick_params(labelsize="x-small" if size > 15 else None)
+    return ax
+
+
+def plot_labels(grid: Grid, probability: xr.DataArray, ax: Axes | None) -> Axes:
+    """Where there are more labels than colours, those that move most."""
+    ax, names = axes(ax), probability["node"].to_numpy().tolist()
+    mean = probability.to_numpy().reshape(-1, *probability.shape[-2:]).mean(axis=0)
+    shown = np.sort(np.argsort(-mean.var(axis=0))[: len(COLOURS)])
+    for k, shade in zip(shown, COLOURS, strict=False):
+        curve(ax, grid.mesh[0], probability[..., k], plain(names[k]), shade)
+    grid.label(ax, "probability of the label")
+    if len(shown) < len(names):
+        ax.set_title(f"The {len(shown)} of {len(names)} labels that move most")
+    legend(ax, loc="upper left", bbox_to_anchor=(1, 1))
+    return ax
+
+
+def plot_couplings(edges: pd.DataFrame, total: int, ax: Axes | None) -> Axes:
+    ax, places = axes(ax), np.arange(len(edges))
+    values = edges["mean" if "mean" in edges else "map"]
+    shades = np.where(values > 0, BLUE, RED)
+    if "mean" in edges:
+        shades = np.where(edges["lower"] * edges["upper"] > 0, shades, GREY)
+        ax.hlines(places, edges["lower"], edges["upper"], shades.tolist())
+    ax.scatter(values, places, s=16, c=shades.tolist())
+    ax.axvline(0, color=GREY, linewidth=0.8)
+    size = "x-small" if len(edges) > 15 else "small"
+    ax.set_yticks(places, map(plain, edges.index), fontsize=size)
+    ax.invert_yaxis()
+    ax.set_xlabel("coupling" + f", with its {BAND:.0%} interval" * ("mean" in edges))
+    if len(edges) < total:
+        ax.set_title(f"The {len(edges)} strongest of {total:,} couplings")
     return ax
 
 

@@ -1,6 +1,6 @@
 """Fits whose response is a class."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import xarray as xr
@@ -8,6 +8,7 @@ import xarray as xr
 from bayes_kfam._util.arrays import Array, Seed
 from bayes_kfam.data.schema import RowValues
 from bayes_kfam.data.tables import TableLike
+from bayes_kfam.families.boosting import Boosting
 from bayes_kfam.families.labels import LabelFamily
 from bayes_kfam.plots.fits import plot_classes
 from bayes_kfam.results.fit import Fit
@@ -56,3 +57,16 @@ class ClassifierFit(Fit[LabelFamily]):
         grid = grid_through(self._solution, column, plane=True, margin=0.04)
         few = self._thinned(PLOTTED_DRAWS // (4 if grid.is_plane else 1))
         return plot_classes(grid, few.predict(grid.frame, average=grid.is_plane), ax)
+
+
+@stored("boosting_fit")
+class BoostingFit(ClassifierFit):
+    """A `ClassifierFit` of AdaBoost's loss."""
+
+    @property
+    def learning_rate(self) -> float:
+        """The weight of the loss against the prior: as given, or as calibrated."""
+        return cast(float, cast(Boosting, self._family).learning_rate)
+
+    def _finding(self) -> str:
+        return f"{super()._finding()} The loss has a learning rate of {self.learning_rate:.2g}."

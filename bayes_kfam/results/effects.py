@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy.special import expit, logit
 
 from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array, spread_indices
@@ -34,7 +35,11 @@ _HELD_VALUES = 10_000_000
 
 
 def has_effects(family: Family) -> bool:
-    return family.schema.conditional and not family.schema.sequences
+    return (
+        family.schema.conditional
+        and not family.schema.sequences
+        and bool(family.schema.columns.names)
+    )
 
 
 def effect(fit: Solution, column: str | int, at: TableLike | None) -> xr.DataArray:
@@ -60,6 +65,8 @@ def effect(fit: Solution, column: str | int, at: TableLike | None) -> xr.DataArr
         if fit.schema.has_classes:  # as odds, so that they stay probabilities
             stacked *= whole / part
             stacked /= stacked.sum(axis=-1, keepdims=True)
+        elif fit.schema.class_coords:  # each label has its own odds
+            stacked = expit(logit(stacked) + logit(whole) - logit(part))
         else:
             stacked += whole - part
     # A column may be named as one of the other dimensions is.
@@ -84,7 +91,7 @@ def importance(fit: Solution) -> pd.DataFrame:
     for i, moved in zip(used, others, strict=True):
         squares = (moved - base) ** 2
         squares = squares.sum(axis=-1) / 2 if fit.schema.has_classes else squares
-        sizes[:, i] = np.sqrt(squares.mean(axis=1) / 2)
+        sizes[:, i] = np.sqrt(squares.reshape(len(draws), -1).mean(axis=1) / 2)
     ends = np.quantile(sizes, [(1 - BAND) / 2, (1 + BAND) / 2], axis=0)
     low, high = ends if fit.method != "map" else np.full_like(ends, np.nan)
     index = pd.Index(columns.names, name="column")
@@ -216,7 +223,11 @@ def _thetas(draws: Draws, moved: list[Data]) -> Iterator[Latents]:
         with blas_threads(1 if len(list(draws.runs())) > 1 else None):
             sites = np.vstack([rows.x for rows in some])
             theta = draws.theta(sites, draws.problem.family, lambda _: None)
-        yield from map(list, zip(*(np.split(part, len(some), 1) for part in theta), strict=True))
+        parts = (
+            [part] * len(some) if term.latent.shared else np.split(part, len(some), 1)
+            for term, part in zip(draws.problem.terms, theta, strict=True)
+        )
+        yield from map(list, zip(*parts, strict=True))
 
 
 def _residuals(

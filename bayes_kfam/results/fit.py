@@ -276,7 +276,7 @@ class Fit[F: Family](Reportable):
     def plot_importance(self, *, ax: "Axes | None" = None) -> "Axes":
         """The columns' `importance`, with its 90% intervals."""
         schema = self._family.schema
-        unit = "probability" if schema.has_classes else f"units of {schema.response_name}"
+        unit = "probability" if schema.class_coords else f"units of {schema.response_name}"
         return plot_importance(self._importance, unit, ax)
 
     def log_likelihood(self) -> xr.DataArray:

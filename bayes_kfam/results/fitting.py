@@ -12,10 +12,11 @@ from bayes_kfam.checks import Check
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.families.integrated import IntegratedFamily
 from bayes_kfam.families.poisson import Poisson
-from bayes_kfam.families.protocols import ConjugatePrior, Likelihood
+from bayes_kfam.families.protocols import ConjugatePrior, Likelihood, Smooth
 from bayes_kfam.families.quadrature import normaliser_check
 from bayes_kfam.inference.diagnostics import basis_check, convergence_checks
 from bayes_kfam.inference.laplace import laplace_draws
+from bayes_kfam.inference.learning_rate import with_learning_rate
 from bayes_kfam.inference.limits import basis_limits
 from bayes_kfam.inference.mcmc import Sampling, sample_posterior
 from bayes_kfam.inference.overdispersion import overdispersion_check
@@ -35,7 +36,7 @@ def infer(
 ) -> dict[str, Any]:
     """The fields of a `Fit`. `tolerance` and `max_rank` are None unless the user set them."""
     family, pace = problem.family, Pace(method, sampling.progressbar)
-    if method == "laplace" and not isinstance(family, Likelihood):
+    if method == "laplace" and not isinstance(family, Smooth):
         raise ValueError(
             f"The {family.name} loss is not a likelihood and has no curvature, so it has no "
             "Laplace approximation. Use method='map', or 'mcmc' for its generalised posterior."
@@ -46,6 +47,7 @@ def infer(
         count = sampling.chains * sampling.draws
         require_memory(3 * count * size, f"Keeping {count:,} draws", "Lower `draws` or `chains`.")
 
+    problem = with_learning_rate(problem, limits[1], pace)
     choice = choose_hyperparameters(problem, *limits, pace, curvature=method == "mcmc")
     values = shortest = choice.values
     if method == "mcmc":
@@ -71,7 +73,8 @@ def infer(
 
     problem, mode = estimate.problem, estimate.mode
     flat = sum(term.latent.width for term in problem.terms if term.latent.law)
-    has_evidence = mode.factor is not None and not isinstance(family, ConjugatePrior)
+    normalised = isinstance(family, Likelihood) and not isinstance(family, ConjugatePrior)
+    has_evidence = normalised and mode.factor is not None
     error = 0.0 if estimate.exact else problem.basis_error(shortest)
     if (rank := max(term.rank for term in problem.terms)) and not estimate.exact:
         remedy = "raise `max_rank`" if rank >= limits[1] else "lower `tolerance`"

@@ -14,7 +14,7 @@ from bayes_kfam._util.arrays import Array, labelled, spread_indices
 from bayes_kfam._util.arviz_notices import quiet_arviz
 from bayes_kfam.checks import Check
 from bayes_kfam.data.observations import Data
-from bayes_kfam.data.responses import Counts
+from bayes_kfam.data.responses import Counts, LabelSets, Numbers
 from bayes_kfam.families.base import Family
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.point_process import PointProcess
@@ -142,6 +142,8 @@ def _statistics(family: Family, data_sets: Array) -> dict[str, Array]:
     """One value for each data set, by name."""
     if family.schema.has_classes:
         return _label_statistics(family.schema.class_coords["class"], data_sets)
+    if isinstance(family.schema.response, LabelSets):
+        return _label_set_statistics(family.schema.class_coords["node"], data_sets)
     if not family.schema.conditional:
         return _column_statistics(family, data_sets)
     named = {name: measure(data_sets, axis=1) for name, measure in _MEASURES.items()}
@@ -153,13 +155,24 @@ def _statistics(family: Family, data_sets: Array) -> dict[str, Array]:
 
 
 def _label_statistics(classes: Array, data_sets: Array) -> dict[str, Array]:
-    real = data_sets[0] >= 0  # sequences are padded with −1
+    real = data_sets[0] >= 0  # −1 is padding, or an unlabelled position
     labels = data_sets[:, real]
     named = {f"share of {label}": (labels == k).mean(axis=1) for k, label in enumerate(classes)}
-    if data_sets.ndim > 2 and real[:, 1:].any():
-        switches = np.diff(data_sets, axis=-1)[:, real[:, 1:]] != 0
+    if data_sets.ndim > 2 and (steps := real[:, 1:] & real[:, :-1]).any():
+        switches = np.diff(data_sets, axis=-1)[:, steps] != 0
         named["share of steps that switch label"] = switches.mean(axis=1)
     return named
+
+
+def _label_set_statistics(labels: list[str], data_sets: Array) -> dict[str, Array]:
+    """Pairs show a missing edge, and the sets' sizes a dependence that is not pairwise."""
+    named = {f"share of {label}": data_sets[..., i].mean(axis=1) for i, label in enumerate(labels)}
+    for i, j in combinations(range(min(len(labels), _MOST_COLUMNS)), 2):
+        agree = data_sets[..., i] == data_sets[..., j]
+        named[f"agreement of {labels[i]} and {labels[j]}"] = agree.mean(axis=1)
+    sizes = data_sets.sum(axis=-1)
+    named["sd of the number of labels"] = sizes.std(axis=1)
+    return named | {"share of rows with no label": (sizes == 0).mean(axis=1)}
 
 
 def _column_statistics(family: Family, data_sets: Array) -> dict[str, Array]:
@@ -236,7 +249,7 @@ def check_predictions(fit: Solution, seed: int) -> PredictiveCheck:
     groups = {
         key: part.assign_coords(obs=rows).to_dataset(name=name) for key, part in arrays.items()
     }
-    if family.schema.conditional and not family.schema.has_classes:
+    if isinstance(family.schema.response, Numbers):
         x = labelled(family.schema.columns.decode(data.x), ("obs", "column"), {"obs": rows})
         groups["constant_data"] = x.assign_coords(
             column=list(family.schema.columns.names)

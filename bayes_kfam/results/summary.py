@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayes_kfam._util.arrays import scalars, spread_indices
+from bayes_kfam._util.arrays import Array, scalars, spread_indices
 from bayes_kfam.checks import Check
 from bayes_kfam.core.problem import Problem
+from bayes_kfam.data.responses import LabelSets
 from bayes_kfam.families.protocols import Likelihood
 from bayes_kfam.kernels.priors import describe
 from bayes_kfam.plots.diagnostics import diagnostic_figures
@@ -20,7 +21,7 @@ from bayes_kfam.results.solution import Solution
 from bayes_kfam.results.units import in_data_units
 
 METHOD_NAMES = {"map": "MAP", "laplace": "the Laplace approximation", "mcmc": "MCMC"}
-_DESCRIBED_ROWS = 5000
+_DESCRIBED_ROWS, _DESCRIBED_SETS = 5000, 500
 
 
 def finding(problem: Problem, method: str, seconds: float, checks: Sequence[Check]) -> str:
@@ -113,13 +114,18 @@ def main_result(fit: Solution) -> str:
     """What the point estimate says about the training rows."""
     problem = fit.problem
     family, names = problem.family, problem.family.schema.columns.names
-    data = problem.data.take(spread_indices(len(problem.data), _DESCRIBED_ROWS))
+    sets = isinstance(family.schema.response, LabelSets)
+    rows = spread_indices(len(problem.data), _DESCRIBED_SETS if sets else _DESCRIBED_ROWS)
+    data = problem.data.take(rows)
     response = family.schema.response_name
     inputs = ", ".join(names) if len(names) <= 8 else f"{len(names)} columns"
     fitted = fit.at_point().draws().over_rows(family.expectation, data, family)[0]
+    if sets:
+        return _of_label_sets(inputs, fitted, data.y)
     if family.schema.has_classes:
-        right = np.mean(fitted.argmax(axis=-1) == data.y)
-        commonest = np.bincount(data.y).max() / len(data.y)
+        known = data.y >= 0  # a sequence may have unlabelled positions
+        right = np.mean(fitted.argmax(axis=-1)[known] == data.y[known])
+        commonest = np.bincount(data.y[known]).max() / known.sum()
         return (
             f"From {inputs}, the point estimate gets {response} right for {right:.0%} of "
             f"the training rows; always guessing the commonest class gets {commonest:.0%}. "
@@ -140,6 +146,16 @@ def main_result(fit: Solution) -> str:
     peak = family.schema.columns.to_frame(data.x[[fitted.argmax()]]).iloc[0].iloc[:8]
     place = ", ".join(f"{name} = {cell(value)}" for name, value in peak.items())
     return f"Among the training rows, the fit is highest at {place}."
+
+
+def _of_label_sets(inputs: str, fitted: Array, y: Array) -> str:
+    if not inputs:
+        return f"The labels' probabilities run from {fitted.min():.2g} to {fitted.max():.2g}."
+    right, commonest = np.mean((fitted > 0.5) == y), np.mean((y.mean(axis=0) > 0.5) == y)
+    return (
+        f"From {inputs}, the point estimate gets {right:.0%} of the training labels right; always "
+        f"guessing each label's commoner value gets {commonest:.0%}. Expect less on new rows."
+    )
 
 
 def with_diagnostics(fit: Solution, page: Page) -> Page:

@@ -6,8 +6,9 @@ import numpy as np
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.data.observations import Data
+from bayes_kfam.data.responses import LabelSets
 from bayes_kfam.results.solution import Solution
-from bayes_kfam.workflow.predictions import Predictions, log_density, simulate
+from bayes_kfam.workflow.predictions import Predictions, as_two_classes, log_density, simulate
 
 _LEVELS = np.linspace(0, 1, 21)
 _BINS = 10
@@ -21,9 +22,12 @@ def score(
     """Figures by name, the calibration curve (stated, observed), and the names of its axes."""
     family = fit.family
     figures = {"held-out log density": predicted.log_density.mean()}
-    if family.schema.has_classes:
+    sets = isinstance(family.schema.response, LabelSets)
+    if sets or family.schema.has_classes:
         probabilities = predicted.expectation.mean
-        right = probabilities.argmax(axis=-1) == data.y
+        probabilities = as_two_classes(probabilities) if sets else probabilities
+        probabilities, y = probabilities[data.y >= 0], data.y[data.y >= 0]
+        right = probabilities.argmax(axis=-1) == y
         error, curve = reliability(probabilities.max(axis=-1), right)
         figures |= {"held-out accuracy": right.mean(), "held-out calibration error": error}
         return figures, curve, ("probability of the predicted class", "share that were right")

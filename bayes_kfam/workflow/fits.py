@@ -9,11 +9,14 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 
+from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array, scalars, spread_indices
 from bayes_kfam.checks import Check
 from bayes_kfam.data.observations import Data
+from bayes_kfam.data.responses import LabelSets
 from bayes_kfam.data.schema import RowValues
 from bayes_kfam.families.base import Family, encoded
+from bayes_kfam.families.markov_field import MarkovField
 from bayes_kfam.families.protocols import Likelihood, Predictive
 from bayes_kfam.results.fit import Fit, solution_of
 from bayes_kfam.results.pareto import laplace_log_weights, pareto_check, pareto_k
@@ -49,7 +52,7 @@ def compare_fits(
     data, rows = _rows(fits[reference], X, y, **sizes)
     scored = (
         X is not None
-        and (y is not None or not family.schema.conditional)
+        and (data.y is not None or not family.schema.conditional)
         and isinstance(family, Predictive)
     )
     # Held-out scores use every draw, so that they agree with each fit's `log_density`.
@@ -104,7 +107,7 @@ def compare_fits(
         "θ"
         if curve == "theta"
         else "class probability"
-        if family.schema.has_classes
+        if family.schema.class_coords
         else "prediction",
         seed,
         {method: curve for method, curve in curves.items() if curve is not None},
@@ -124,6 +127,14 @@ def _check_alike(fits: dict[str, Fit]) -> list[Check]:
             raise ValueError(
                 f"One fit is of the {ours.family.name} family and another of {theirs.family.name}. "
                 "To rank different models, use compare_models."
+            )
+        partitions = {
+            p.family.partition for p in (ours, theirs) if isinstance(p.family, MarkovField)
+        }
+        if len(partitions) > 1:
+            raise ValueError(
+                f"The fits use different partitions, {quoted(sorted(partitions))}, so they have "
+                "different objectives and do not compare. Score each on held-out labels."
             )
         constants = [problem.family.schema.constants(problem.data) for problem in (ours, theirs)]
         same = (
@@ -184,7 +195,7 @@ def _expected_losses(
     if family.schema.has_classes:
         truth = predicted[reference].expectation.mean
         return {m: at_rows.class_divergence(truth, predicted[m].expectation.mean) for m in others}
-    if isinstance(family, Predictive):
+    if isinstance(family, Predictive) and not family.why_unscored:
         with suppress(NotImplementedError):  # a user's family need not have a sampler
             simulated = at_rows.simulate(solution_of(fits[reference]), data, rng)
             logs = {
@@ -198,7 +209,8 @@ def _expected_losses(
 def _decisions(family: Family, expectation: Array) -> Array | None:
     if family.schema.has_classes:
         return expectation.argmax(axis=-1)
-    return None if isinstance(family, Predictive) else expectation >= 0.5  # normal or novel
+    yes_or_no = isinstance(family.schema.response, LabelSets) or not isinstance(family, Predictive)
+    return expectation >= 0.5 if yes_or_no else None  # each label, or normal against novel
 
 
 def _judge(

@@ -35,7 +35,7 @@ class Predictions:
 
 def predict(fit: Solution, data: Data, *, scored: bool, rng: np.random.Generator) -> Predictions:
     family, parts = cast(Predictive, fit.family), defaultdict(list)
-    wants_pit = scored and family.schema.conditional and not family.schema.has_classes
+    wants_pit = scored and isinstance(family.schema.response, Numbers)
     for theta, chunk in fit.draws().chunks(data, family):
         for name, function in ("theta", family.theta_at_rows), ("mean", family.expectation):
             moments = Moments.of(function(theta, chunk))
@@ -92,7 +92,7 @@ def simulate(fit: Solution, data: Data, rng: np.random.Generator) -> Data:
     values = fit.thinned(DRAWS // 2).draws().over_rows(one_each, rows, family, axis=0)
     if family.schema.conditional:
         response = family.schema.response
-        y = values if family.schema.has_classes else cast(Numbers, response).encode(values, size)
+        y = response.encode(values, size) if isinstance(response, Numbers) else values
         return family.prepare(Data(rows.x, y, exposure=rows.exposure, trials=rows.trials))
     return family.prepare(Data((values - columns.centre) / columns.scale))
 
@@ -101,6 +101,10 @@ def divergence(log_reference: Array, log_other: Array) -> float:
     """KL(reference ‖ other) from draws of the reference. No term is negative, so it needs few."""
     log_ratio = log_other - log_reference
     return float(np.mean(np.expm1(log_ratio) - log_ratio))
+
+
+def as_two_classes(probability: Array) -> Array:
+    return np.stack([1 - probability, probability], axis=-1)
 
 
 def class_divergence(reference: Array, other: Array) -> float:

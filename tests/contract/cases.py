@@ -16,10 +16,10 @@ def rows(columns=2):
     return X, np.sin(X.iloc[:, 0].to_numpy() / 2), rng
 
 
-def labelled(family, classes):
+def labelled(family, classes, **settings):
     X, signal, rng = rows()
     labels = pd.qcut(signal + rng.normal(0, 0.5, ROWS), len(classes), labels=classes)
-    return bk.KernelModel(family), X, np.asarray(labels)
+    return bk.KernelModel(family, **settings), X, np.asarray(labels)
 
 
 def real(family, **settings):
@@ -61,6 +61,7 @@ CASES = {
     "bernoulli": lambda: labelled("bernoulli", ["no", "yes"]),
     "categorical": lambda: labelled("categorical", ["a", "b", "c"]),
     "similar_classes": similar_classes,
+    "boosting": lambda: labelled("boosting", ["no", "yes"], kernel=bk.kernels.Stumps()),
     "hinge": lambda: labelled("hinge", [False, True]),
     "hinge_many": lambda: labelled("hinge", [3, 5, 8]),
     "one_class": lambda: unlabelled("one_class", 2),

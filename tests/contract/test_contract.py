@@ -14,7 +14,7 @@ import xarray as xr
 import bayes_kfam as bk
 from bayes_kfam.core.objective import Objective
 from bayes_kfam.families.base import Family
-from bayes_kfam.families.protocols import Likelihood, NotConcave
+from bayes_kfam.families.protocols import Bound, Likelihood, NotConcave, Smooth
 from tests.contract.cases import CASES
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -76,15 +76,13 @@ def test_the_moments_are_the_derivatives_of_g(name):
         family.observe(symbols, data)
     gradient = pt.grad(model.logp(), symbols)
     slope = sum((g * v).sum() for g, v in zip(gradient, direction, strict=True))
-    second = (
-        pt.grad(slope, symbols, disconnected_inputs="ignore")
-        if isinstance(family, Likelihood)
-        else []
-    )
+    # PyTensor cannot differentiate a bound's inner minimum twice; differences test that elsewhere.
+    twice = isinstance(family, Smooth) and not isinstance(family, Bound)
+    second = pt.grad(slope, symbols, disconnected_inputs="ignore") if twice else []
     expected = pytensor.function(symbols, [*gradient, *second], mode=INTERPRETED)(*theta)
 
     actual = family.value_and_gradient(theta, data)[1]
-    if isinstance(family, Likelihood):
+    if twice:
         hessian = family.hessian if isinstance(family, NotConcave) else family.curvature
         actual = [*actual, *(-part for part in hessian(theta, data).apply(direction))]
     for ours, theirs in zip(actual, expected, strict=True):
@@ -95,11 +93,13 @@ def test_the_information_matrix_is_the_curvature_in_the_weights(name):
     problem, values, weights = optimum(fitted(name))
     objective = Objective.at(problem, values)
     curvature = problem.family.curvature(objective.theta(weights), problem.data)
+    assert np.linalg.eigvalsh(objective.information(curvature)).min() > 0
+    if getattr(curvature, "clipped", False):  # its matrix leaves out the negative part on purpose
+        curvature = objective.hessian(objective.theta(weights))
     matrix = objective.information(curvature)
     vector = np.random.default_rng(0).normal(size=len(weights))
     product = problem.precision * vector + objective.pull(curvature.apply(objective.push(vector)))
     np.testing.assert_allclose(matrix @ vector, product, rtol=1e-8, atol=1e-8)
-    assert np.linalg.eigvalsh(matrix).min() > 0
 
 
 def test_the_objective_is_the_log_density_of_the_pymc_model(name):
@@ -134,7 +134,7 @@ def test_the_map_is_the_optimum_of_the_pymc_model(name):
 
 @pytest.mark.parametrize("method", ["map", "laplace", "mcmc"])
 def test_a_saved_fit_round_trips(name, method, tmp_path):
-    if method == "laplace" and not isinstance(fitted(name)._problem.family, Likelihood):
+    if method == "laplace" and not isinstance(fitted(name)._problem.family, Smooth):
         with pytest.raises(ValueError, match="not a likelihood"):
             fitted(name, method)
         return

@@ -25,7 +25,7 @@ KEPT, THINNING, TUNE = 19, 5, 100
 NAMES = [
     name
     for name, case in CASES.items()
-    if isinstance(case()[0].family, Likelihood)
+    if isinstance(problem_of(*case()).family, Likelihood)
     and name not in ("own", "cliques", "mixed_table", "graphical_conjugate")
 ]
 
@@ -53,7 +53,9 @@ def simulate(problem, rng):
         if np.any(family.outside_domain(theta)):
             continue
         if family.schema.sequences:
-            simulated = replace(data, y=family.paths(theta, data, rng))
+            simulated = replace(data, y=np.where(data.y < 0, -1, family.paths(theta, data, rng)))
+        elif family.name == "markov_field":
+            simulated = replace(data, y=family.replicate(theta, data, rng))
         elif family.name == "gaussian_graphical":
             simulated = encoded(family, family.replicate(theta, data, rng))
         elif family.schema.conditional:

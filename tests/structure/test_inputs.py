@@ -67,7 +67,8 @@ def test_a_bad_graph_is_named(model, graph, message):
         (with_item(X, 4, np.tile(X[4], 2)), y, "sequence 4 of X has 2 column"),
         (with_item(FRAMES, 1, FRAMES[1][["u"]]), y, "sequence 1 of X differ.*Missing: 'v'"),
         ([frame.assign(v="text") for frame in FRAMES], y, "'v' .* encoding"),
-        (X, with_item(y, 0, [None, *y[0][1:]]), "missing .* label"),
+        (X, [[None] * len(x) for x in X], "no labels: every position is missing"),
+        (X, with_item(y, 0, [np.inf, *y[0][1:]]), "missing or infinite label"),
         (X, [["low"] * len(x) for x in X], "only one class, 'low'"),
     ],
 )

@@ -1,0 +1,72 @@
+"""AdaBoost's loss, which is the bernoulli family without its normaliser."""
+
+from typing import Self, cast
+
+import numpy as np
+
+from bayes_kfam._util.arguments import check_number
+from bayes_kfam._util.arrays import Array, Namespace, Tensor
+from bayes_kfam.data.observations import Data
+from bayes_kfam.data.schema import Reading
+from bayes_kfam.families.bernoulli import Bernoulli
+from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature
+from bayes_kfam.families.labels import LabelFamily, require_two_classes
+from bayes_kfam.families.latent import Latent
+from bayes_kfam.families.protocols import Separable, Tempered
+from bayes_kfam.storage.registry import with_attributes
+
+
+class Boosting(LabelFamily, Tempered, Separable):
+    """The loss exp(−y θ(x)), with y = ±1 for two classes (Lebanon and Lafferty 2002).
+
+    It has the same minimiser as the bernoulli family, so the log odds are 2θ. It is no likelihood:
+    its posterior is the generalised one, prior × exp(−learning_rate × loss).
+
+    Parameters
+    ----------
+    learning_rate : float, optional
+        The weight of the loss against the prior. By default it is set so that the posterior is as
+        wide as the estimate's sampling distribution, on average over the rows.
+    """
+
+    name = "boosting"
+
+    def __init__(self, *, learning_rate: float | None = None) -> None:
+        given = learning_rate is not None
+        self.learning_rate = check_number(learning_rate, "learning_rate") if given else None
+
+    def learn(self, data: Data, reading: Reading) -> dict[str, object]:
+        require_two_classes(self)
+        return {}
+
+    def latents(self, data: Data) -> list[Latent]:
+        return self.guide().latents(data)
+
+    def guide(self) -> Bernoulli:
+        return with_attributes(Bernoulli(), schema=self.schema)
+
+    def calibrated(self, theta: Latents, data: Data) -> Self:
+        # Given x, the loss's slope has a variance of 1, and its curvature a mean of sech θ.
+        curvature = 1 / np.cosh(theta[0][:, 0].clip(-30, 30))
+        rate = data.total(curvature**2) / data.total(curvature)
+        return with_attributes(self, learning_rate=float(rate))
+
+    def pointwise(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
+        return -cast(float, self.learning_rate) * xp.exp(-_signs(data) * theta[0][..., 0])
+
+    def value_and_gradient(self, theta: Latents, data: Data) -> tuple[float, Latents]:
+        terms = data.weighted(self.pointwise(theta, data))
+        return terms.sum(), [(-_signs(data) * terms)[:, None]]
+
+    def curvature(self, theta: Latents, data: Data) -> Curvature:
+        return RowCurvature(-data.weighted(self.pointwise(theta, data))[:, None, None])
+
+    def log_probability(self, theta: Latents, data: Data) -> Array:
+        return -np.logaddexp(0, -2 * _signs(data) * theta[0][..., 0])
+
+    def joint_features(self, data: Data) -> tuple[Array, list[Array]]:
+        return data.x, [_signs(data)[:, None]]
+
+
+def _signs(data: Data) -> Array:
+    return 2.0 * data.y - 1

@@ -1,0 +1,186 @@
+"""The fit of a Markov field: the labels' probabilities, their best set and their couplings."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayes_kfam._util.arguments import check_fraction
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.core.objective import Objective
+from bayes_kfam.data.schema import RowValues
+from bayes_kfam.families.base import encoded
+from bayes_kfam.families.markov_field import MarkovField, PseudoField
+from bayes_kfam.inference.sandwich import intercept_widening
+from bayes_kfam.plots.structure import plot_couplings, plot_labels
+from bayes_kfam.plots.style import BAND
+from bayes_kfam.results.fit import Fit
+from bayes_kfam.results.grids import PLOTTED_DRAWS, grid_through
+from bayes_kfam.results.page import Page
+from bayes_kfam.storage.registry import stored
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_PARTITIONS = {
+    "exact": "Its log-partition is exact, by enumeration.",
+    "semidefinite": (
+        "Its log-partition is the semidefinite relaxation's upper bound, which shrinks the "
+        "couplings, often by half: trust their signs, and not their sizes or intervals."
+    ),
+    "pseudo": "It uses the pseudo-likelihood, which has no log-partition.",
+}
+_LISTED_EDGES = 30
+
+
+@stored("markov_field_fit")
+class MarkovFieldFit(Fit[MarkovField]):
+    """A `Fit` of the markov_field family. Results for each label lie along "node".
+
+    `sample` draws whole sets of labels, and `log_density` scores them. After a fit with no X, pass
+    None or a number of rows in its place, and the labels alone to `log_density`.
+    """
+
+    @property
+    def partition(self) -> str:
+        """How the log-partition was dealt with: "exact", "semidefinite" or "pseudo"."""
+        return self._family.partition
+
+    @property
+    def labels(self) -> list[str]:
+        """Their names, in the order of y's columns."""
+        return list(self._family.labels)
+
+    @property
+    def couplings(self) -> xr.DataArray:
+        """J on (row, column) for each draw: symmetric, and zero off the edges.
+
+        The draws of a pseudo-likelihood are widened, as in `edges`.
+        """
+        values = self._edge_values(self._widened["posterior"] if self.method != "map" else None)
+        matrices = self._family.couplings([np.empty(0), values[:, None]])
+        coords = {"row": self.labels, "column": self.labels}
+        return self._solution.with_draw_dims(matrices, coords, rows=()).rename("couplings")
+
+    def edges(self, *, prob: float = 0.9) -> pd.DataFrame:
+        """Each edge's coupling: the MAP, and any draws' mean and central interval.
+
+        A pseudo-likelihood counts each edge twice, so the draws in `idata` are too narrow. Here
+        and in `summary` they are widened to the sandwich estimate of their spread.
+        """
+        tail = (1 - check_fraction(prob, "prob")) / 2
+        table = {"map": self._edge_values(None)[0]}
+        if self.method != "map":
+            draws = self._edge_values(self._widened["posterior"])
+            lower, upper = (np.quantile(draws, q, axis=0) for q in (tail, 1 - tail))
+            table |= {"mean": draws.mean(axis=0), "lower": lower, "upper": upper}
+        ends = np.array(self.labels)[self._family.edges.T]
+        return pd.DataFrame(table, pd.MultiIndex.from_arrays(list(ends), names=["a", "b"]))
+
+    def predict(
+        self,
+        X: RowValues = None,
+        *,
+        exposure: RowValues = None,
+        trials: RowValues = None,
+        average: bool = False,
+        joint: bool = False,
+    ) -> xr.DataArray:
+        """Each label's probability of being 1, for each draw or their `average`."""
+        return super().predict(X, exposure=exposure, trials=trials, average=average, joint=joint)
+
+    def classify(self, X: RowValues = None) -> Array:
+        """The most probable set of labels, as 0 and 1 with shape (rows, labels).
+
+        With draws, it is the set whose log probability has the highest posterior mean. Beyond 16
+        labels it is the best that simulated annealing finds.
+        """
+        family = self._family
+        return self._solution.per_row(
+            "y",
+            lambda theta, rows: family.most_probable([part.mean(axis=0) for part in theta], rows),
+            X,
+            encoded(family, X),
+            family.schema.class_coords,
+        ).to_numpy()
+
+    def summary(self, var_names: list[str] | None = None, **options: object) -> pd.DataFrame:
+        """As for other fits. The intervals of a pseudo-likelihood are widened, as in `edges`."""
+        same = self._widened is self.idata
+        return Fit.summary(
+            self if same else replace(self, idata=self._widened), var_names, **options
+        )
+
+    def plot(self, column: str | int | None = None, *, ax: "Axes | None" = None) -> "Axes":
+        """The labels' probabilities along one `column`, or the couplings if there is no X."""
+        if not self._family.schema.columns.names:
+            return self.plot_couplings(ax=ax)
+        grid = grid_through(self._solution, column)
+        few = self._thinned(PLOTTED_DRAWS // (1 if self._is_quick else 8))
+        return plot_labels(grid, few.predict(grid.frame), ax)
+
+    def plot_couplings(self, *, ax: "Axes | None" = None) -> "Axes":
+        """The strongest couplings, with their 90% intervals."""
+        return plot_couplings(self._strongest(), len(self._family.edges), ax)
+
+    def _finding(self) -> str:
+        return f"{super()._finding()} {_PARTITIONS[self.partition]}"
+
+    def _repr_page_(self) -> Page:
+        page, edges = super()._repr_page_(), self._strongest()
+        figures = list(page.figures) if self._family.schema.columns.names else []
+        if edges.empty:
+            return replace(page, figures=figures)
+        heading = "The strongest couplings" + ", with 90% intervals" * (self.method != "map")
+        figures.append((f"{heading}.", lambda: self.plot_couplings().figure))
+        text = (
+            f"Of the graph's {len(self._family.edges):,} edge(s), the strongest is "
+            f"{edges.index[0]}, with a coupling of {edges['map'].iloc[0]:.2f}.\n\n"
+        )
+        return replace(
+            page,
+            finding=text * self.converged + page.finding,
+            tables=[page.tables[0], (heading, edges), *page.tables[1:]],
+            figures=figures,
+        )
+
+    def _with_effects(self, page: Page) -> Page:
+        return super()._with_effects(page) if self._is_quick else page
+
+    @property
+    def _is_quick(self) -> bool:
+        """Whether predictions need no sampling and no solving."""
+        return self._family.why_unscored is None
+
+    def _strongest(self) -> pd.DataFrame:
+        edges = self.edges(prob=BAND).set_axis(self._family.edge_coords()["edge"])
+        return edges.sort_values("map", key=np.abs, ascending=False).head(_LISTED_EDGES)
+
+    def _edge_values(self, posterior: xr.DataTree | xr.DataArray | None) -> Array:
+        """(draws, edges), of the point estimate if there is no posterior."""
+        count = 1 if posterior is None else posterior.sizes["chain"] * posterior.sizes["draw"]
+        if not len(self._family.edges):
+            return np.zeros((count, 0))
+        source = self._solution.point if posterior is None else posterior
+        return source["coupling"].to_numpy().reshape(count, -1)
+
+    @cached_property
+    def _widened(self) -> xr.DataTree:
+        solution, family, problem = self._solution, self._family, self._problem
+        if self.method == "map" or not isinstance(family, PseudoField) or not len(family.edges):
+            return self.idata
+        objective = Objective.at(problem, solution.point_values)
+        theta = objective.theta(problem.flat_weights(solution.point, 1)[0])
+        slopes = family.row_gradients(theta, problem.data)
+        factors = intercept_widening(objective, objective.curvature(theta), slopes)
+        posterior = solution.posterior
+        for term, factor in zip(problem.terms, factors, strict=True):
+            if term.intercept:
+                draws = posterior[term.intercept_name]
+                posterior[term.intercept_name] = draws + (draws - draws.mean(["chain", "draw"])) * (
+                    factor - 1
+                )
+        return xr.DataTree.from_dict({"posterior": posterior, "point_estimate": solution.point})
