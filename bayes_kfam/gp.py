@@ -97,7 +97,7 @@ class Latent:
             values[free.name] = own.to_pymc()
         varying = Varying(term, pm.Normal(f"{name}_weights", shape=term.rank), values, data.x)
         self._given = model, schema, varying
-        rows = Rows([X], [table], partial(_sites, schema)) if is_symbolic(X) else None
+        rows = Rows([X], [np.asarray(table)], partial(_sites, schema)) if is_symbolic(X) else None
         return _named(name, varying.fitted(rows)[:, 0], dims, len(data))
 
     def conditional(self, name: str, Xnew: TableLike | Tensor, *, dims: Dims = None) -> Tensor:

@@ -88,7 +88,8 @@ def _mixed(
         if isinstance(family, ConditionalDensity):
             kernel = kernel.on_pairs(family.schema.columns.names)
         elif isinstance(family, Categorical):
-            kernel, root = kernel.x, _root(kernel.between(family.schema.classes))
+            root = _root(kernel.between(family.schema.classes))
+            kernel = kernel.x
         else:
             raise ValueError(
                 f"The {family.name} family has its own kernel on y. A Joint kernel is for the "

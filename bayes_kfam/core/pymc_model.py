@@ -25,17 +25,17 @@ class TableModel(pm.Model):
     schema: Schema
 
     def set_data(self, name: str, values: TableLike, coords: Coords | None = None) -> None:
-        if name == self.name_for("x"):
-            values = _as_numbers(self.schema, values)
-        rows = len(np.atleast_1d(values))
+        is_x = name == self.name_for("x")
+        given: Tensor = _as_numbers(self.schema, values) if is_x else values
+        rows = len(np.atleast_1d(given))
         if self.named_vars_to_dims.get(name, ())[:1] == ("obs",):
             resized = rows != len(self.coords["obs"])
             coords = ({"obs": np.arange(rows)} if resized else {}) | (coords or {})
-        if name != self.name_for("x"):
-            super().set_data(name, values, coords)
+        if not is_x:
+            super().set_data(name, given, coords)
             return
-        super().set_data(name, np.nan_to_num(values), coords)
-        self[name].set_value(values)  # PyMC would take a missing value for one to impute
+        super().set_data(name, np.nan_to_num(given), coords)
+        self[name].set_value(given)  # PyMC would take a missing value for one to impute
         for own in map(self.name_for, (OBSERVED, "row_weight")):
             if own in self.named_vars and len(old := self[own].get_value()) != rows:
                 # No value that could be taken for an observation.

@@ -40,7 +40,8 @@ class LabelSetSchema(Schema):
         if y is None and np.isscalar(X):
             count = check_count(X, "The number of rows")
         else:
-            count = 1 if X is None and y is None else _row_count(X if y is None else y)
+            table = X if y is None else y
+            count = 1 if table is None else _row_count(table)
         given = {name: value for name, value in {"y": y, **rows}.items() if value is not None}
         return self.assemble(np.empty((count, 0)), given, None)
 

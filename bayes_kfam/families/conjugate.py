@@ -1,6 +1,6 @@
 """Conjugate priors, in the data's own terms."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Self, cast
 
 import numpy as np
@@ -66,7 +66,7 @@ class Conjugate:
 
     _law: Law
     #: The classes, in the order of the shares.
-    _classes = np.empty(0)
+    _classes: Array = np.empty(0)
     #: Taken from y before it is squared, so that a large mean costs no digits.
     _origin = 0.0
 
@@ -74,7 +74,7 @@ class Conjugate:
         if not (isinstance(count, int | float | np.number) and 0 < count < np.inf):
             raise ValueError(f"count must be a positive number, not {count!r}.")
         shares = pd.Series(mean) if isinstance(mean, Mapping | pd.Series) else None
-        values = np.atleast_1d(mean if shares is None else shares.to_numpy())
+        values = np.array(mean if shares is None else shares.to_numpy(), ndmin=1)
         if values.dtype.kind not in "iuf" or values.ndim > 1 or not np.isfinite(values).all():
             raise ValueError(f"mean must be one or more finite numbers, not {mean!r}.")
         values, count = values.astype(float), float(count)
@@ -184,8 +184,8 @@ class Conjugate:
         self, y: TableLike, exposure: RowValues, trials: RowValues
     ) -> tuple[Array, float, float]:
         """The totals of the statistic, of the count and of log h(y)."""
-        y, law = [y] if np.isscalar(y) else y, self._law
-        if not (rows := len(y)):
+        y, law = np.array([y]) if np.isscalar(y) else y, self._law
+        if not (rows := len(cast(Sized, y))):
             return 0 * law.statistic, 0.0, 0.0
         sizes = self._sizes(rows, exposure, trials)
         if len(self._classes):

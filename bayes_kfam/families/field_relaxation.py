@@ -76,7 +76,8 @@ class Relaxation:
         The relaxation has moments and no distribution. The field with its couplings would not do,
         since fitting by the bound shrinks them.
         """
-        level, size = ndtri(self.probabilities()), self._means.shape[-1]
+        level: Array = ndtri(self.probabilities())
+        size = level.shape[-1]
         i, j = np.triu_indices(size, 1)
         wanted, a, b = self._covariance[..., i, j] / 4, level[..., i], level[..., j]
         # Plackett's identity gives the covariance's slope in the arcsine of the correlation.
@@ -112,7 +113,7 @@ class Relaxation:
         )
         explained = _inverted(covariance * (covariance / 2 + outer))[0] @ with_squares.mT
         explained *= weights[:, None, None]
-        size = mean.shape[1]
+        size = covariance.shape[-1]
         rows = np.concatenate([covariance, with_spins.mT], axis=2) * weights[:, None, None]
         rows -= with_squares[:, :size] @ explained
         total = -np.tensordot(with_squares[:, size:], explained[..., size:], ((0, 2), (0, 1)))

@@ -108,7 +108,8 @@ def _by_transport(
 
 def _convergence(model: pm.Model, tree: xr.DataTree) -> list[Check]:
     """A free variable that never moved fails. Entries of other variables may well be constant."""
-    posterior, watched = tree["posterior"].to_dataset(), {}
+    posterior = tree["posterior"].to_dataset()
+    watched: dict[object, tuple[tuple[str, ...], Array]] = {}
     continuous = {v.name for v in model.free_RVs if v.dtype.startswith("float")}
     for name, draws in posterior.data_vars.items():
         values = draws.to_numpy().reshape(*draws.shape[:2], -1).astype(float)
@@ -139,5 +140,5 @@ def basis_checks(model: pm.Model, posterior: xr.Dataset) -> dict[str, Check]:
         short = term.is_lengthscale
         edge = np.where(short, np.quantile(values, 0.05, axis=0), np.median(values, axis=0))
         error = term.at(edge).basis.error(sites, term.reference)
-        checks[node.inputs[1].name] = basis_check(term.rank, error, COARSE_FOR_DRAWS)
+        checks[str(node.inputs[1].name)] = basis_check(term.rank, error, COARSE_FOR_DRAWS)
     return checks

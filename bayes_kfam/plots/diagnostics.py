@@ -28,7 +28,7 @@ _STYLE: Any = {
 }
 
 
-def arviz_figure(plot: str, tree: xr.DataTree, ax: Axes | None = None, **options: object) -> Figure:
+def arviz_figure(plot: str, tree: xr.DataTree, ax: Axes | None, /, **options: object) -> Figure:
     """The matplotlib figure of an ArviZ plot, in our colours and with labels left as typed."""
     import arviz_plots
     import matplotlib.pyplot as plt
@@ -72,7 +72,7 @@ def _rank_figure(tree: xr.DataTree) -> Figure:
         ess = arviz_stats.ess(draws, sample_dims="draw").median("chain").to_dataarray()
     kept = max(float(ess.fillna(length).min()), _FEWEST_RANKED_DRAWS)
     thinned = tree.isel(draw=slice(None, None, math.ceil(length / kept)))
-    return arviz_figure("plot_rank", thinned, **panel_layout(len(draws.data_vars)))
+    return arviz_figure("plot_rank", thinned, None, **panel_layout(len(draws.data_vars)))
 
 
 def diagnostic_figures(
@@ -99,7 +99,7 @@ def diagnostic_figures(
     figures: list[tuple[str, Callable[[], Figure]]] = [
         (
             "Each chain's distribution and trace. The chains should overlap and look like noise.",
-            partial(arviz_figure, "plot_trace_dist", tree, **traces),
+            partial(arviz_figure, "plot_trace_dist", tree, None, **traces),
         ),
         (
             "Rank plots of thinned chains. A p-value under 0.01 suggests that they have not mixed.",

@@ -59,7 +59,7 @@ def _panels(
     plot: str, tree: xr.DataTree, *, count: int, ax: Axes | None, **options: object
 ) -> list[Axes]:
     if ax is None:
-        return arviz_figure(plot, tree, **options, **panel_layout(count)).axes
+        return arviz_figure(plot, tree, None, **options, **panel_layout(count)).axes
     if count > 1:
         raise ValueError(f"This plot has {count} panels, so it cannot be drawn in one `ax`.")
     arviz_figure(plot, tree, ax, **options)

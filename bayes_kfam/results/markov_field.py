@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ from bayes_kfam._util.arguments import check_fraction
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.core.objective import Objective
 from bayes_kfam.data.schema import RowValues
+from bayes_kfam.data.tables import TableLike
 from bayes_kfam.families.base import encoded
 from bayes_kfam.families.markov_field import MarkovField, PseudoField
 from bayes_kfam.inference.sandwich import intercept_widening
@@ -90,7 +91,8 @@ class MarkovFieldFit(Fit[MarkovField]):
         joint: bool = False,
     ) -> xr.DataArray:
         """Each label's probability of being 1, for each draw or their `average`."""
-        return super().predict(X, exposure=exposure, trials=trials, average=average, joint=joint)
+        rows = self._rows(X)
+        return super().predict(rows, exposure=exposure, trials=trials, average=average, joint=joint)
 
     def classify(self, X: RowValues = None) -> Array:
         """The most probable set of labels, as 0 and 1 with shape (rows, labels).
@@ -98,7 +100,7 @@ class MarkovFieldFit(Fit[MarkovField]):
         With draws, it is the set whose log probability has the highest posterior mean. Beyond 16
         labels it is the best that simulated annealing finds.
         """
-        family = self._family
+        family, X = self._family, self._rows(X)
         return self._solution.per_row(
             "y",
             lambda theta, rows: family.most_probable([part.mean(axis=0) for part in theta], rows),
@@ -125,6 +127,10 @@ class MarkovFieldFit(Fit[MarkovField]):
     def plot_couplings(self, *, ax: "Axes | None" = None) -> "Axes":
         """The strongest couplings, with their 90% intervals."""
         return plot_couplings(self._strongest(), len(self._family.edges), ax)
+
+    @staticmethod
+    def _rows(X: RowValues) -> TableLike:
+        return cast(TableLike, X)  # this family's schema reads None too
 
     def _finding(self) -> str:
         return f"{super()._finding()} {_PARTITIONS[self.partition]}"

@@ -38,7 +38,9 @@ def log_priors(fit: Solution) -> xr.Dataset:
         elif (law := term.latent.law) is not None:
             values = posterior[term.intercept_name].to_numpy()
             values = values.reshape(*values.shape[:2], -1)
-            terms[term.intercept_name] = ("chain", "draw"), law.log_density(values)
+            terms[term.intercept_name] = xr.DataArray(
+                law.log_density(values), dims=("chain", "draw")
+            )
     return xr.Dataset(terms)
 
 

@@ -120,7 +120,7 @@ class ModelSpace(Space[Array]):
     def _in_vectors(self, graphs: list[Tensor]) -> list[Tensor]:
         """As functions of η, u and the weights, with the model's data as it now stands."""
         point, u, w = self._inputs
-        constants = {
+        constants: dict[Tensor, Tensor] = {
             v: pt.constant(v.get_value())
             for v in ancestors(graphs)
             if isinstance(v, SharedVariable) and isinstance(v.type, pt.TensorType)
