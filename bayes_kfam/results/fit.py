@@ -15,7 +15,7 @@ from bayes_kfam._util.arviz_notices import quiet_arviz
 from bayes_kfam.checks import Check, warn
 from bayes_kfam.core.joint import ModelKernel
 from bayes_kfam.core.problem import Problem
-from bayes_kfam.data.observations import Data
+from bayes_kfam.data.observations import Data, SequenceData
 from bayes_kfam.data.responses import Numbers
 from bayes_kfam.data.schema import RowValues
 from bayes_kfam.data.tables import TableLike
@@ -182,7 +182,7 @@ class Fit[F: Family](Reportable):
             lambda theta, rows: family.replicate(theta, rows, rng),
             X,
             data,
-            {},
+            {} if family.schema.has_classes else family.schema.class_coords,
             family,
             joint=joint,
         )
@@ -289,6 +289,9 @@ class Fit[F: Family](Reportable):
 
         fit = self._thinned(max(15 * STORED_VALUES // len(self._problem.data), 400))
         terms = fit.log_likelihood().to_dataset()
+        if isinstance(data := self._problem.data, SequenceData):
+            # A sequence with no label has nothing to leave out.
+            terms = terms.isel(obs=np.unique(data.layout.sequence[data.y >= 0]))
         tree = xr.DataTree.from_dict({"posterior": fit.idata["posterior"], "log_likelihood": terms})
         with quiet_arviz():
             return loo(tree, **options)

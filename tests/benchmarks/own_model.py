@@ -2,7 +2,8 @@
 
     python -m tests.benchmarks.own_model [CONTENDER ...] [--peer-draws N]
 
-Set one BLAS thread. CPU time includes compiling and the warm-up.
+Set one BLAS thread. CPU time includes compiling and the warm-up. `ordered` is no contender: it
+scores a joint kernel on eight ordered classes.
 """
 
 import argparse
@@ -48,10 +49,29 @@ def run(contender, peer_draws):
     )
 
 
+def ordered(data_sets=5):
+    """The held-out log loss from 120 training rows, with and without a similarity."""
+    rng, losses = np.random.default_rng(1), []
+    for _ in range(data_sets):
+        x = rng.uniform(-2, 2, 1120)
+        y = np.digitize(np.sin(1.5 * x) + rng.normal(0, 0.4, 1120), np.linspace(-1, 1, 7))
+        fits = (
+            bk.KernelModel("categorical", kernel=kernel).fit(x[:120], y[:120], random_seed=0)
+            for kernel in (bk.kernels.Joint(y=bk.kernels.RBF(2.0)), None)
+        )
+        losses.append([-float(fit.log_density(x[120:], y[120:]).mean()) for fit in fits])
+        print(f"  joint {losses[-1][0]:.3f}, plain {losses[-1][1]:.3f}", flush=True)
+    joint, plain = np.transpose(losses)
+    print(f"ordered: {joint.mean():.3f} against {plain.mean():.3f}, lower in {sum(joint < plain)}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("contenders", nargs="*", help=f"any of {', '.join(CONTENDERS)}")
+    parser.add_argument("contenders", nargs="*", help=f"any of {', '.join(CONTENDERS)}, ordered")
     parser.add_argument("--peer-draws", type=int, default=1000)
     arguments = parser.parse_args()
-    for name in arguments.contenders or CONTENDERS:
-        run(name, arguments.peer_draws)
+    for name in arguments.contenders or [*CONTENDERS, "ordered"]:
+        if name == "ordered":
+            ordered()
+        else:
+            run(name, arguments.peer_draws)

@@ -58,7 +58,7 @@ def test_the_workflow_leaves_out_the_unlabelled_positions(tmp_path):
         == right
     )
     assert fit.check_predictions().passed
-    assert np.isfinite(fit.loo().elpd)
+    assert np.isfinite(fit.loo().elpd) and fit.loo().n_data_points < len(X)
     assert "of the training rows" in fit._repr_html_()
     assert np.nanmin(fit.plot().lines[-1].get_ydata()) == 0
     plt.close("all")

@@ -60,6 +60,16 @@ def test_an_effect_has_the_mean_and_sd_of_joint_predictions(family):
         np.testing.assert_allclose(a.std(axis=0), b.std(axis=0), rtol=0.15)
 
 
+@pytest.mark.parametrize("family", ["categorical", "markov_field"])
+def test_an_effect_on_a_subsample_gives_the_probabilities_of_all_rows(family, monkeypatch):
+    X, y = trial(600)
+    y = np.digitize(y, [10, 25]) if family == "categorical" else np.c_[y > 25, X["idle"] > 1]
+    fit = bk.KernelModel(family, kernel=RBF(2.0), sigma=1.0).fit(X, y, method="map")
+    expected = fit.predict(X.assign(arm="b")).mean("obs")
+    monkeypatch.setattr("bayes_kfam.results.effects._KERNEL_VALUES", 1)
+    np.testing.assert_allclose(fit.effect("arm").sel(arm="b"), expected, atol=0.008)
+
+
 def test_a_summary_is_in_the_units_of_the_data(fit):
     X, y = trial()
     other = bk.KernelModel("normal").fit(X.assign(dose=1000 * X["dose"]), 10 * y, method="map")

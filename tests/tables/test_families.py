@@ -116,6 +116,17 @@ def test_only_overdispersed_counts_get_the_warning(level, columns):
     assert any("negative_binomial" in str(each.message) for each in caught)
 
 
+def test_rows_of_little_weight_do_not_make_counts_overdispersed():
+    rng = np.random.default_rng(0)
+    x, wild = rng.normal(size=300), np.arange(300) < 60
+    y = rng.poisson(20 * np.where(wild, rng.gamma(2, 0.5, 300), 1))
+    model = bk.KernelModel("poisson", kernel=bk.kernels.RBF(1.0), sigma=0.5)
+    fit = model.fit(x, y, weights=np.where(wild, 1e-3, 1), method="map")
+    assert all(check.passed for check in fit.checks)
+    with pytest.warns(UserWarning, match="negative_binomial"):
+        model.fit(x, y, method="map")
+
+
 @pytest.mark.parametrize("method", ["map", "laplace"])
 @pytest.mark.parametrize("rows", [3, 12, 100])
 @pytest.mark.parametrize("family", ["normal", "natural_normal", "student_t", "gamma"])
