@@ -182,7 +182,8 @@ def _read_label_sets(y: TableLike, rows: int) -> Table:
         odd = ~column.astype(object).isin([0, 1]).to_numpy()
         if odd.any():
             fault = f"value(s) that are not binary, such as {column[odd].tolist()[0]!r}"
-            refuse_rows(odd, where, fault, "Labels must be 0 and 1, or False and True.")
+            remedy = "Labels must be 0 and 1, or False and True. For text, pass Y == 'yes'."
+            refuse_rows(odd, where, fault, remedy)
     return replace(read_table(frame.astype(float), "y"), named=named)
 
 
