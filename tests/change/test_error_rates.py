@@ -48,6 +48,13 @@ def test_false_changes_of_the_search(noise, rng):
     assert_rate(lambda: bk.detect_changes(QUIET[noise](rng, 150), random_seed=rng).changed, 0.05)
 
 
+def test_slow_noise_in_a_long_series_is_no_change(rng):
+    def changed():
+        return bk.detect_changes(QUIET["AR(1) 0.95"](rng, 900), random_seed=rng).changed
+
+    assert np.mean([changed() for _ in range(60)]) < 0.1
+
+
 def test_the_interval_covers_the_position(rng):
     def missed():
         """Finding no change counts as a miss."""

@@ -12,7 +12,7 @@ import numpy as np
 from bayes_kfam._util.arrays import Array
 
 # Constants let the compiler vectorise. They stand here because its cache watches only this file.
-_LAWS, _SHAPES = 3, 40
+_LAWS, _SHAPES = 3, 43
 _F = np.float32  # for the densities, which take most of the time
 _YOUNG = 3  # rows for which a new start is safe from being merged
 _T_CONSTANTS = np.array(

@@ -55,6 +55,8 @@ SHAPES = (
     *(Shape(0.2, share=0.9, memory=memory, inertia=0.2) for memory in (0.5, 0.75, 0.9, 0.97)),
     *(Shape(0.2, share=0.9, memory=memory, inertia=0.6) for memory in (0.7, 0.9, 0.97)),
     Shape(0.2, share=0.9, memory=0.97, inertia=0.85),
+    # A long series tells these from a walk, and without them would be cut into quicker pieces.
+    *(Shape(1, share=_ALL, memory=memory) for memory in (0.95, 0.98, 0.993)),
 )
 WEIGHT, SLOPE, CURVE, SHARE, MEMORY, PERIOD, INERTIA = np.array(SHAPES).T
 WANDERS, CYCLES = MEMORY == 1, np.isfinite(PERIOD)
@@ -72,8 +74,9 @@ LAWS = np.array([[0.75, 62, 0, 0], [0.1, 5, 0, 0], [0.15, 10, 0.2, 0.7]])
 
 def prior_weights(span: float) -> Array:
     """By law and shape, for a series that lasts `span` steps."""
-    # Smooth noise that does not come back many times is a trend, and its turns are changes.
-    lasts = np.where(INERTIA > 0, 1 / (1 - MEMORY * FLUCTUATES) + 1 / (1 - INERTIA), 0)
+    # Smooth or slow noise that does not come back many times is a trend, and its turns are changes.
+    slow = (INERTIA > 0) | (FLUCTUATES & ~CYCLES & (MEMORY > 0.9))
+    lasts = np.where(slow, 1 / (1 - MEMORY * FLUCTUATES) + 1 / (1 - INERTIA), 0)
     # A jump that lasts is a change, so heavy tails are rare where innovations persist.
     tails = np.where(MEMORY > 0.8, [[1.0], [0.1], [0.1]], 1)
     weights = np.outer(LAWS[:, 0], WEIGHT * (span >= 15 * lasts)) * tails
