@@ -7,6 +7,7 @@ sums by a factor that is then divided out.
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -47,15 +48,49 @@ class Dependence:
 
     def filter(self, x: Array) -> Array:
         """x[t] − ρ x[t−1]. One row shorter than x, unless no column is filtered."""
-        # Rounded so that equal values stay tied.
-        return np.round(x[1:] - self.carry * x[:-1], 9) if self.carry.any() else x
+        return filtered(x, self.carry)
+
+
+def filtered(x: Array, carry: Array) -> Array:
+    # Rounded so that equal values stay tied.
+    return np.round(x[1:] - carry * np.nan_to_num(x[:-1]), 9) if carry.any() else x
+
+
+class Factors(NamedTuple):
+    """For each column: as in `Dependence`, with what remains in the values and in their sizes."""
+
+    autocorrelation: Array
+    carry: Array
+    level: Array
+    size: Array
+
+    def remaining(self) -> Array:
+        return np.maximum(self.level, self.size)
+
+    def total(self, rows: int) -> Array:
+        return self.remaining() * (1 + self.carry) / np.maximum(1 - self.carry, 1 / rows)
+
+    def pooled(self, rows: int) -> Dependence:
+        remaining = pooled(self.remaining())
+        inflation = min(pooled(self.total(rows)), max(rows / 4, remaining))
+        return Dependence(self.autocorrelation, self.carry, remaining, inflation)
 
 
 def allow_for_dependence(
     x: Array, names: tuple[str, ...], setting: str, bounds: Array | None = None
 ) -> tuple[Dependence, Check]:
     """Apply the user's `dependence=` setting to scaled rows."""
-    found = estimate_dependence(x, bounds, level=_LEVELS[choose(setting, _LEVELS, "dependence")])
+    found = estimate_factors(x, bounds, level=significance(setting)).pooled(len(x))
+    return apply_setting(found, names, setting)
+
+
+def significance(setting: str) -> float:
+    return _LEVELS[choose(setting, _LEVELS, "dependence")]
+
+
+def apply_setting(
+    found: Dependence, names: tuple[str, ...], setting: str
+) -> tuple[Dependence, Check]:
     worst = found.autocorrelation.argmax()
     detail = f"lag-1 autocorrelation {found.autocorrelation[worst]:.2f} in '{names[worst]}'"
     if found.inflation == 1:
@@ -70,19 +105,18 @@ def allow_for_dependence(
     return ignored, data_check("dependence", False, detail)
 
 
-def estimate_dependence(
-    x: Array, bounds: Array | None = None, *, level: float = _LEVELS["auto"]
-) -> Dependence:
+def estimate_factors(
+    x: Array, bounds: Array | None, *, level: float, unfiltered: Array | bool = False
+) -> Factors:
     """Estimate within the segments given by `bounds`, or between steps fitted to each column."""
-    n = len(x)
     autocorrelation, rhos, segments = estimate_filter(x, bounds, level=level)
     dependent = rhos > 0
     # A filter leaves the last value legible in a column that is mostly one or two values.
-    rhos[np.array([mostly_tied(column) for column in x.T])] = 0
-    filtered = x.copy()
-    filtered[1:] -= rhos * x[:-1]
+    rhos[np.array([mostly_tied(column) for column in x.T]) | unfiltered] = 0
+    fresh = x.copy()
+    fresh[1:] -= rhos * x[:-1]
     levels, sizes = [], []
-    for column, edges, filters in zip(np.round(filtered, 9).T, segments, rhos > 0, strict=True):
+    for column, edges, filters in zip(np.round(fresh, 9).T, segments, rhos > 0, strict=True):
         if filters:  # the first row of a segment has no predecessor of its own kind
             column, edges = np.delete(column, edges[:-1]), edges - np.arange(len(edges))
         scores = normal_scores(column, edges)
@@ -98,13 +132,11 @@ def estimate_dependence(
     z, factors = np.array(sizes).T
     # A search is misled by any one burst of volatility, and so is quicker to allow for it.
     size_level = 2 * level if bounds is None else level / 2
-    each = np.where(_significant(z, size_level), np.maximum(factors, each), each)
-    remaining, total = _pooled(each), _pooled(each * (1 + rhos) / np.maximum(1 - rhos, 1 / n))
-    inflation = min(total, max(n / 4, remaining))
-    return Dependence(autocorrelation, rhos, float(remaining), float(inflation))
+    size = np.where(_significant(z, size_level), np.maximum(factors, 1), 1)
+    return Factors(autocorrelation, rhos, each, size)
 
 
-def _pooled(factors: Array) -> float:
+def pooled(factors: Array) -> float:
     """Between the columns' mean and their maximum, as is their effect on a sum's upper tail."""
     return float(np.mean(factors**4) ** 0.25)
 
@@ -132,11 +164,11 @@ def estimate_filter(
     return lag_one, rhos, segments
 
 
-def trend_checks(x: Array, names: tuple[str, ...], bounds: Array, rhos: Array) -> list[Check]:
+def trend_checks(x: Array, names: tuple[str, ...], bounds: Array, rhos: Array) -> dict[int, Check]:
     """A failed check for each column that rises, falls or wanders within the segments."""
     time = normal_scores(np.arange(len(x)), bounds)
-    checks = []
-    for name, column, filtered in zip(names, x.T, rhos, strict=True):
+    checks = {}
+    for j, (name, column) in enumerate(zip(names, x.T, strict=True)):
         scores = normal_scores(column, bounds)
         slope = scores @ time / (time @ time)
         residual = scores - slope * time
@@ -144,7 +176,7 @@ def trend_checks(x: Array, names: tuple[str, ...], bounds: Array, rhos: Array) -
         variance = (residual.var() + 1e-12) * (1 + rho) / (1 - rho) / (time @ time)
         if slope**2 > max(20 * variance, 0.01):
             fault = f"has a steady {'up' if slope > 0 else 'down'}ward trend"
-        elif filtered == 1:
+        elif rhos[j] == 1:
             fault = "wanders like a random walk"
         else:
             continue
@@ -152,7 +184,7 @@ def trend_checks(x: Array, names: tuple[str, ...], bounds: Array, rhos: Array) -
             f"'{name}' {fault}, so it has no fixed distribution to compare. Use its differences "
             'or residuals; if the rows were only sorted, pass dependence="none"'
         )
-        checks.append(data_check("trend", False, detail))
+        checks[j] = data_check("trend", False, detail)
     return checks
 
 

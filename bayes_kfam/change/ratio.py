@@ -26,6 +26,7 @@ from bayes_kfam.change.score import (
 )
 from bayes_kfam.checks import Check
 from bayes_kfam.core.objective import Objective
+from bayes_kfam.data.tables import TableLike
 from bayes_kfam.inference.diagnostics import convergence_checks
 from bayes_kfam.inference.gaussian import PseudoLikelihood
 from bayes_kfam.inference.newton import Mode, find_mode
@@ -58,12 +59,16 @@ def default_rank(columns: int) -> int:
 
 
 def quiet_fit(
-    model: KernelModel, options: FitOptions, *data: Array, weights: float | None = None
+    model: KernelModel,
+    options: FitOptions,
+    *data: TableLike,
+    weights: float | None = None,
+    missing: str = "error",
 ) -> Fit:
     """The test raises its own warnings, in its own terms, from the fit's checks."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The .* check failed|Constant column")
-        return model.fit(*data, weights=weights, **options)
+        return model.fit(*data, weights=weights, missing=missing, **options)
 
 
 def _model(lengthscale: Hyper, sigma: Hyper, max_rank: int) -> KernelModel:
@@ -95,8 +100,15 @@ class Grid:
 
     @classmethod
     def fit(
-        cls, x: Array, later: Array, inflation: float, max_rank: int, progressbar: bool = False
+        cls,
+        x: Array,
+        later: Array,
+        inflation: float,
+        max_rank: int,
+        progressbar: bool = False,
+        lengthscales: Array = LENGTHSCALES,
     ) -> "Grid":
+        """Any of the grid's length scales that are left out count as having no evidence."""
         distance = typical_distance(in_value_order(x))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Constant column")
@@ -104,7 +116,7 @@ class Grid:
             problem = problem_of(model, x, later, weights=_weights(inflation))
         evidences: list[float] = []
         near, converged = None, True
-        for lengthscale in progress(LENGTHSCALES * distance, "Bayes factor", progressbar):
+        for lengthscale in progress(lengthscales * distance, "Bayes factor", progressbar):
             values = np.array([lengthscale, 1.0])
             problem = problem.with_pivots(values, TOLERANCE, max_rank)
             unit = Objective.at(problem, values)
@@ -117,7 +129,8 @@ class Grid:
                 converged &= mode.check.passed
                 evidences.append(mode.log_evidence)
         intercept_alone = find_mode(_with_sigma(unit, 0.0), dense=True).log_evidence
-        log_bayes_factor = float(log_mean_exp(np.array(evidences)) - intercept_alone)
+        share = np.log(len(lengthscales) / len(LENGTHSCALES))
+        log_bayes_factor = float(log_mean_exp(np.array(evidences)) + share - intercept_alone)
         return cls(log_bayes_factor, bool(converged), distance, *best)
 
     def kl_draws(self, later: Array, count: int, rng: np.random.Generator) -> Array:
@@ -160,6 +173,22 @@ def _sizes(chunks: Iterable[tuple[Array, Array]]) -> dict[str, Array]:
     }
 
 
+def radius(x: Array) -> Array:
+    return np.sqrt((x**2).mean(axis=1))
+
+
+@stored("change_view")
+@dataclass(frozen=True, eq=False)
+class View:
+    """The features that a model sees or, if `radial`, only their distance from the centre."""
+
+    features: Array
+    radial: bool
+
+    def __call__(self, x: Array) -> Array:
+        return radius(x[:, self.features])[:, None] if self.radial else x[:, self.features]
+
+
 @stored("change_ratio")
 @dataclass(frozen=True, eq=False)
 class Ratio:
@@ -169,6 +198,7 @@ class Ratio:
     log_bayes_factor: float
     checks: tuple[Check, ...]
     settings: dict[str, str]
+    view: View | None = None
 
     @property
     def idata(self) -> xr.DataTree:
@@ -177,26 +207,34 @@ class Ratio:
     def log_ratio(self, x: Array, *, point: bool = False) -> xr.DataArray:
         fit = replace(self.fit, method="map") if point else self.fit
         group = self.idata["point_estimate" if fit.method == "map" else "posterior"]
-        return 2 * fit.theta(x) - group.to_dataset()["log_normaliser"]
+        return (
+            2 * fit.theta(self.view(x) if self.view else x) - group.to_dataset()["log_normaliser"]
+        )
 
 
 def fit_ratio(
-    x: Array, later: Array, inflation: float, max_rank: int, options: FitOptions
-) -> Ratio:
-    grid = Grid.fit(x, later, inflation, max_rank, options["progressbar"])
-    log_bayes_factor, lengthscale, sigma = grid.log_bayes_factor, grid.lengthscale, grid.sigma
+    x: Array,
+    later: Array,
+    view: View,
+    best: tuple[float, float, float],
+    inflation: float,
+    max_rank: int,
+    options: FitOptions,
+) -> tuple[Fit, list[Check], dict[str, str]]:
+    """`best` holds the typical distance, and the length scale and σ that the grid favours."""
+    (distance, lengthscale, sigma), x = best, view(x)
+    order = np.lexsort((later, *x.T))  # so that the basis does not depend on the rows' order
+    x, later = x[order], later[order]
     model = _model(lengthscale, sigma, max_rank)
     chosen = f"fixed at {lengthscale:.3g} and {sigma:.3g}, the best of 16 pairs by evidence"
     if options["method"] == "mcmc":
         if len(x) <= _SAMPLED_ROWS and len(x) * min(len(x), max_rank) ** 2 <= _SAMPLED_WORK:
-            prior = rescaled(LENGTHSCALE, grid.distance)
+            prior = rescaled(LENGTHSCALE, distance)
             model, chosen = _model(prior, SIGMA, max_rank), f"sampled from {prior} and {SIGMA}"
         else:
             chosen += "; with this much data they are not sampled"
         if len(x) > _LARGE:
             options = options | {"tune": 50, "draws": options["draws"] or 500}
-    evidence = grid_check(grid.converged)
-    del grid  # its design matrix is large
     fit = quiet_fit(model, options, x, later, weights=_weights(inflation))
 
     idata, checks = fit.idata.copy(), [check for check in fit.checks if check.convergence]
@@ -209,11 +247,16 @@ def fit_ratio(
             free = [*solution_of(fit).problem.dims, "log_glr", "kl"]
             checks = convergence_checks(posterior[free], idata["sample_stats"].to_dataset())
     settings = {
-        "model": "bernoulli, with the window as the label; RBF kernel on robustly scaled columns",
         "length scale and σ": chosen,
         "basis": f"rank {fit.rank}, which leaves out {fit.basis_error:.1%} of the prior variance",
     }
-    return Ratio(replace(fit, idata=idata), log_bayes_factor, (evidence, *checks), settings)
+    return replace(fit, idata=idata.map_over_datasets(_unsorted, order)), checks, settings
+
+
+def _unsorted(group: xr.Dataset, order: Array) -> xr.Dataset:
+    if "obs" not in group.dims:
+        return group
+    return group.isel(obs=np.argsort(order)).assign_coords(obs=np.arange(len(order)))
 
 
 def _with_sizes(fit: Fit, later: Array) -> xr.Dataset:

@@ -54,12 +54,14 @@ class Score:
     """Centred principal features of the rows, for all the length scales side by side.
 
     `prior` holds each feature's prior variance, with a column for each point of the grid of
-    hyperparameters. It is zero where the feature belongs to another length scale.
+    hyperparameters. It is zero where the feature belongs to another length scale. With
+    `counts`, each row of `features` stands for that many equal rows.
     """
 
     features: Array
     eigenvalues: Array
     prior: Array
+    counts: Array | None = None
 
     @classmethod
     def of(
@@ -76,16 +78,26 @@ class Score:
             kept = squares >= tolerance * squares[0]
             features.append(phi @ axes[:, kept])
             eigenvalues.append(squares[kept])
+        return cls.joined(features, eigenvalues)
+
+    @classmethod
+    def joined(
+        cls, features: list[Array], eigenvalues: list[Array], counts: Array | None = None
+    ) -> "Score":
         log_odds_variances = 4 * SIGMAS**2
         prior = block_diag(*(np.tile(log_odds_variances, (len(e), 1)) for e in eigenvalues))
-        return cls(np.hstack(features), np.concatenate(eigenvalues), prior)
+        return cls(np.hstack(features), np.concatenate(eigenvalues), prior, counts)
+
+    @property
+    def rows(self) -> int:
+        return len(self.features) if self.counts is None else int(self.counts.sum())
 
     def coefficients(self, size: Array | int, inflation: float) -> tuple[Array, Array]:
         """log BF = sums² @ weights + offsets on the grid, for a window of `size` rows.
 
         Each row's likelihood is raised to the power 1 / `inflation`.
         """
-        share = np.asarray(size)[..., None, None] / len(self.features)
+        share = np.asarray(size)[..., None, None] / self.rows
         gain = share * (1 - share) / inflation * self.eigenvalues[:, None] * self.prior
         return self.prior / (2 * inflation**2 * (1 + gain)), -0.5 * np.log1p(gain).sum(axis=-2)
 
@@ -96,10 +108,12 @@ class Score:
         far less, and so neglects short length scales where there are many columns.
         """
         weights, offsets = self.coefficients(size, inflation)
-        share = size / len(self.features)
-        for rows in np.array_split(self.features, len(self.features) // 10_000 + 1):
-            leverage = 2 * inflation * share * (1 - share) * rows**2 @ weights
-            offsets -= 0.5 * (np.log1p(-leverage) + leverage).sum(axis=0)
+        share = size / self.rows
+        for start in range(0, len(self.features), 10_000):
+            part = slice(start, start + 10_000)
+            leverage = 2 * inflation * share * (1 - share) * self.features[part] ** 2 @ weights
+            errors = np.log1p(-leverage) + leverage
+            offsets -= 0.5 * (errors.sum(0) if self.counts is None else self.counts[part] @ errors)
         return weights, offsets
 
     def log_bayes_factors(self, sums: Array, sizes: Array, inflation: float) -> Array:
@@ -109,7 +123,7 @@ class Score:
         explained. That understates a clear change, and the normal model's −n log(1 − R²) / 2
         overstates it. Between them lies −n log(1 − R² / 2), whose intervals cover as they should.
         """
-        rows = len(self.features) / inflation
+        rows = self.rows / inflation
         result = np.empty(len(sizes))
         step = max(1, 1_000_000 // self.prior.size)
         for start in range(0, len(sizes), step):

@@ -1,16 +1,24 @@
-"""The columns that are tested, less those that only tell the time, and their scaling."""
+"""The columns that are tested, less those that only tell the time, and what a kernel sees of them.
 
-from dataclasses import dataclass
+Values are held as a table holds them: a category as its position in the levels, and a gap as NaN.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
+import pandas as pd
 from scipy import ndimage
 
 from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array, is_constant, spread
 from bayes_kfam.checks import Check
+from bayes_kfam.data.categories import codes_of, recoded
 from bayes_kfam.data.columns import Columns
-from bayes_kfam.data.tables import Table
+from bayes_kfam.data.tables import LABELLED, Levels, Table
 from bayes_kfam.storage.registry import stored
+
+_MOST_INDICATORS = 20  # for one column's levels
 
 
 def data_check(name: str, passed: bool, detail: str) -> Check:
@@ -20,22 +28,28 @@ def data_check(name: str, passed: bool, detail: str) -> Check:
 @stored("signals")
 @dataclass(frozen=True, eq=False)
 class Signals:
-    """The user's columns, of which those at `used` are tested."""
+    """The user's columns, of which those at `used` are tested.
+
+    `indicators` holds, for each of those, the values that get a 0/1 feature: its commonest levels,
+    and NaN if it has gaps.
+    """
 
     columns: Columns
     used: Array
+    indicators: tuple[tuple[float, ...], ...] = ()
 
     @classmethod
     def learn(cls, table: Table, *, keep_constant: bool = False) -> tuple["Signals", list[Check]]:
         """Leave out columns that tell the time or never vary, unless nothing else is left."""
-        names = np.array(table.names, dtype=object)
-        clocks = np.array(table.kinds) != "number"
-        if clocks.all():
-            raise ValueError(f"There is nothing to test: {quoted(names)} holds only times.")
-        counters = np.array([_counts_time(column) for column in table.values.T])
-        if not (clocks | counters).all():
+        names, kinds = np.array(table.names, dtype=object), np.array(table.kinds)
+        clocks, skipped = np.char.endswith(kinds, "time"), kinds == "identifier"
+        if (clocks | skipped).all():
+            raise ValueError(f"There is nothing to test: {quoted(names[clocks])} holds only times.")
+        counters = (kinds == "number") & [counts_time(column) for column in table.values.T]
+        if not (clocks | counters | skipped).all():
             clocks |= counters
-        constant = is_constant(table.values) & ~clocks
+        skipped |= clocks
+        constant = _never_varies(table.values) & ~skipped
         checks = []
         if clocks.any():
             detail = f"{_listed(names[clocks])} only tells the time and was left out"
@@ -43,32 +57,169 @@ class Signals:
         if constant.any():
             detail = f"{_listed(names[constant])} never varies"
             checks.append(data_check("constant column", False, detail))
-        unused = clocks if keep_constant or (clocks | constant).all() else clocks | constant
-        centre, scale = robust_scaling(table.values)
-        columns = Columns(table.names, table.named, table.kinds, centre, scale, constant)
-        return cls(columns, np.flatnonzero(~unused)), checks
+        unused = skipped if keep_constant or (skipped | constant).all() else skipped | constant
+        levels = tuple(() if skipped[j] else own for j, own in enumerate(table.levels))
+        columns = replace(Columns.unscaled(table), constant=constant, levels=levels)
+        signals = cls(columns, np.flatnonzero(~unused))
+        return signals.fitted_to(table.values[:, ~unused]), checks
 
-    @property
+    def fitted_to(self, values: Array) -> "Signals":
+        """With the scaling and the indicators of these selected values."""
+        centre, scale = np.zeros(len(self.columns.names)), np.ones(len(self.columns.names))
+        indicators = []
+        for j, coded, column in zip(self.used, self.coded, values.T, strict=True):
+            given, common = column[~np.isnan(column)], []
+            if coded:
+                codes, counts = np.unique(given, return_counts=True)
+                labels = [str(self.columns.levels[j][int(code)]) for code in codes]
+                common = codes[np.lexsort((labels, -counts))[:_MOST_INDICATORS]].tolist()
+            elif len(given):
+                (centre[j],), (scale[j],) = robust_scaling(given[:, None])
+            indicators.append((*common, *[np.nan] * (len(given) < len(column))))
+        columns = replace(self.columns, centre=centre, scale=scale)
+        return Signals(columns, self.used, tuple(indicators))
+
+    @cached_property
     def names(self) -> tuple[str, ...]:
         return tuple(self.columns.names[position] for position in self.used)
 
+    @cached_property
+    def coded(self) -> Array:
+        """Which tested columns are categories with no order."""
+        return np.array([self.columns.kinds[j] == "category" for j in self.used])
+
+    @cached_property
+    def plain(self) -> Array:
+        """Which tested columns are numbers with no gaps."""
+        return ~self.coded & (np.bincount(self.sources, minlength=len(self.used)) == 1)
+
+    @cached_property
+    def sources(self) -> Array:
+        """The tested column behind each of the features that `spell` gives."""
+        flagged = [j for j, own in enumerate(self.indicators) for _ in own]
+        return np.append(np.flatnonzero(~self.coded), flagged).astype(int)
+
+    def levels(self, column: int) -> Levels:
+        return self.columns.levels_of(self.used[column])
+
+    def meeting(self, table: Table) -> "Signals":
+        """With the table's new levels added."""
+        columns = with_new_levels(self._expected(table), table)
+        if columns.names == self.columns.names:
+            return self if columns is self.columns else replace(self, columns=columns)
+        return self.with_levels(dict(enumerate(columns.levels)))
+
+    def with_levels(self, levels: dict[int, Levels]) -> "Signals":
+        """With other levels for these tested columns."""
+        every = [self.columns.levels_of(j) for j in range(len(self.columns.names))]
+        for column, own in levels.items():
+            every[self.used[column]] = own
+        return replace(self, columns=replace(self.columns, levels=tuple(every)))
+
+    def pruned(self, reference: Array, recent: Array) -> tuple["Signals", Array]:
+        """Less any glut of new levels that neither set of rows holds, and `recent` recoded."""
+        signals = self
+        for j in np.flatnonzero(self.coded):
+            levels, floor = self.levels(j), int(np.nanmax(reference[:, j], initial=-1)) + 1
+            if len(levels) > floor + 2 * len(recent):
+                recent, new = recent.copy(), recent[:, j] >= floor
+                held, places = np.unique(recent[new, j].astype(int), return_inverse=True)
+                recent[new, j] = floor + places
+                signals = signals.with_levels({j: (*levels[:floor], *(levels[i] for i in held))})
+        return signals, recent
+
     def select(self, table: Table, name: str) -> Array:
         """The tested columns, in the data's units. The others may be absent."""
-        if table.named and set(table.names) == set(self.names) and set(table.kinds) == {"number"}:
-            return table.values[:, [table.names.index(label) for label in self.names]]
-        return self.columns.match(table, name)[:, self.used]
+        expected = self._expected(table)
+        values = expected.match(table, name)
+        return values[:, self.used] if expected is self.columns else values
+
+    def _expected(self, table: Table) -> Columns:
+        whole = self.columns
+        if len(self.used) == len(whole.names) or set(table.names) != set(self.names):
+            return whole
+        if not table.named:
+            return whole
+        kinds = tuple(whole.kinds[j] for j in self.used)
+        parts = (part[self.used] for part in (whole.centre, whole.scale, whole.constant))
+        return Columns(
+            self.names, True, kinds, *parts, levels=tuple(map(self.levels, range(len(kinds))))
+        )
 
     def scale(self, values: Array) -> Array:
         """Selected values in model units, capped where squares would overflow."""
         centre, scale = self.columns.centre[self.used], self.columns.scale[self.used]
         return np.clip((values - centre) / scale, -1e100, 1e100)
 
+    def spell(self, scaled: Array) -> Array:
+        """Plain numbers: those of the table with any gaps at the centre, then the indicators."""
+        flags = [
+            np.isnan(scaled[:, j]) if np.isnan(value) else scaled[:, j] == value
+            for j, own in enumerate(self.indicators)
+            for value in own
+        ]
+        numbers = scaled[:, ~self.coded]
+        return np.column_stack([np.where(np.isnan(numbers), 0, numbers), *flags])
+
+    def encode(self, values: Array) -> Array:
+        """What a kernel should see of selected values."""
+        return soft_clip(self.spell(self.scale(values)))
+
+    def as_series(self, values: Array) -> tuple[Array, Array]:
+        """Numbers in which to look for serial dependence, and the tested column behind each.
+
+        There is one for each column, with levels ranked by how common they are, and then one for
+        the gaps of each number that has any.
+        """
+        scaled, holed = self.scale(values), np.flatnonzero(~self.plain & ~self.coded)
+        series = np.where(np.isnan(scaled), -1.0 * self.coded, scaled)
+        for j in np.flatnonzero(self.coded):
+            _, first, level, counts = np.unique_all(series[:, j])
+            series[:, j] = np.argsort(np.lexsort((first, -counts)))[level]
+        owners = np.append(np.arange(len(self.used)), holed)
+        return np.hstack([series, np.isnan(scaled[:, holed])]), owners
+
+    def frame(self, values: Array) -> pd.DataFrame:
+        """Selected values as the user gave them."""
+        frame = pd.DataFrame(values, columns=list(self.names), copy=True)
+        for j, name in enumerate(self.names):
+            if (kind := self.columns.kinds[self.used[j]]) in LABELLED:
+                codes = np.nan_to_num(values[:, j], nan=-1).astype(int)
+                frame[name] = pd.Categorical.from_codes(codes, self.levels(j), kind != "category")
+        return frame
+
+
+def with_new_levels(columns: Columns, table: Table) -> Columns:
+    """So that `match` gives the table's new levels codes of their own, after the known ones."""
+    by_name, levels = columns.named and table.named, list(columns.levels)
+    places = {name if by_name else j: j for j, name in enumerate(table.names)}
+    for j, (name, kind) in enumerate(zip(columns.names, columns.kinds, strict=True)):
+        place = places.get(name if by_name else j)
+        if place is not None and kind in LABELLED and kind != "identifier":
+            levels[j] += tuple(recoded(*codes_of(table, place), levels[j])[1])
+    return columns if tuple(levels) == columns.levels else replace(columns, levels=tuple(levels))
+
+
+def as_stored(values: Array, other: Array) -> Array:
+    """With any that `other` holds in single precision rounded likewise, so that they are equal."""
+    with np.errstate(over="ignore"):
+        single = values.astype(np.float32).astype(float)
+        coarse = np.array_equal(other.astype(np.float32), other, equal_nan=True)
+    # A whole number is exact in either precision, and its neighbours really are different.
+    if not coarse or (other % 1 == 0).all():
+        return values
+    return np.where(np.isin(single, other) & (single != 0), single, values)
+
+
+def _never_varies(values: Array) -> Array:
+    return is_constant(values) | np.isnan(values).all(axis=0)
+
 
 def _listed(names: Array) -> str:
     return ", ".join(f"'{name}'" for name in names)
 
 
-def _counts_time(column: Array) -> bool:
+def counts_time(column: Array) -> bool:
     """Whether it goes one way in equal steps, but for scattered gaps. A counter's rate varies."""
     steps = np.diff(column)
     usual = np.median(steps)

@@ -14,6 +14,13 @@ def percent(share: float) -> str:
     return f"{100 * share:.3g}%"
 
 
+def from_to(first: float, second: float, moved: float = 0.0) -> str:
+    """With enough digits to show that two large, close values `moved` that far."""
+    ratio = max(abs(first), abs(second)) / moved if moved else 1.0
+    digits = int(np.clip(3 + np.log10(max(ratio, 1.0)), 4, 15))
+    return f"from {first:.{digits}g} to {second:.{digits}g}"
+
+
 def checks_as_dicts(checks: Iterable[Check]) -> list[dict[str, str | bool]]:
     return [{"name": c.name, "passed": bool(c.passed), "detail": c.detail} for c in checks]
 

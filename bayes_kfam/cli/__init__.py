@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
             warnings.showwarning = _show_warning
-            arguments.run(arguments)
+            status = arguments.run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # as after `| head`; Python would complain again at its last flush
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
+    return status or 0
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:

@@ -5,8 +5,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
+from bayes_kfam.change.two_windows.target import FAMILIES
 from bayes_kfam.change.two_windows.two_sample import STATISTICS
-from bayes_kfam.cli import change, fit, predict
+from bayes_kfam.cli import change, fit, monitor, predict
 from bayes_kfam.data.schema import MISSING
 from bayes_kfam.inference.limits import METHODS
 
@@ -23,9 +24,10 @@ def build_parser() -> ArgumentParser:
         epilog="To start: bayes-kfam change --example nile",
     )
     parser.add_argument("--version", action="version", version=version("bayes-kfam"))
-    commands = parser.add_subparsers(required=True, metavar="{change,fit,predict}")
+    commands = parser.add_subparsers(required=True, metavar="{change,monitor,fit,predict}")
     for name, summary, add_arguments, module in [
         ("change", "test one moment for a change, or search for changes", _add_change, change),
+        ("monitor", "feed a file's new rows to a saved monitor", _add_monitor, monitor),
         ("fit", "fit a model to a table", _add_fit, fit),
         ("predict", "predict a table's rows with a saved fit", _add_predict, predict),
     ]:
@@ -55,6 +57,9 @@ def _add_change(parser: ArgumentParser) -> None:
         "(default: dates, years, or a column that counts)",
     )
     add("--alpha", type=float, default=0.05, help="the chance of a false alarm (default: 0.05)")
+    add("--target", metavar="COL", help="with --at: test only this column, given the others")
+    add("--family", choices=FAMILIES, metavar="NAME", help=f"the target's: {', '.join(FAMILIES)}")
+    add("--min-size", type=float, metavar="KL", help="with --at: the least change that matters")
     add("--statistic", choices=STATISTICS, help="with --at (default: evidence)")
     add("--method", choices=METHODS, help="with --at, for the change's size (default: mcmc)")
     add(
@@ -65,12 +70,38 @@ def _add_change(parser: ArgumentParser) -> None:
     )
     add(
         "--missing",
-        choices=["error", "drop"],
+        choices=MISSING,
         default="error",
-        help="what to do with rows that have a missing value (default: error)",
+        help="what to do with rows that have a missing value; keep needs --at (default: error)",
     )
     add("--json", action="store_true", help="print the result as JSON")
     _add_analysis(parser)
+
+
+def _add_monitor(parser: ArgumentParser) -> None:
+    parser.epilog = (
+        f"The exit status is 0 with no alarm, {monitor.ALARM} with one and 1 for an error."
+    )
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE.csv", help="rows in time order; those seen are skipped")
+    add("--state", type=Path, required=True, metavar="STATE.nc", help="read, and then replaced")
+    add("--json", action="store_true", help="print the result as JSON")
+    add("--report", type=Path, metavar="OUT.html", help="write a self-contained page")
+    add = parser.add_argument_group("starting a monitor, when there is no state yet").add_argument
+    add("--reference", type=Path, metavar="NORMAL.csv", help="at least 50 rows of normal behaviour")
+    add("--columns", nargs="+", action="extend", metavar="COL", help="(default: all the others)")
+    add("--time", metavar="COL", help="tells which rows are new (default: a column of dates)")
+    add("--run-length", type=float, metavar="N", help="rows between false alarms (default: 1000)")
+    add(
+        "--relearn",
+        action="store_true",
+        default=None,
+        help="report a lasting change once, and learn the new normal",
+    )
+    add("--alpha", type=float, help="the chance of naming any column wrongly (default: 0.05)")
+    add("--dependence", choices=["auto", "none"], help="as for `change` (default: auto)")
+    add("--missing", choices=MISSING, help="as for `change` (default: error)")
+    add("--seed", type=int, metavar="N", help="makes the threshold repeatable")
 
 
 def _add_fit(parser: ArgumentParser) -> None:

@@ -13,6 +13,11 @@ def is_missing(cells: pd.Series) -> pd.Series:
     return cells.str.lower().isin(["", "na", "n/a", "#n/a", "nan", "null", "none"])
 
 
+def is_gap(cells: pd.Series) -> pd.Series:
+    """Among text, "None" is far more often a level than a gap."""
+    return is_missing(cells) & (cells.str.lower() != "none")
+
+
 def as_numbers(cells: pd.Series, decimal: str) -> pd.Series:
     """Any mark but `decimal` must separate thousands exactly. pandas would read 1,5 as 15."""
     marks = f"[{',' if decimal == '.' else '.'}' \u00a0\u202f’]"

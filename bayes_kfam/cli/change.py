@@ -11,12 +11,14 @@ import pandas as pd
 from bayes_kfam.change import Changes, ChangeTest, change_test, detect_changes
 from bayes_kfam.checks import warn
 from bayes_kfam.cli.calendar import join_times
-from bayes_kfam.cli.cells import is_missing
+from bayes_kfam.cli.cells import is_gap, is_missing
+from bayes_kfam.cli.fit import KEEP_OR_DROP
 from bayes_kfam.cli.outputs import check_outputs, write_outputs
 from bayes_kfam.cli.table import CsvTable
 from bayes_kfam.cli.timeline import Timeline, find_time_columns
 
-_MOST_CATEGORIES = 20
+_MOST_CATEGORIES = 20  # for the search
+_FOR_TEST = ("statistic", "method", "target", "family", "min_size")
 
 
 def run(arguments: Namespace) -> None:
@@ -24,9 +26,10 @@ def run(arguments: Namespace) -> None:
         arguments.file = Path(str(files("bayes_kfam.datasets") / f"{arguments.example}.csv"))
         arguments.report = arguments.report or Path(f"{arguments.example}.html")
         arguments.seed = arguments.seed or 0
-    for_test = {n: getattr(arguments, n) for n in ("statistic", "method") if getattr(arguments, n)}
-    if for_test and arguments.at is None:
-        raise ValueError(f"--{next(iter(for_test))} applies to the test of one moment. Pass --at.")
+    for_test = {n: value for n in _FOR_TEST if (value := getattr(arguments, n)) is not None}
+    flags = [name.replace("_", "-") for name in for_test]
+    if (flags := flags + ["missing keep"] * (arguments.missing == "keep")) and arguments.at is None:
+        raise ValueError(f"--{flags[0]} applies to the test of one moment. Pass --at.")
     check_outputs([arguments.file], report=arguments.report, save=arguments.save)
     series, timeline, row = read_series(arguments)
     options = {
@@ -56,32 +59,59 @@ def run(arguments: Namespace) -> None:
 
 def read_series(arguments: Namespace) -> tuple[pd.DataFrame, Timeline, int | None]:
     """The signals, their times, and the row that --at names."""
-    table, time = CsvTable(arguments), arguments.time
-    if time is None:
-        parts = find_time_columns(table, arguments.columns)
-    else:
-        parts = table.choose([time], taken=[]) if time else []
-    time = join_times(table, parts) if len(parts) > 1 else next(iter(parts), None)
-    timeline = Timeline(table, time)
+    table = CsvTable(arguments)
+    parts = time_columns(table, arguments)
+    timeline, time = read_timeline(table, parts)
     row = None if arguments.at is None else timeline.locate(arguments.at)
-    names = table.choose(arguments.columns, taken=[time, *parts])
-    categories = [name for name in names if row is None and _holds_categories(table, name)]
+    gaps, most = gap_remedy(arguments.missing), None
+    if row is None:
+        gaps, most = gaps and "To skip such rows, pass --missing drop.", _MOST_CATEGORIES
+    series = mixed_columns(table, arguments, [time, *parts], gaps, most)
+    return series.set_axis(timeline.index), timeline, row
+
+
+def time_columns(table: CsvTable, arguments: Namespace) -> list[str]:
+    if arguments.time is None:
+        return find_time_columns(table, arguments.columns)
+    return table.choose([arguments.time], taken=[]) if arguments.time else []
+
+
+def read_timeline(table: CsvTable, parts: list[str]) -> tuple[Timeline, str | None]:
+    time = join_times(table, parts) if len(parts) > 1 else next(iter(parts), None)
+    return Timeline(table, time), time
+
+
+def gap_remedy(missing: str | None) -> str | None:
+    return KEEP_OR_DROP if missing in (None, "error") else None
+
+
+def mixed_columns(
+    table: CsvTable,
+    arguments: Namespace,
+    taken: list[str | None],
+    gaps: str | None,
+    most_levels: int | None = None,
+) -> pd.DataFrame:
+    """Numbers, and text that repeats. With no remedy for `gaps`, values may be missing."""
+    names, target = table.choose(arguments.columns, taken), getattr(arguments, "target", None)
+    names += [target] * (target is not None and target not in names)
+    categories = [name for name in names if _holds_categories(table, name, most_levels)]
     if arguments.columns is None:
         unused = {name: _why_unused(table, name) for name in names if name not in categories}
         if kept := [name for name in names if not unused.get(name)]:
             for name in filter(unused.get, names):
                 warn(f"Column {name!r} is left out, as it {unused[name]}.")
             names = kept
-    gaps = None if arguments.missing == "drop" else "To skip such rows, pass --missing drop."
     series = table.frame(
         [name for name in names if name not in categories],
         "If that column labels the rows, pass it as --time. Otherwise pick others with --columns.",
         gaps,
     )
     for name in categories:
-        series[name] = table.text(name).mask(missing := table.text(name) == "")
+        cells = table.text(name)
+        series[name] = cells.mask(missing := cells == "" if most_levels else is_gap(cells))
         table.refuse(name, missing & bool(gaps), f"is a missing value. {gaps}")
-    return series[names].set_axis(timeline.index), timeline, row
+    return series[names]
 
 
 def _is_words(cells: pd.Series) -> bool:
@@ -89,10 +119,12 @@ def _is_words(cells: pd.Series) -> bool:
     return bool(cells.str.match(r"(?i)\W*([a-z]{3} |r\$ ?)?[0-9]|(true|false)$").mean() < 0.5)
 
 
-def _holds_categories(table: CsvTable, name: str) -> bool:
+def _holds_categories(table: CsvTable, name: str, most_levels: int | None) -> bool:
     cells = table.text(name)
-    few = 1 < cells.nunique() <= min(_MOST_CATEGORIES, len(cells) / 4)
     given = cells[~is_missing(cells)]
+    if most_levels is None:  # the test and the monitor take many levels, and gaps
+        return 0 < given.nunique() <= len(given) / 2 and _is_words(given)
+    few = 1 < cells.nunique() <= min(most_levels, len(cells) / 4)
     return few and len(given) > 0.8 * len(cells) and _is_words(given)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from bayes_kfam.checks import warn
-from bayes_kfam.cli.cells import is_missing
+from bayes_kfam.cli.cells import is_gap, is_missing
 from bayes_kfam.cli.outputs import check_outputs, write_outputs
 from bayes_kfam.cli.table import CsvTable
 from bayes_kfam.families.labels import LabelFamily
@@ -84,19 +84,14 @@ def inputs(
     for name in names:
         cells = table.text(name)
         values = None if name in labelled else table.values(name)
-        columns[name] = cells.mask(_is_gap(cells)) if values is None else values
+        columns[name] = cells.mask(is_gap(cells)) if values is None else values
         if missing_remedy:
             table.refuse(name, columns[name].isna(), f"is a missing value. {missing_remedy}")
     return pd.DataFrame(columns)
 
 
-def _is_gap(cells: pd.Series) -> pd.Series:
-    """Among text, "None" is far more often a level than a gap."""
-    return is_missing(cells) & (cells.str.lower() != "none")
-
-
 def _labels(table: CsvTable, name: str, drop: bool) -> pd.Series:
-    kept = ~(drop & _is_gap(table.text(name)))
+    kept = ~(drop & is_gap(table.text(name)))
     return table.labels(name, kept).astype(object).reindex(kept.index)
 
 
@@ -117,7 +112,7 @@ def _choose_family(table: CsvTable, target: str, arguments: Namespace) -> str:
     codes = cells.str.fullmatch("0[0-9]+").any()
     values = None if codes else table.values(target)
     if values is None:
-        count = cells[~(drop & _is_gap(cells))].nunique()
+        count = cells[~(drop & is_gap(cells))].nunique()
         if count > max(len(cells) / 2, 2):
             table.refuse(
                 target,

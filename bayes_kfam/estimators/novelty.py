@@ -24,6 +24,7 @@ from bayes_kfam.results.margin import OneClassFit
 _HELD_OUT_SHARE = 1 / 3
 _FEWEST_FITTED = 2
 _CHUNK_VALUES = 2_000_000
+_UNSEEN = 1e6  # taken off the score of a row with a new level or a new gap
 
 
 class NoveltyDetector(OutlierMixin, Adapter[OneClassFit]):
@@ -120,7 +121,8 @@ class NoveltyDetector(OutlierMixin, Adapter[OneClassFit]):
         """θ(x), which is lower for stranger rows.
 
         Where θ is zero, the score is minus the distance to the nearest support vector, which keeps
-        far rows in order.
+        far rows in order. A new level, or a gap in a column that had none, puts a row below all
+        others, unless new levels are usual in its column.
         """
         return self._scores(self._rows(X))
 
@@ -153,7 +155,18 @@ class NoveltyDetector(OutlierMixin, Adapter[OneClassFit]):
             scores.append(theta)
         if data.incomplete is not None:
             raise ValueError("Rows with missing values cannot be scored. Fit with missing='keep'.")
-        return np.concatenate(scores)
+        unseen = _unseen(x, problem.data.x, solution.schema.columns.categories > 0, self.alpha)
+        return np.concatenate(scores) - _UNSEEN * unseen
+
+
+def _unseen(x: Array, fitted: Array, coded: Array, alpha: float) -> Array:
+    """The rows with a value of a new kind, which a kernel on many columns would hardly notice."""
+    watched = coded.copy()
+    for j in np.flatnonzero(coded):
+        # The share of levels seen once estimates the chance of a new one (Good and Turing).
+        lone = (np.unique(fitted[:, j], return_counts=True)[1] == 1).sum()
+        watched[j] = lone / len(fitted) <= alpha / (4 * coded.sum())
+    return (((x < 0) & watched) | (np.isnan(x) & ~np.isnan(fitted).any(axis=0))).any(axis=1)
 
 
 def _settled(rows: Rows, schema: Schema) -> Rows:

@@ -1,8 +1,8 @@
-"""The four panels of a change test."""
+"""The panels of a change test."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,40 +12,90 @@ import xarray as xr
 
 from bayes_kfam._util.arguments import choose
 from bayes_kfam._util.arrays import Array, spread_indices
-from bayes_kfam.plots.style import BLUE, GREY, ORANGE, RED, axes, curve, legend, plain
+from bayes_kfam.data.tables import Levels
+from bayes_kfam.plots.style import BLUE, GREY, ORANGE, RED, axes, curve, label_levels, legend, plain
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_MOST_POINTS = 1500
+_MOST_POINTS, _MOST_BARS = 1500, 12
 _RATIO = "log density ratio, after / before"
 
 
 class Samples(NamedTuple):
-    """Pooled rows, flagged where `later`. `log_ratio` gives draws, or the MAP with `point`."""
+    """Pooled rows, flagged where `later`. `log_ratio` gives draws, or the MAP with `point`.
+
+    A column that has `levels` holds positions in them.
+    """
 
     values: Array
     later: Array
     names: tuple[str, ...]
+    levels: tuple[Levels, ...]
     log_ratio: Callable[..., xr.DataArray]
 
 
-def plot_samples(data: Samples, column: str | int | None) -> tuple[Figure, Axes, Axes]:
-    """The figure with its top row drawn, and the axes for `plot_null` and `plot_size`."""
-    import matplotlib.pyplot as plt
-
+def plot_samples(
+    data: Samples, column: str | int | None, changed: Sequence[str]
+) -> tuple[Figure, Axes, Axes]:
+    """The figure with all but its second row drawn, and the axes for `plot_null` and `plot_size`."""
     shown = _shown_columns(data, column)
-    figure, panels = plt.subplots(2, 2, figsize=(10, 7.2), layout="constrained")
-    samples, ratio, null, posterior = map(axes, panels.flat)
+    if any(data.levels[j] or np.isnan(data.values[:, j]).any() for j in shown):
+        shown = shown[:1]
+    changed = [name for name in changed if [data.names.index(name)] != shown]
+    figure, (samples, ratio, null, posterior, *others) = _panels(4 + len(changed))
     if len(shown) == 1:
-        _histograms(data, shown[0], samples)
+        _distributions(data, shown[0], samples)
         _ratio_curve(data, shown[0], ratio)
     else:
         _scatters(data, shown, samples, ratio)
     samples.set_title("The two samples")
     ratio.set_title("Where the density rose and fell")
+    _changed_columns(data, changed, others)
     return figure, null, posterior
+
+
+def plot_departures(
+    data: Samples, column: str | int, departures: Array
+) -> tuple[Figure, Axes, Axes]:
+    """As `plot_samples`, for a target whose rows lie this far from the earlier relation."""
+    figure, (samples, along, null, posterior) = _panels(4)
+    _distributions(data, _shown_columns(data, column)[0], samples)
+    samples.set_title("The two samples")
+    kept = _sample(data)
+    along.axhline(0, color=GREY, linewidth=0.8)
+    for name, window, shade in _windows(data):
+        rows, ends = kept[window[kept]], np.flatnonzero(window)[[0, -1]]
+        along.scatter(rows, departures[rows], s=10, color=shade, alpha=0.7, lw=0)
+        along.plot(ends, [departures[window].mean()] * 2, color=shade, label=f"mean {name}")
+    along.set(xlabel="row", ylabel="observed less expected", title="Against the earlier relation")
+    legend(along)
+    return figure, null, posterior
+
+
+def plot_columns(data: Samples, changed: Sequence[str]) -> Figure:
+    figure, panels = _panels(len(changed))
+    _changed_columns(data, changed, panels)
+    return figure
+
+
+def _panels(count: int) -> tuple[Figure, list[Axes]]:
+    import matplotlib.pyplot as plt
+
+    rows = (count + 1) // 2
+    figure = plt.figure(figsize=(10, (3.6 if rows <= 2 else 3) * rows), layout="constrained")
+    return figure, [axes(figure.add_subplot(rows, 2, 1 + place)) for place in range(count)]
+
+
+def _changed_columns(data: Samples, changed: Sequence[str], panels: Sequence[Axes]) -> None:
+    for name, ax in zip(changed, panels, strict=True):
+        _distributions(data, data.names.index(name), ax)
+        ax.set_title(f"{plain(name)} changed")
+
+
+def _windows(data: Samples) -> list[tuple[str, Array, str]]:
+    return [("before", ~data.later, BLUE), ("after", data.later, ORANGE)]
 
 
 def _sample(data: Samples) -> Array:
@@ -60,7 +110,7 @@ def _shown_columns(data: Samples, column: str | int | None) -> list[int]:
         return [int(column)]
     if column is not None:
         return [names.index(choose(column, names, "column"))]
-    if len(names) <= 2:
+    if len(names) <= 2 and not any(data.levels) and not np.isnan(data.values).any():
         return list(range(len(names)))
     rows = data.values[_sample(data)]
     fitted, effects = data.log_ratio(rows, point=True), []
@@ -68,42 +118,93 @@ def _shown_columns(data: Samples, column: str | int | None) -> list[int]:
         shuffled = rows.copy()
         shuffled[:, j] = np.random.default_rng(0).permutation(rows[:, j])
         effects.append(float((data.log_ratio(shuffled, point=True) - fitted).var()))
-    return np.argsort(effects)[:-3:-1].tolist()
+    ranked = np.argsort(effects)[:-3:-1].tolist()
+    return [j for j in ranked if effects[j] > 0] or ranked
 
 
 def _limits(data: Samples, j: int) -> tuple[float, float]:
     """The range of both windows, less any far outliers."""
     ends = []
     for values in data.values[~data.later, j], data.values[data.later, j]:
+        if not len(values := values[~np.isnan(values)]):
+            continue
         low, high = np.quantile(values, [0.1, 0.9], method="nearest")
         ends += np.clip(
             [values.min(), values.max()], 3 * low - 2 * high, 3 * high - 2 * low
         ).tolist()
-    if min(ends) == max(ends):
-        ends = data.values[:, j].tolist()
+    if not ends or min(ends) == max(ends):
+        ends = data.values[~np.isnan(data.values[:, j]), j].tolist() or [0.0]
     margin = 0.03 * (max(ends) - min(ends)) or max(0.5, 1e-6 * abs(ends[0]))
     return min(ends) - margin, max(ends) + margin
 
 
-def _histograms(data: Samples, j: int, ax: Axes) -> None:
-    edges = np.linspace(*_limits(data, j), int(np.clip(1.6 * np.sqrt(len(data.values)), 10, 60)))
-    for name, rows, shade in ("before", ~data.later, BLUE), ("after", data.later, ORANGE):
-        counts, _ = np.histogram(data.values[rows, j], edges)
-        hidden = rows.sum() - counts.sum()
-        label = f"{name} ({rows.sum():,} rows{f', {hidden} off the scale' if hidden else ''})"
-        ax.stairs(counts / rows.sum(), edges, fill=True, alpha=0.5, color=shade, label=label)
-    ax.set(xlabel=plain(data.names[j]), ylabel="share of rows", xlim=edges[[0, -1]])
+def _distributions(data: Samples, j: int, ax: Axes) -> None:
+    (_bars if data.levels[j] else _histograms)(data, j, ax)
+    ax.set(xlabel=plain(data.names[j]), ylabel="share of rows")
     legend(ax)
 
 
+def _histograms(data: Samples, j: int, ax: Axes) -> None:
+    edges = np.linspace(*_limits(data, j), int(np.clip(1.6 * np.sqrt(len(data.values)), 10, 60)))
+    for name, rows, shade in _windows(data):
+        gaps = np.isnan(values := data.values[rows, j])
+        counts, _ = np.histogram(values[~gaps], edges)
+        hidden = {"missing": gaps.sum(), "off the scale": (~gaps).sum() - counts.sum()}
+        notes = "".join(f", {count:,} {why}" for why, count in hidden.items() if count)
+        label = f"{name} ({rows.sum():,} rows{notes})"
+        ax.stairs(counts / rows.sum(), edges, fill=True, alpha=0.5, color=shade, label=label)
+    ax.set_xlim(*edges[[0, -1]])
+
+
+def _level_shares(data: Samples, j: int) -> tuple[Array, Array]:
+    """The levels that moved most, with a last one for gaps, and their shares of each window."""
+    count = len(data.levels[j])
+    codes = np.nan_to_num(data.values[:, j], nan=count).astype(int)
+    shares = np.array(
+        [
+            np.bincount(codes[rows], minlength=count + 1) / rows.sum()
+            for _, rows, _ in _windows(data)
+        ]
+    )
+    ranked = np.argsort(-np.abs(shares[1] - shares[0]), kind="stable")
+    shown = np.sort(ranked[shares.any(axis=0)[ranked]][:_MOST_BARS])
+    return shown, shares[:, shown]
+
+
+def _name_levels(data: Samples, j: int, shown: Array, ax: Axes) -> None:
+    label_levels(ax, [(*data.levels[j], None)[code] for code in shown])
+
+
+def _bars(data: Samples, j: int, ax: Axes) -> None:
+    shown, shares = _level_shares(data, j)
+    for (name, rows, shade), share, side in zip(_windows(data), shares, (-0.2, 0.2), strict=True):
+        bars = ax.bar(np.arange(len(shown)) + side, share, 0.4, color=shade, alpha=0.7)
+        bars[0].set_label(f"{name} ({rows.sum():,} rows)")
+    _name_levels(data, j, shown, ax)
+
+
 def _ratio_curve(data: Samples, j: int, ax: Axes) -> None:
-    grid = np.linspace(*_limits(data, j), 120)
-    rows = np.tile(np.median(data.values, axis=0), (len(grid), 1))
-    rows[:, j] = grid
+    frame = pd.DataFrame(data.values)
+    typical = [
+        frame[i].mode().min() if own else frame[i].median() for i, own in enumerate(data.levels)
+    ]
+    grid = _level_shares(data, j)[0] if data.levels[j] else np.linspace(*_limits(data, j), 120)
+    rows, label = np.tile(typical, (len(grid), 1)), "above 0: more common after"
     ax.axhline(0, color=GREY, linewidth=0.8)
-    curve(ax, grid, data.log_ratio(rows), "above 0: more common after", RED)
-    others = " (other columns at their medians)" if rows.shape[1] > 1 else ""
-    ax.set(xlabel=plain(data.names[j]) + others, ylabel=_RATIO, xlim=grid[[0, -1]])
+    if data.levels[j]:
+        rows[:, j] = np.where(grid < len(data.levels[j]), grid, np.nan)
+        draws = data.log_ratio(rows).to_numpy().reshape(-1, len(grid))
+        ax.vlines(range(len(grid)), *np.quantile(draws, [0.05, 0.95], axis=0), color=RED)
+        ax.plot(
+            draws.mean(axis=0), "o", color=RED, label=label + ", 90% interval" * (len(draws) > 1)
+        )
+        _name_levels(data, j, grid, ax)
+    else:
+        rows[:, j] = grid
+        curve(ax, grid, data.log_ratio(rows), label, RED)
+        ax.set_xlim(*grid[[0, -1]])
+    others = " (other columns at typical values)" if rows.shape[1] > 1 else ""
+    ax.set(xlabel=plain(data.names[j]) + others, ylabel=_RATIO)
     legend(ax)
 
 
@@ -154,5 +255,5 @@ def plot_size(size: pd.Series, draws: Array | None, label: str, ax: Axes) -> Non
         ax.plot(size[["low", "high"]], [0, 0], color="black", lw=6, label="90% interval")
         ax.set(ylabel="draws", title="How large is it?")
     ax.axvline(size["map"], color=RED, label=f"MAP, {size['map']:.3g}")
-    ax.set_xlabel(label)
+    ax.set_xlabel(plain(label))
     legend(ax)

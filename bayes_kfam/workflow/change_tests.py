@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from bayes_kfam._util.arrays import spread_indices
+from bayes_kfam._util.arrays import scalars, spread_indices
 from bayes_kfam.change.two_windows.outcome import ChangeTest
 from bayes_kfam.results.fit import solution_of
 from bayes_kfam.results.pareto import laplace_log_weights, pareto_check, pareto_k
@@ -30,9 +30,11 @@ def compare_tests(tests: dict[str, ChangeTest], seed: int) -> Comparison:
             getattr(test, n) != getattr(best, n) for n in ("statistic_name", "alpha", "inflation")
         ):
             raise ValueError("The tests differ in `statistic`, `alpha` or `dependence`.")
-    names = list(best.summary().index)
+        if not test.columns().index.sort_values().equals(best.columns().index.sort_values()):
+            raise ValueError("The tests differ in `target`.")
+    variables = list(dict.fromkeys(name.partition("[")[0] for name in best.summary().index))
     sizes = {m: tests[m].summary()["map" if m == "map" else "mean"].to_dict() for m in others}
-    estimates = locate({name: best.idata["posterior"][name].to_numpy() for name in names}, sizes)
+    estimates = locate(scalars(best.idata["posterior"].to_dataset(), variables), sizes)
     values, best_model, _ = best._pooled_()
     rows = values[spread_indices(len(values), _ROWS)]
     ratios = {

@@ -2,14 +2,60 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 
+import numpy as np
 import pandas as pd
 
 from bayes_kfam._util.arrays import Array
+from bayes_kfam.change.dependence import filtered
+from bayes_kfam.change.signals import Signals
+from bayes_kfam.change.two_windows.mixture import permute_mixture
+from bayes_kfam.change.two_windows.permutation import Shuffling, count_permutations
+from bayes_kfam.change.two_windows.reading import ChosenWindows, Windows
+from bayes_kfam.change.two_windows.serial import Serial
+
+_COMPARED = 2000  # rows of the reference
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """The rows behind an alarm. The first of `since` is the one before the others.
+
+    `carry` and `remaining` describe each column's dependence, and `certain` marks any column that
+    raised the alarm with values of a new kind.
+    """
+
+    signals: Signals
+    reference: Array
+    since: Array
+    carry: Array
+    remaining: Array
+    certain: Array
+    alpha: float
+    seed: int
+
+    def changed_columns(self) -> list[str]:
+        width = len(self.signals.names)
+        if width == 1:
+            return list(self.signals.names)
+        before, after = (
+            filtered(self.signals.scale(rows), self.carry)[1 - len(rows) :]
+            for rows in (self.reference[-_COMPARED:], self.since)
+        )
+        values, later = np.vstack([before, after]), np.arange(-len(before), len(after)) >= 0
+        windows = Windows(self.signals.fitted_to(values), values, later)
+        ones = np.ones(width)
+        serial = Serial(0 * ones, self.remaining, ones, ones > 0, ones < 0)
+        # The other half allows for a column whose noise raised the alarm before the change did.
+        level = self.alpha / 2
+        shuffling = Shuffling(count_permutations(None, level), self.seed, None, False)
+        p_values = permute_mixture(windows, serial, shuffling, None).p_values * ~self.certain
+        return [self.signals.names[j] for j in np.argsort(p_values) if p_values[j] <= level]
 
 
 @dataclass(frozen=True)
-class Alarm:
+class Alarm(ChosenWindows):
     """Evidence that the stream has left its reference. `change_test(alarm)` gives a posterior.
 
     Attributes
@@ -28,16 +74,23 @@ class Alarm:
     onset: int
     score: float
     label: Hashable = field(compare=False)
-    _names: tuple[str, ...] = field(compare=False, repr=False)
-    _before: Array = field(compare=False, repr=False)
-    _after: Array = field(compare=False, repr=False)
+    _evidence: Evidence = field(compare=False, repr=False)
 
     @property
     def before(self) -> pd.DataFrame:
         """The monitor's reference."""
-        return pd.DataFrame(self._before, columns=list(self._names), copy=True)
+        return self._evidence.signals.frame(self._evidence.reference)
 
     @property
     def after(self) -> pd.DataFrame:
         """The rows since the onset: at least the last 5 that were fed, and at most 1,000."""
-        return pd.DataFrame(self._after, columns=list(self._names), copy=True)
+        return self._evidence.signals.frame(self._evidence.since[1:])
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """Those that changed, the clearest first; none if only their relation did.
+
+        Where the stream has changed, the chance of naming any other column is at most the
+        monitor's `alpha`. A false alarm looks like a true one, and usually names a column too.
+        """
+        return self._evidence.changed_columns()

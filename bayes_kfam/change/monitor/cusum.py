@@ -25,8 +25,9 @@ _GRID, _GRID_LENGTHSCALE, _GRID_AXES = np.arange(-4.0, 5.0)[:, None], 1.5, 3
 _MOST_LANDMARKS, _JOINT_AXES, _PRIOR_DRAWS = 100, 20, 20
 _STREAMS, _LONGEST_STREAM = 600, 1000
 # The threshold aims this far above the run length, since one reference is all that it can go by.
-# Resampling shows less of the doubt about dependent rows.
-_MARGIN, _DEPENDENT_MARGIN = 1.3, 3.0
+# Resampling shows less of the doubt about dependent rows, and least of all about clustered
+# volatility, whose longest spells are rare and raise one alarm after another.
+MARGINS = {"independent": 1.3, "dependent": 3.0, "clustered": 10.0}
 
 
 def _on_lattice(values: Array) -> Array:
@@ -106,7 +107,12 @@ def _axes(values: Array, gram: Array) -> Array:
 
 
 def calibrate_threshold(
-    log_ratios: Array, block: int, run_length: float, rng: np.random.Generator, progressbar: bool
+    log_ratios: Array,
+    block: int,
+    run_length: float,
+    margin: float,
+    rng: np.random.Generator,
+    progressbar: bool,
 ) -> float:
     """Run the CUSUMs on streams resampled from the reference, `block` rows at a time.
 
@@ -125,7 +131,7 @@ def calibrate_threshold(
         np.maximum(sums, 0, out=sums)
         np.maximum(peaks, sums, out=peaks)
     highest = peaks.max(axis=1, initial=0).astype(float)
-    alarmed = -np.expm1(-length / ((_MARGIN if block == 1 else _DEPENDENT_MARGIN) * run_length))
+    alarmed = -np.expm1(-length / (margin * run_length))
     threshold = np.quantile(highest, 1 - max(alarmed, 0.1), method="higher")
     if alarmed < 0.1:
         # A CUSUM of log likelihood ratios has a tail like exp(−h), and dependence lengthens it.

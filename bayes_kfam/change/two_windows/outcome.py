@@ -2,30 +2,33 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.arrays import Array, scalars
 from bayes_kfam.change.ratio import Ratio
-from bayes_kfam.change.signals import Signals, soft_clip
-from bayes_kfam.change.two_windows.permutation import Calibration
+from bayes_kfam.change.signals import Signals
+from bayes_kfam.change.two_windows import verdict
+from bayes_kfam.change.two_windows.columns import changed_relation, compare_columns
+from bayes_kfam.change.two_windows.conditional import Conditional
+from bayes_kfam.change.two_windows.permutation import Calibration, Shuffling
+from bayes_kfam.change.two_windows.reading import Windows
 from bayes_kfam.change.two_windows.support import Supports
-from bayes_kfam.change.two_windows.verdict import how_much, one_class_note, whether
-from bayes_kfam.change.wording import (
-    INTERVAL,
-    caveats,
-    checks_as_dicts,
-    dependence_note,
-    describe_columns,
-    largest_difference,
-    percent,
-)
+from bayes_kfam.change.wording import INTERVAL, caveats, checks_as_dicts, dependence_note, percent
 from bayes_kfam.checks import Check
-from bayes_kfam.data.tables import TableLike, read_table, row_labels
-from bayes_kfam.plots.change_test import Samples, plot_null, plot_samples, plot_size
+from bayes_kfam.data.tables import TableLike, read_table, refuse_rows, row_labels
+from bayes_kfam.plots.change_test import (
+    Samples,
+    plot_columns,
+    plot_departures,
+    plot_null,
+    plot_samples,
+    plot_size,
+)
 from bayes_kfam.plots.diagnostics import diagnostic_figures
 from bayes_kfam.results.page import Page, Reportable
 from bayes_kfam.results.summary import METHOD_NAMES
@@ -36,19 +39,23 @@ from bayes_kfam.storage.registry import stored
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_PANELS = verdict.MOST_DESCRIBED
+
+type Sized = Ratio | Supports | Conditional
+
 
 class Pooled(NamedTuple):
     """What comparing tests needs: both windows' rows, the model, and the log ratio at such rows."""
 
     values: Array
-    model: Ratio | Supports
+    model: Sized
     log_ratio: Callable[[Array], xr.DataArray]
 
 
 @stored("change_test")
 @dataclass(frozen=True, eq=False, repr=False)
 class ChangeTest(Reportable):
-    """Whether two windows differ (`changed`, `p_value`), and by how much (`idata`, `log_ratio`).
+    """Whether two windows differ (`changed`), where (`columns`) and by how much (`summary`).
 
     Attributes
     ----------
@@ -72,15 +79,33 @@ class ChangeTest(Reportable):
     random_seed: int
     seconds: float
     _calibration: Calibration
-    _model: Ratio | Supports
+    _model: Sized
     _signals: Signals
     _values: Array
     _later: Array
+    _columns: pd.DataFrame | None = None
+    _min_size: float | None = None
+    _least_size: float | None = None
 
     @property
     def changed(self) -> bool:
-        """Whether `p_value <= alpha`, which is the same as `statistic > threshold`."""
-        return self.p_value <= self.alpha
+        """Whether `p_value <= alpha` and, with a `min_size`, the size is credibly above that."""
+        return self.p_value <= self.alpha and self._too_small is None
+
+    @property
+    def changed_columns(self) -> list[str]:
+        """The clearest first. The chance that any of them did not change is at most `alpha`."""
+        table = self._column_table
+        large = table["low"] > self._min_size if self._min_size else True
+        return table.index[(table["p_value"] <= self.alpha) & large].tolist()
+
+    def columns(self) -> pd.DataFrame:
+        """Each column's "p_value", "size" and "change" in words, the clearest change first.
+
+        The p-values allow for the number of columns. A size is the KL divergence of that column
+        alone, at the MAP. With a `target`, its row is the only one.
+        """
+        return self._column_table.drop(columns="low")
 
     @property
     def p_value(self) -> float:
@@ -97,12 +122,12 @@ class ChangeTest(Reportable):
 
     @property
     def null_distribution(self) -> Array:
-        """The statistic for each permutation."""
+        """The statistic for each permutation or, with a `target`, each resample."""
         return self._calibration.null
 
     @property
     def log_bayes_factor(self) -> float | None:
-        """For a change against none, from the real fits. None for the one-class statistics."""
+        """For a change against none. None for the one-class statistics."""
         return self._model.log_bayes_factor
 
     @property
@@ -116,7 +141,7 @@ class ChangeTest(Reportable):
 
     @property
     def idata(self) -> xr.DataTree:
-        """For ArviZ: `log_glr`, and `kl` or `novelty`, in `point_estimate` and `posterior`."""
+        """For ArviZ: the rows of `summary`, in the groups `point_estimate` and `posterior`."""
         return self._model.idata
 
     @property
@@ -127,29 +152,42 @@ class ChangeTest(Reportable):
     @property
     def before(self) -> pd.DataFrame:
         """The rows and columns that were tested."""
-        return pd.DataFrame(self._values[~self._later], columns=list(self._signals.names))
+        return self._signals.frame(self._values[~self._later])
 
     @property
     def after(self) -> pd.DataFrame:
         """The rows and columns that were tested."""
-        return pd.DataFrame(self._values[self._later], columns=list(self._signals.names))
+        return self._signals.frame(self._values[self._later])
 
     def log_ratio(self, X: TableLike) -> xr.DataArray:
-        """log p_after(x) − log p_before(x), by (chain, draw, obs); for a MAP, by obs alone."""
-        values = self._signals.select(read_table(X), "X")
+        """log p_after(x) − log p_before(x), by (chain, draw, obs); for a MAP, by obs alone.
+
+        With a `target`, X holds that column too, and the densities are its own given the others.
+        """
+        table = read_table(X, allow_nan=True, text=True)
+        values, whole = self._signals.select(table, "X"), ~np.isnan(self._values).any(axis=0)
+        for j in np.flatnonzero(whole):
+            where, fault = f"Column {self._signals.names[j]!r} of X", "missing value(s)"
+            refuse_rows(np.isnan(values[:, j]), where, fault, "The windows had none.")
+        if isinstance(self._model, Conditional):  # whose fit needs new levels by their names
+            signals = self._signals.meeting(table)
+            ratio = self._model.log_ratio(signals.frame(signals.select(table, "X")))
+            return ratio.rename("log_ratio").assign_coords(row_labels(X))
         return self._log_ratio(values).assign_coords(row_labels(X))
 
     def _log_ratio(self, values: Array, *, point: bool = False) -> xr.DataArray:
-        x = soft_clip(self._signals.scale(values))
-        return self._model.log_ratio(x, point=point).rename("log_ratio")
+        if isinstance(self._model, Conditional):
+            ratio = self._model.log_ratio(self._signals.frame(values), point=point)
+        else:
+            ratio = self._model.log_ratio(self._signals.encode(values), point=point)
+        return ratio.rename("log_ratio")
 
     def summary(self) -> pd.DataFrame:
         """The size of the change: the MAP, and the posterior's mean, sd and 90% interval."""
-        rows = {}
-        for name in "log_glr", "kl" if self.statistic_name == "evidence" else "novelty":
-            rows[name] = {"map": float(self.idata["point_estimate"][name])}
-            if self.method != "map":
-                draws = self.idata["posterior"][name].to_numpy()
+        points, rows = scalars(self.idata["point_estimate"].to_dataset(), self._variables), {}
+        for name, point in points.items():
+            rows[name] = {"map": float(point)}
+            if (draws := self._draws(name)) is not None:
                 low, high = np.quantile(draws, [(1 - INTERVAL) / 2, (1 + INTERVAL) / 2])
                 rows[name] |= {"mean": draws.mean(), "sd": draws.std(), "low": low, "high": high}
         return pd.DataFrame(rows).T
@@ -161,6 +199,10 @@ class ChangeTest(Reportable):
         return {name: getattr(self, name) for name in names.split()} | {
             "rows": {"before": int((~self._later).sum()), "after": int(self._later.sum())},
             "columns": list(self._signals.names),
+            "changed_columns": self.changed_columns,
+            "by_column": self.columns().to_dict("index"),
+            "target": self._model.target if isinstance(self._model, Conditional) else None,
+            "min_size": self._min_size,
             "permutations": len(self.null_distribution),
             "size": self.summary().to_dict("index"),
             "checks": checks_as_dicts(self.checks),
@@ -171,17 +213,20 @@ class ChangeTest(Reportable):
         """The two samples, the posterior, the null distribution and the log density ratio.
 
         With several columns, `column` chooses the one to show. By default it is the one or two
-        that matter most.
+        that matter most. Further panels show the first six columns that changed.
         """
-        samples = Samples(self._values, self._later, self._signals.names, self._log_ratio)
-        figure, left, right = plot_samples(samples, column)
-        decision = self.statistic, self.threshold, self.p_value
-        plot_null(self.null_distribution, *decision, self.statistic_name, left)
         name, label = "log_glr", "log likelihood ratio of the later window"
         if self.statistic_name == "novelty":
             name, label = "novelty", "novelty statistic"
-        draws = None if self.method == "map" else self.idata["posterior"][name].to_numpy()
-        plot_size(self.summary().loc[name], draws, label, right)
+        if isinstance(model := self._model, Conditional):
+            name, label = model.effect_name, f"effect on {model.quantity}"
+            shown = model.target if column is None else column
+            figure, left, right = plot_departures(self._samples, shown, model.departures)
+        else:
+            figure, left, right = plot_samples(self._samples, column, self._drawn[:_PANELS])
+        decision = self.statistic, self.threshold, self.p_value
+        plot_null(self.null_distribution, *decision, self.statistic_name, left)
+        plot_size(self.summary().loc[name], self._draws(name), label, right)
         return figure
 
     def save(self, path: FilePath) -> None:
@@ -192,31 +237,93 @@ class ChangeTest(Reportable):
         """For the package's other layers, as `_repr_page_` is."""
         return Pooled(self._values, self._model, self._log_ratio)
 
+    @property
+    def _too_small(self) -> float | None:
+        large = self._least_size is None or self._least_size > (self._min_size or 0)
+        return None if large else self._min_size
+
+    @property
+    def _windows(self) -> Windows:
+        return Windows(self._signals, self._values, self._later)
+
+    @property
+    def _samples(self) -> Samples:
+        names = self._signals.names
+        levels = tuple(map(self._signals.levels, range(len(names))))
+        return Samples(self._values, self._later, names, levels, self._log_ratio)
+
+    @property
+    def _drawn(self) -> list[str]:
+        """The columns that get panels of their own."""
+        alone = len(self._column_table) == 1
+        return [] if alone else self.changed_columns
+
+    @property
+    def _variables(self) -> list[str]:
+        names = ["log_glr", "kl" if self.statistic_name == "evidence" else "novelty"]
+        return names + ["effect"] * isinstance(self._model, Conditional)
+
+    def _draws(self, name: str) -> Array | None:
+        if self.method == "map":
+            return None
+        return scalars(self.idata["posterior"].to_dataset(), self._variables)[name]
+
+    @cached_property
+    def _column_table(self) -> pd.DataFrame:
+        if isinstance(model := self._model, Conditional):
+            size = self.summary()["map"]
+            change = f"given the others, {model.quantity} moved by {size[model.effect_name]:+.3g}"
+            row = {"p_value": self.p_value, "size": size["kl"], "change": change}
+            low = np.nan if self._least_size is None else self._least_size
+            return pd.DataFrame(row | {"low": low}, pd.Index([model.target], name="column"))
+        table = self._columns
+        if table is None:  # it was saved before tests had one
+            shuffling = Shuffling(len(self.null_distribution), self.random_seed, None, False)
+            dependence = "none" if self.inflation == 1 else "auto"
+            table = compare_columns(self._windows, dependence, shuffling)
+        return table.assign(p_value=self.p_value) if len(table) == 1 else table
+
     def __repr__(self) -> str:
-        later, log_factor = self._later, self.log_bayes_factor
-        finding = whether(later, self._calibration, self.alpha, log_factor, self.inflation)
-        if self.statistic_name == "evidence":
-            moved = largest_difference(
-                self._values[~later], self._values[later], self._signals.names
-            )
-            size = how_much(self.summary().loc["kl"], self.changed, moved)
+        model, table, summary = self._model, self._column_table, self.summary()
+        subject = f" of '{model.target}' given the others" if isinstance(model, Conditional) else ""
+        decision = self._calibration, self.alpha, self._too_small, self.log_bayes_factor
+        paragraphs = [verdict.whether(subject, self._later, *decision, self.inflation)]
+        if isinstance(model, Supports):
+            name = self.statistic_name
+            row = summary.loc["log_glr" if name == "glr" else name]
+            paragraphs.append(verdict.one_class_note(name, row, self.threshold, model.rate != 1))
         else:
-            size = one_class_note(self.statistic_name, self.statistic, self.threshold, self.method)
-        return "\n\n".join([finding, size, *dependence_note(self.inflation), *caveats(self.checks)])
+            paragraphs.append(verdict.how_much(summary.loc["kl"], self.p_value <= self.alpha))
+        if isinstance(model, Conditional):
+            paragraphs.insert(1, verdict.the_effect(model.quantity, summary.loc[model.effect_name]))
+        elif len(table) > 1:
+            named, relation = table.loc[self.changed_columns], None
+            if self.changed and (table["p_value"] > self.alpha).all():
+                relation = changed_relation(self._windows, self.alpha, self.inflation)
+            thin = named.empty and (table["p_value"] <= self.alpha).any()
+            if thin and self.changed:
+                paragraphs.append("No column by itself changed by more than the minimum size.")
+            else:
+                paragraphs += verdict.which_columns(named, len(table), self.changed, relation)
+        elif self.changed:
+            paragraphs[-1] += f" In '{table.index[0]}', {table['change'].iloc[0]}."
+        return "\n\n".join([*paragraphs, *dependence_note(self.inflation), *caveats(self.checks)])
 
     def _repr_page_(self) -> Page:
+        second = "where the density rose and fell"
+        if isinstance(self._model, Conditional):
+            second = "the target less what the earlier relation expects"
         caption = (
-            "Top: the two samples, and where the density rose and fell. Bottom: the statistic "
-            "against what chance gives, which says whether there is a change, and the posterior "
-            "of its size, which stays a little above zero even with no change."
+            f"Top: the two samples, and {second}. Next: the statistic against what chance gives, "
+            "which says whether there is a change, and the posterior of its size."
         )
         figures: list[tuple[str, Callable[[], Figure]]] = [(caption, self.plot)]
+        for start in range(_PANELS, len(self._drawn), 2 * _PANELS):
+            draw = partial(plot_columns, self._samples, self._drawn[start : start + 2 * _PANELS])
+            figures.append(("More of the columns that changed.", draw))
         if self.method == "mcmc":
             free = [name for name in ("lengthscale", "sigma") if name in self.idata["posterior"]]
-            figures += diagnostic_figures(self.idata, [*self.summary().index, *free])
-        windows = {"before": self._values[~self._later], "after": self._values[self._later]}
-        described = {window: describe_columns(values) for window, values in windows.items()}
-        columns = {f"{k} {w}": described[w][k] for k in described["before"] for w in windows}
+            figures += diagnostic_figures(self.idata, [*self._variables, *free])
         decision = {
             "statistic": self.statistic,
             "threshold": self.threshold,
@@ -234,7 +341,7 @@ class ChangeTest(Reportable):
             tables=[
                 ("Is there a change?", pd.DataFrame(decision, index=[self.statistic_name])),
                 ("How large is it?", self.summary().rename(columns=ends)),
-                ("The columns", pd.DataFrame(columns, index=list(self._signals.names))),
+                ("Which columns?", self.columns().rename(columns={"p_value": "p-value"})),
                 ("The model and its priors", pd.DataFrame({"setting": settings})),
             ],
             figures=figures,

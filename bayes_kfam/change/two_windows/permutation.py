@@ -9,12 +9,11 @@ import numpy as np
 from bayes_kfam._util.arguments import check_count
 from bayes_kfam._util.arrays import Array
 from bayes_kfam._util.parallel import blas_threads, run_tasks
-from bayes_kfam.change.score import Score, log_mean_exp
 from bayes_kfam.storage.registry import stored
 
 _MOST_PERMUTATIONS = 1_000_000
 
-#: From (orderings, rows) flags that are true in the later window, to a value for each ordering.
+#: From (orderings, rows) flags that are true in the later window, to values for each ordering.
 type Statistic = Callable[[Array], Array]
 
 
@@ -81,20 +80,3 @@ def _run_batch(
 ) -> Array:
     size, seed = task
     return statistic(np.random.default_rng(seed).permuted(np.tile(later, (size, 1)), axis=1))
-
-
-def calibrate_score(
-    x: Array, later: Array, inflation: float, shuffling: Shuffling, max_rank: int
-) -> Calibration:
-    """The score statistic, where dependence inflates the variance of sums by `inflation`."""
-    score = Score.of(x, tolerance=1e-4, max_rank=max_rank)
-    weights, offsets = score.fixed_size_coefficients(int(later.sum()), inflation)
-    observed = _score(score.features, weights, offsets, later[None])[0]
-    # Permuted rows are independent, so their sums lack the variance that dependence adds.
-    permuted = partial(_score, score.features, inflation * weights, offsets)
-    batch = int(np.clip(4_000_000 // len(x), 1, 5000))
-    return Calibration.of(observed, shuffling.null(permuted, later, batch))
-
-
-def _score(features: Array, weights: Array, offsets: Array, flags: Array) -> Array:
-    return log_mean_exp((flags.astype(float) @ features) ** 2 @ weights + offsets)

@@ -4,8 +4,13 @@
 so g(θ) = log mean exp θ over both windows, and the sums run over the later window:
 
     glr = Σ [θ₁ − g(θ₁)] − [θ₀ − g(θ₀)]        novelty = −Σ [θ₀ − g(θ₀)]
+
+The loss has no natural scale, and so neither has its posterior exp(−η [loss + ‖θ‖² / 2]). The
+learning rate η leaves the MAP alone, and is set so that the statistic's posterior is as wide as its
+sampling distribution (Syring and Martin, 2019). Then ηθ is the one-class model with σ² = η.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,6 +18,7 @@ import numpy as np
 import xarray as xr
 
 from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.parallel import progress
 from bayes_kfam.change.ratio import FitOptions, quiet_fit
 from bayes_kfam.change.score import in_value_order, log_mean_exp, typical_distance
 from bayes_kfam.change.two_windows.permutation import Calibration, Shuffling
@@ -26,6 +32,9 @@ from bayes_kfam.storage.registry import stored
 
 MOST_ROWS = 4000
 NU = 0.1
+_RESAMPLES = 200
+_PILOTS, _PILOT_DRAWS = 6, 200
+_CLOSE_ENOUGH = 1.15  # the ratio of the two standard deviations
 
 
 def _kernel(x: Array) -> RBF:
@@ -35,6 +44,23 @@ def _kernel(x: Array) -> RBF:
 def calibrate_support(x: Array, later: Array, name: str, shuffling: Shuffling) -> Calibration:
     statistic = partial(_refitted, _kernel(x).matrix(x, x, np), name)
     return Calibration.of(statistic(later[None])[0], shuffling.null(statistic, later, 100))
+
+
+def sampling_sd(
+    x: Array, later: Array, name: str, calibration: Calibration, options: FitOptions
+) -> float:
+    """Of the statistic over repeated data sets, by a bootstrap within each window.
+
+    The bootstrap takes the windows' chance difference for a real one, and so counts the variance
+    that the permutations show once too often.
+    """
+    gram, rng = _kernel(x).matrix(x, x, np), np.random.default_rng(options["random_seed"])
+    windows, values = (np.flatnonzero(~later), np.flatnonzero(later)), []
+    for _ in progress(range(_RESAMPLES), "Bootstrapping", options["progressbar"]):
+        rows = np.concatenate([rng.choice(window, len(window)) for window in windows])
+        values.append(_refitted(gram[np.ix_(rows, rows)], name, later[rows][None])[0])
+    chance = calibration.null.var()
+    return float(np.sqrt(max(np.var(values) - chance, chance)))
 
 
 def _refitted(gram: Array, name: str, flags: Array) -> Array:
@@ -62,30 +88,49 @@ class Supports:
     idata: xr.DataTree
     checks: tuple[Check, ...]
     settings: dict[str, str]
+    #: η. The fits hold ηθ.
+    rate: float = 1.0
 
     log_bayes_factor = None  # the loss is not a likelihood
 
     def log_ratio(self, x: Array, *, point: bool = False) -> xr.DataArray:
         first, second = (replace(fit, method="map") if point else fit for fit in self.fits)
         group = self.idata["point_estimate" if first.method == "map" else "posterior"]
-        return second.theta(x) - first.theta(x) - group.to_dataset()["log_normaliser"]
+        return (second.theta(x) - first.theta(x)) / self.rate - group.to_dataset()["log_normaliser"]
 
 
-def fit_supports(x: Array, later: Array, name: str, max_rank: int, options: FitOptions) -> Supports:
-    kernel = _kernel(x)
-    model = KernelModel(
-        OneClass(nu=NU), kernel=kernel, sigma=1.0, standardize=False, max_rank=max_rank
-    )
+def fit_supports(
+    x: Array, later: Array, name: str, calibration: Calibration, max_rank: int, options: FitOptions
+) -> Supports:
+    kernel, rate = _kernel(x), 1.0
     seeds = np.random.SeedSequence(options["random_seed"]).generate_state(2).tolist()
-    fits = tuple(
-        quiet_fit(model, options | {"random_seed": seed}, x[rows])
-        for rows, seed in zip((~later, later), seeds, strict=True)
-    )
-    modes = [replace(fit, method="map").theta(x) for fit in fits]
+    variable = "log_glr" if name == "glr" else name
+
+    def fit_windows(rate: float, options: FitOptions) -> tuple[Fit, ...]:
+        model = KernelModel(
+            OneClass(nu=NU), kernel=kernel, sigma=rate**0.5, standardize=False, max_rank=max_rank
+        )
+        return tuple(
+            quiet_fit(model, options | {"random_seed": seed}, x[rows])
+            for rows, seed in zip((~later, later), seeds, strict=True)
+        )
+
+    def drawn(fits: tuple[Fit, ...], rate: float) -> xr.Dataset:
+        return _sizes([fit.theta(x, joint=True) / rate for fit in fits], later, name)
+
+    def width(rate: float) -> float:
+        brief: FitOptions = options | {"draws": _PILOT_DRAWS, "tune": 100, "chains": 1}
+        return float(drawn(fit_windows(rate, brief), rate)[variable].std())
+
+    wanted = sampling_sd(x, later, name, calibration, options) if options["method"] == "mcmc" else 0
+    if wanted > 1e-6:  # windows of equal rows have no spread to match
+        rate = _learning_rate(width, wanted, later.sum())
+    fits = fit_windows(rate, options)
+    modes = [replace(fit, method="map").theta(x) / rate for fit in fits]
     groups = {"point_estimate": _sizes(modes, later, name)}
     checks = [check for fit in fits for check in fit.checks if check.convergence]
     if options["method"] == "mcmc":
-        posterior = _sizes([fit.theta(x, joint=True) for fit in fits], later, name)
+        posterior = drawn(fits, rate)
         posterior.attrs["kind"] = fits[0].idata["posterior"].attrs["kind"]
         first, second = (fit.idata["sample_stats"]["diverging"].astype(bool) for fit in fits)
         statistics = xr.Dataset({"diverging": first | second})
@@ -99,7 +144,24 @@ def fit_supports(x: Array, later: Array, name: str, max_rank: int, options: FitO
         "model": f"one_class with ν = {NU} on each window; RBF kernel on robustly scaled columns",
         "length scale and σ": f"fixed at {kernel.lengthscale:.3g} (the median distance) and 1",
     }
-    return Supports(fits, xr.DataTree.from_dict(groups), tuple(checks), settings)
+    if wanted > 1e-6:
+        found = float(groups["posterior"][variable].std())
+        detail = (
+            f"{rate:.3g} gives a posterior sd of {found:.3g}, against {wanted:.3g} by bootstrap"
+        )
+        checks.append(Check("learning rate", 2 / 3 < found / wanted < 3 / 2, detail))
+    return Supports(fits, xr.DataTree.from_dict(groups), tuple(checks), settings, rate)
+
+
+def _learning_rate(width: Callable[[float], float], wanted: float, rows: int) -> float:
+    """The width falls as 1 / √η where the prior holds θ, and as 1 / η where the loss does."""
+    rate = (0.1 * rows / wanted) ** 2
+    for _ in range(_PILOTS):
+        excess = width(rate) / wanted
+        rate *= excess**1.6
+        if 1 / _CLOSE_ENOUGH < excess < _CLOSE_ENOUGH:
+            break
+    return float(rate)
 
 
 def _sizes(thetas: list[xr.DataArray], later: Array, name: str) -> xr.Dataset:

@@ -1,42 +1,56 @@
 """The test of two windows, from the user's data to the result."""
 
 import time
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from bayes_kfam._util.arguments import check_count, check_fraction, choose, read_seed
+from bayes_kfam._util.arguments import check_count, check_fraction, check_number, choose, read_seed
 from bayes_kfam._util.arrays import Array, Seed
 from bayes_kfam._util.memory import require_memory
-from bayes_kfam.change.dependence import Dependence, allow_for_dependence, trend_checks
-from bayes_kfam.change.monitor.alarm import Alarm
-from bayes_kfam.change.ratio import FitOptions, Ratio, default_rank, fit_ratio
-from bayes_kfam.change.signals import Signals, data_check, soft_clip, standardise
-from bayes_kfam.change.steps import MIN_SEGMENT
-from bayes_kfam.change.two_windows.outcome import ChangeTest
-from bayes_kfam.change.two_windows.permutation import Shuffling, calibrate_score, count_permutations
-from bayes_kfam.change.two_windows.support import (
-    MOST_ROWS,
-    Supports,
-    calibrate_support,
-    fit_supports,
-)
+from bayes_kfam.change.ratio import FitOptions, Ratio, default_rank
+from bayes_kfam.change.signals import data_check
+from bayes_kfam.change.two_windows.columns import column_table, fit_columns
+from bayes_kfam.change.two_windows.mixture import permute_mixture
+from bayes_kfam.change.two_windows.outcome import ChangeTest, Sized
+from bayes_kfam.change.two_windows.permutation import Calibration, Shuffling, count_permutations
+from bayes_kfam.change.two_windows.reading import ChosenWindows, Windows, read_windows
+from bayes_kfam.change.two_windows.serial import Serial
+from bayes_kfam.change.two_windows.size import Sizing
+from bayes_kfam.change.two_windows.support import MOST_ROWS, calibrate_support, fit_supports
+from bayes_kfam.change.two_windows.target import TargetTest
+from bayes_kfam.change.wording import INTERVAL
 from bayes_kfam.checks import Check, warn_of_failures
-from bayes_kfam.data.columns import Columns
-from bayes_kfam.data.series import read_series
 from bayes_kfam.data.tables import TableLike
+from bayes_kfam.families.base import Family
 from bayes_kfam.inference.limits import METHODS
 
 STATISTICS = ("evidence", "glr", "novelty")
 _COARSE_BASIS = 0.25  # of the prior variance left out
 
 
+class _Decision(NamedTuple):
+    """What does not depend on the method, and a function that sizes the change by any."""
+
+    calibration: Calibration
+    columns: pd.DataFrame | None
+    inflation: float
+    checks: list[Check]
+    fit: Callable[[FitOptions], Sized]
+
+
 def change_test(
-    before: TableLike | Alarm,
+    before: TableLike | ChosenWindows,
     after: TableLike | None = None,
     *,
     statistic: str = "evidence",
     alpha: float = 0.05,
+    min_size: float | None = None,
+    target: str | None = None,
+    family: str | Family | None = None,
     method: str = "mcmc",
     dependence: str = "auto",
     missing: str = "error",
@@ -55,18 +69,28 @@ def change_test(
     Parameters
     ----------
     before, after : table or array, (rows, columns)
-        At least 5 rows each, in time order. A monitor's alarm may stand for both.
+        At least 5 rows each, in time order, of numbers, text or categoricals. A monitor's alarm
+        may stand for both.
     statistic : {"evidence", "glr", "novelty"}
         "evidence" sees any kind of change, and has a Bayes factor. The other two are Canu and
         Smola's: they mainly see data leaving the old support, and take at most 4,000 rows.
     alpha : float
-        The chance of a false alarm.
+        The chance of a false alarm, and that of naming any column wrongly.
+    min_size : float, optional
+        Report a change only if the 90% interval of its KL divergence lies above this. A shift of
+        d standard deviations has a divergence of d² / 2.
+    target : str, optional
+        Test only this column's distribution given the others, and estimate the `effect` on it.
+    family : str or family object, optional
+        The target's. By default "bernoulli" for two values, "categorical" for other labels and
+        "normal" for other numbers.
     method : {"mcmc", "laplace", "map"}
         For the size of the change; "map" makes no draws. The p-value does not depend on it.
     dependence : {"auto", "none"}
         Estimate serial dependence and allow for it, or take the rows to be independent.
-    missing : {"error", "drop"}
-        What to do with rows that have a missing value.
+    missing : {"error", "drop", "keep"}
+        What to do with rows that have a missing value. With "keep", a change in the share of
+        missing values is a change.
     permutations : int, optional
         By default 999, or more where `alpha` is below 0.01.
     max_rank : int, optional
@@ -96,6 +120,12 @@ def change_test(
             f"The {statistic} statistic rests on the one-class loss, which is not a likelihood and "
             "has no Laplace approximation. Use method='map' or 'mcmc'."
         )
+    if statistic != "evidence" and (target is not None or min_size is not None):
+        raise ValueError("`target` and `min_size` need statistic='evidence'.")
+    if family is not None and target is None:
+        raise ValueError("`family` is that of the target. Name one with `target`.")
+    min_size = None if min_size is None else check_number(min_size, "min_size")
+    max_rank = None if max_rank is None else check_count(max_rank, "max_rank")
     alpha, seed = check_fraction(alpha, "alpha"), read_seed(random_seed)
     shuffling = Shuffling(count_permutations(permutations, alpha), seed, n_jobs, progressbar)
     options: FitOptions = {
@@ -106,65 +136,65 @@ def change_test(
         "random_seed": seed,
         "progressbar": progressbar,
     }
-    signals, values, later, checks = _read_windows(before, after, missing)
-    rank = default_rank(values.shape[1]) if max_rank is None else check_count(max_rank, "max_rank")
-    _refuse_too_large(len(values), rank, statistic)
-
-    scaled, bounds = signals.scale(values), np.array([0, later.argmax(), len(later)])
-    serial, found = allow_for_dependence(scaled, signals.names, dependence, bounds)
-    checks += [found, *trend_checks(scaled, signals.names, bounds, serial.carry)]
-    model: Ratio | Supports
-    if statistic == "evidence":
-        rows, labels = _filtered(scaled, later, serial)
-        calibration = calibrate_score(rows, labels, serial.remaining, shuffling, rank)
-        model = fit_ratio(soft_clip(scaled), later, serial.inflation, rank, options)
-        if calibration.p_value <= alpha and model.fit.basis_error > _COARSE_BASIS:
-            detail = f"{model.settings['basis']}, so the size may be too small; raise `max_rank`"
-            checks.append(data_check("basis", False, detail))
+    windows, checks = read_windows(before, after, missing, target)
+    if target is None:
+        decision = _compare(windows, statistic, dependence, shuffling, max_rank, bool(min_size))
     else:
-        kept = _thinned(bounds, serial.inflation)
-        rows, labels = soft_clip(scaled[kept]), later[kept]
-        calibration = calibrate_support(rows, labels, statistic, shuffling)
-        model = fit_supports(rows, labels, statistic, rank, options)
-        model.settings["rows used"] = f"{len(kept):,} of {len(later):,}"
+        test = TargetTest(windows, target, family, dependence, shuffling, max_rank, options)
+        decision = _Decision(test.calibration, None, test.inflation, test.checks, test.fit)
+    model, least_size = decision.fit(options), None
+    checks += decision.checks
+    significant = decision.calibration.p_value <= alpha
+    if significant and isinstance(model, Ratio) and model.fit.basis_error > _COARSE_BASIS:
+        detail = f"{model.settings['basis']}, so the size may be too small; raise `max_rank`"
+        checks.append(data_check("basis", False, detail))
+    if min_size is not None:
+        drawn = decision.fit(options | {"method": "laplace"}) if method == "map" else model
+        least_size = float(drawn.idata["posterior"]["kl"].quantile((1 - INTERVAL) / 2))
     warn_of_failures([*checks, *model.checks])
     return ChangeTest(
         statistic_name=statistic,
         alpha=alpha,
         method=method,
-        inflation=serial.inflation,
+        inflation=decision.inflation,
         checks=(*checks, *model.checks),
         random_seed=seed,
         seconds=time.perf_counter() - started,
-        _calibration=calibration,
+        _calibration=decision.calibration,
         _model=model,
-        _signals=signals,
-        _values=values,
-        _later=later,
+        _signals=windows.signals,
+        _values=windows.values,
+        _later=windows.later,
+        _columns=decision.columns,
+        _min_size=min_size,
+        _least_size=least_size,
     )
 
 
-def _read_windows(
-    before: TableLike | Alarm, after: TableLike | None, missing: str
-) -> tuple[Signals, Array, Array, list[Check]]:
-    """The tested columns, their pooled rows, and which of those are in the later window."""
-    notes = []
-    if isinstance(before, Alarm) and after is None:
-        after, before = before.after, before.before
-        detail = "the monitor chose these rows for looking different, so the p-value is too small"
-        notes.append(data_check("selection", False, f"{detail} and the size too large"))
-    if isinstance(before, Alarm):
-        raise ValueError("An alarm holds both windows, so pass it without `after`.")
-    if after is None:
-        raise ValueError("change_test needs two windows. To search a series, use detect_changes.")
-    first, *_ = read_series(before, "before", min_rows=MIN_SEGMENT, missing=missing)
-    second, *_ = read_series(after, "after", min_rows=MIN_SEGMENT, missing=missing)
-    if len(first.names) == len(second.names) == 1:  # two series pair up whatever their names
-        second = replace(second, named=False)
-    pooled = np.vstack([first.values, Columns.unscaled(first).match(second, "after")])
-    signals, checks = Signals.learn(replace(first, values=pooled))
-    later = np.arange(len(pooled)) >= len(first)
-    return signals, pooled[:, signals.used], later, notes + checks
+def _compare(
+    windows: Windows,
+    statistic: str,
+    dependence: str,
+    shuffling: Shuffling,
+    max_rank: int | None,
+    intervals: bool,
+) -> _Decision:
+    rank, one_class = max_rank or default_rank(len(windows.signals.names)), statistic != "evidence"
+    _refuse_too_large(len(windows.later), rank, statistic)
+    serial, checks = Serial.of(windows, dependence)
+    found = permute_mixture(windows, serial, shuffling, None if one_class else rank)
+    singles = fit_columns(windows, serial, shuffling.seed if intervals else None)
+    columns = column_table(windows, found.p_values, singles)
+    if not one_class:
+        size = Sizing(windows, serial, singles, found.lengthscale, max_rank, shuffling.progressbar)
+        return _Decision(found.calibration, columns, size.inflation, checks, size.fit)
+    spacing = serial.spacing(windows)
+    kept = _thinned(windows.bounds, spacing)
+    rows, labels = windows.signals.encode(windows.values[kept]), windows.later[kept]
+    calibration = calibrate_support(rows, labels, statistic, shuffling)
+    checks.append(data_check("rows used", True, f"{len(kept):,} of {len(windows.later):,}"))
+    fit = partial(fit_supports, rows, labels, statistic, calibration, rank)
+    return _Decision(calibration, columns, spacing, checks, fit)
 
 
 def _refuse_too_large(rows: int, rank: int, statistic: str) -> None:
@@ -174,18 +204,10 @@ def _refuse_too_large(rows: int, rank: int, statistic: str) -> None:
             f"{MOST_ROWS:,} rows, not {rows:,}. Use statistic='evidence'."
         )
     require_memory(
-        8 * rows * min(rank, rows),
+        6 * rows * min(rank, rows),
         f"Testing {rows:,} rows with up to {rank:,} features",
         "Lower `max_rank`, or test a subsample.",
     )
-
-
-def _filtered(scaled: Array, later: Array, serial: Dependence) -> tuple[Array, Array]:
-    """Each window is filtered alone, since the two need not be adjacent."""
-    if not serial.carry.any():
-        return soft_clip(scaled), later
-    first, second = serial.filter(scaled[~later]), serial.filter(scaled[later])
-    return standardise(np.vstack([first, second])), later[1:-1]
 
 
 def _thinned(bounds: Array, inflation: float) -> Array:

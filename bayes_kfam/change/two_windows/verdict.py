@@ -7,19 +7,31 @@ from bayes_kfam._util.arrays import Array
 from bayes_kfam.change.two_windows.permutation import Calibration
 from bayes_kfam.change.wording import INTERVAL, percent
 
+MOST_DESCRIBED = 6  # columns
 _LITTLE_OVERLAP = 2.0  # a KL divergence, beyond which the prior holds the estimate down
 
 
 def whether(
-    later: Array, calibration: Calibration, alpha: float, log_factor: float | None, inflation: float
+    subject: str,
+    later: Array,
+    calibration: Calibration,
+    alpha: float,
+    too_small: float | None,
+    log_factor: float | None,
+    inflation: float,
 ) -> str:
+    """`too_small` is the `min_size`, if the size is not credibly above it."""
     windows = f"the {(~later).sum():,} rows before and the {later.sum():,} rows after"
     p_value, at_floor = calibration.p_value, not (calibration.null >= calibration.statistic).any()
-    text = (
-        f"The distribution changed between {windows}."
-        if p_value <= alpha
-        else f"No change was detected between {windows}."
-    )
+    if p_value > alpha:
+        text = f"No change was detected{f' in the distribution{subject}' * bool(subject)} between {windows}."
+    elif too_small is None:
+        text = f"The distribution{subject} changed between {windows}."
+    else:
+        text = (
+            f"No change that matters was detected between {windows}. The distribution{subject} "
+            f"differs, but not credibly by more than the minimum size, {too_small:g}."
+        )
     text += (
         f" With no change, a difference this large would turn up about {percent(p_value)} of "
         f"the time{' or less' if at_floor else ''} (p = {p_value:.3g}, against a "
@@ -39,22 +51,70 @@ def whether(
                 " It discounts related rows more heavily than the p-value does, and here that "
                 "leaves it little to go on."
             )
+        elif p_value <= alpha and log_factor < 0:
+            text += (
+                " The two differ because the Bayes factor expects a change to be large: this "
+                "difference is rare by chance, but smaller than most that the prior allows. Take "
+                "it as a faint change or a false alarm."
+            )
+        elif p_value > alpha and log_factor > np.log(10):
+            text += (
+                " The p-value decides. Unlike the Bayes factor, it holds the false-alarm rate, and "
+                "allows for even faint signs that neighbouring rows are related."
+            )
     return text
 
 
-def one_class_note(name: str, statistic: float, threshold: float, method: str) -> str:
-    text = (
-        f"The {name} statistic is {statistic:.3g}, and its threshold is {threshold:.3g}. It mainly "
-        "sees data leaving the old range, and can miss a shift or a narrowing."
+def one_class_note(name: str, size: pd.Series, threshold: float, calibrated: bool) -> str:
+    """`size` is the statistic's row of the summary."""
+    text = f"The {name} statistic is {size['map']:.3g} at the MAP, and its threshold is {threshold:.3g}."
+    if "mean" in size:
+        text += (
+            f" Its posterior has a mean of {size['mean']:.3g} ({_interval(size, 3)}). That is a "
+            "generalised posterior, since the loss is not a likelihood"
+        )
+        text += (
+            ", and it is as wide as the statistic varies between samples." if calibrated else "."
+        )
+    return f"{text} It mainly sees data leaving the old range, and can miss a shift or a narrowing."
+
+
+def the_effect(quantity: str, effect: pd.Series) -> str:
+    return (
+        f"At the later rows' values of the other columns, {quantity} moved by "
+        f"{effect.get('mean', effect['map']):+.3g} ({_interval(effect, 3)})."
     )
-    if method == "mcmc":
-        text += " Its posterior is a generalised one, since the loss is not a likelihood."
-    return text
 
 
-def how_much(kl: pd.Series, changed: bool, difference: str) -> str:
-    """`kl` is the divergence's row of the summary, which for a MAP has no interval."""
+def which_columns(
+    named: pd.DataFrame, width: int, changed: bool, relation: str | None
+) -> list[str]:
+    """Paragraphs on the `named` rows of the table of columns, of which there are `width`."""
+    if named.empty and not changed:
+        return []
+    if named.empty:
+        if relation:
+            return [
+                f"No column changed detectably by itself. The relation changed between {relation}."
+            ]
+        return [
+            "No column changed detectably by itself. Either the relation between the columns "
+            "changed, or several columns each changed a little."
+        ]
+    lead = f"Of the {width} columns, {len(named)} changed."
     if not changed:
+        lead = "The table as a whole gives no such verdict, but column by column there is a change."
+    described = [
+        f"In '{name}', {row.change} (p = {row.p_value:.3g})."
+        for name, row in named[:MOST_DESCRIBED].iterrows()
+    ]
+    more = ["`columns()` lists the rest."] * (len(named) > MOST_DESCRIBED)
+    return [" ".join([lead, *described, *more])]
+
+
+def how_much(kl: pd.Series, significant: bool) -> str:
+    """`kl` is the divergence's row of the summary, which for a MAP has no interval."""
+    if not significant:
         text = "That does not prove that nothing changed"
         if "high" not in kl:
             return f"{text}: a small change can go unseen."
@@ -63,16 +123,19 @@ def how_much(kl: pd.Series, changed: bool, difference: str) -> str:
             f"of {_as_shift(kl['high'])} standard deviations in the mean."
         )
     size = kl.get("mean", kl["map"])
-    interval = "a point estimate"
-    if "high" in kl:
-        interval = f"{INTERVAL:.0%} interval {kl['low']:.2g} to {kl['high']:.2g}"
     likeness = f"That is like a shift of {_as_shift(size)} standard deviations in the mean."
     if size > _LITTLE_OVERLAP:
         likeness = "The windows overlap so little that the true size may be far larger."
     return (
-        f"The size of the change, as a Kullback–Leibler divergence, is {size:.2g} ({interval}). "
-        f"{likeness} {difference}"
+        f"The size of the change, as a Kullback–Leibler divergence, is {size:.2g} "
+        f"({_interval(kl, 2)}). {likeness}"
     )
+
+
+def _interval(row: pd.Series, digits: int) -> str:
+    if "high" not in row:
+        return "a point estimate"
+    return f"{INTERVAL:.0%} interval {row['low']:.{digits}g} to {row['high']:.{digits}g}"
 
 
 def _as_shift(kl: float) -> str:

@@ -1,0 +1,60 @@
+"""Values that the reference never showed, which no tilt of it can reach."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.storage.registry import stored
+
+_FEW_VALUES = 5  # a column of numbers with no more than this holds codes
+_SHARE = 0.1  # of unseen values, under the alternative
+
+
+def _single(values: Array) -> Array:
+    """So that a code is the same in either precision."""
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32)
+
+
+@stored("unseen")
+@dataclass(frozen=True, eq=False)
+class Unseen:
+    """For each column, one more alternative: that a share of its values are of a new kind.
+
+    Those are a level or a code that is not `known`, a gap where there was none, and a number that
+    lies beyond `limits`, which are as far outside the reference's range as that is wide.
+    """
+
+    known: tuple[Array | None, ...]
+    gaps: Array
+    limits: Array
+    if_unseen: Array
+    if_seen: Array
+
+    @classmethod
+    def learn(cls, values: Array, coded: Array, steady: Array, threshold: float) -> "Unseen":
+        known: list[Array | None] = []
+        limits, lone = np.tile([[-np.inf], [np.inf]], len(coded)), np.zeros(len(coded))
+        for j, column in enumerate(values.T):
+            distinct, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+            if coded[j] or len(distinct) <= _FEW_VALUES:
+                known.append(_single(distinct).astype(float))
+                lone[j] = (counts == 1).sum()
+            else:
+                known.append(None)
+                if steady[j]:
+                    limits[:, j] = distinct[[0, -1]] + np.ptp(distinct) * np.array([-1, 1])
+        usual = (lone + 1) / (len(values) + 2)  # Good and Turing's estimate
+        share = np.maximum(_SHARE, np.minimum(3 * usual, (1 + usual) / 2))
+        if_unseen = np.minimum(np.log(share / usual), 0.6 * threshold)  # one spike is no alarm
+        gaps = np.isnan(values).any(axis=0)
+        return cls(tuple(known), gaps, limits, if_unseen, np.log((1 - share) / (1 - usual)))
+
+    def log_ratios(self, values: Array) -> Array:
+        """By (row, column)."""
+        new = (values < self.limits[0]) | (values > self.limits[1])
+        for j, known in enumerate(self.known):
+            if known is not None:
+                new[:, j] = ~np.isin(_single(values[:, j]), known)
+        return np.where(np.where(np.isnan(values), ~self.gaps, new), self.if_unseen, self.if_seen)

@@ -1,0 +1,124 @@
+"""The `bernoulli` model on one column, whose rows fall into so few cells that it costs nothing.
+
+A category has a cell for each level. A number is ranked, and its normal scores are rounded to a
+lattice far finer than the shortest length scale. The gaps are one more cell, unlike all others.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, ndtri
+
+from bayes_kfam._util.arrays import Array, softmax
+from bayes_kfam.change.dependence import uniform_scores
+from bayes_kfam.change.score import LENGTHSCALES, SIGMAS, Score, log_mean_exp
+from bayes_kfam.change.wording import INTERVAL
+
+_LATTICE = 8  # cells to a standard deviation
+_MOST_LEVELS = 200
+_INTERCEPT_SD = 2.5  # of the log odds, as in the family
+_DRAWS = 1000
+
+
+class CellFit(NamedTuple):
+    """`kl` is the divergence at the MAP, and `kl_low` the lower end of its interval, if wanted."""
+
+    log_bayes_factor: float
+    kl: float
+    kl_low: float
+    converged: bool
+
+    @property
+    def evidence(self) -> tuple[float, bool]:
+        return self.log_bayes_factor, self.converged
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """Each row's cell, and the features of the cells."""
+
+    of_row: Array
+    score: Score
+
+    @classmethod
+    def of(cls, column: Array, coded: bool = False) -> "Cells":
+        given, places = ~np.isnan(column), np.full(len(column), np.inf)
+        if coded:
+            _, level, counts = np.unique(column[given], return_inverse=True, return_counts=True)
+            rare = counts <= np.sort(np.append(counts, [0] * _MOST_LEVELS))[-_MOST_LEVELS]
+            places[given] = np.where(rare[level], -1, level)
+        elif given.any():
+            places[given] = np.round(ndtri(uniform_scores(column[given])) * _LATTICE) / _LATTICE
+        places, of_row, counts = np.unique(places, return_inverse=True, return_counts=True)
+        grams = np.eye(len(places))[None]
+        if not coded:
+            at = np.minimum(places, 1e3)
+            grams = np.exp(-0.5 * ((at[:, None] - at) / LENGTHSCALES[:, None, None]) ** 2)
+        root = np.sqrt(counts)[:, None]
+        centring = root * (np.eye(len(places)) - counts / len(column))
+        features, eigenvalues = [], []
+        for squares, axes in zip(*np.linalg.eigh(centring @ grams @ centring.T), strict=True):
+            kept = squares >= min(1e-4 * squares[-1], 1e-3, squares[-1])
+            eigenvalues.append(np.maximum(squares[kept], 0))
+            features.append(axes[:, kept] * np.sqrt(eigenvalues[-1]) / root)
+        return cls(of_row, Score.joined(features, eigenvalues, counts))
+
+    @classmethod
+    def linear(cls, column: Array) -> "Cells":
+        """For log odds that are proportional to a standardised column."""
+        places, of_row, counts = np.unique(
+            np.round(column * 4 * _LATTICE) / (4 * _LATTICE),
+            return_inverse=True,
+            return_counts=True,
+        )
+        places -= places @ counts / len(column)
+        return cls(
+            of_row, Score.joined([places[:, None]], [np.array([counts @ places**2])], counts)
+        )
+
+    def fit(self, later: Array, inflation: float, rng: np.random.Generator | None) -> CellFit:
+        """Laplace fits of the intercept alone and of the whole grid, all in one batch."""
+        counts = np.bincount(self.of_row) / inflation
+        successes = np.bincount(self.of_row, later) / inflation
+        designs = self._designs()
+        weights = np.zeros((len(designs), designs.shape[2], 1))
+        weights[:, -1] = np.log(later.sum() / (~later).sum()) / _INTERCEPT_SD
+        for _ in range(100):
+            f = (designs @ weights)[..., 0]
+            p = expit(f)
+            gradient = designs.mT @ (successes - counts * p)[..., None] - weights
+            information = designs.mT @ ((counts * p * (1 - p))[..., None] * designs)
+            information += np.eye(designs.shape[2])
+            step = np.linalg.solve(information, gradient)
+            if converged := bool((step * gradient).sum(axis=1).max() < 1e-7):
+                break
+            # A full step overshoots in a cell whose rows are nearly all of one window.
+            weights += step / np.maximum(np.abs(designs @ step).max(axis=1, keepdims=True) / 2, 1)
+        evidences = f @ successes - np.logaddexp(0, f) @ counts - (weights**2).sum(axis=(1, 2)) / 2
+        evidences -= np.linalg.slogdet(information)[1] / 2
+        low, best = np.nan, 1 + evidences[1:].argmax()
+        if rng is not None:
+            noise = rng.standard_normal((designs.shape[2], _DRAWS))
+            draws = weights[best] + np.linalg.solve(np.linalg.cholesky(information[best]).T, noise)
+            low = np.quantile(_kl((designs[best] @ draws).T, counts), (1 - INTERVAL) / 2)
+        factor = log_mean_exp(evidences[1:]) - evidences[0]
+        size = max(softmax(evidences[1:]) @ _kl(f[1:], counts), 0)
+        return CellFit(float(factor), float(size), float(low), converged)
+
+    def _designs(self) -> Array:
+        """By (model, cell, weight), padded with zeros. The intercept is the last weight."""
+        features, prior = self.score.features, self.score.prior
+        designs = np.zeros((1 + prior.shape[1], len(features), (prior > 0).sum(axis=0).max() + 1))
+        for number, own in enumerate(prior.T > 0):
+            designs[1 + number, :, : own.sum()] = (
+                2 * SIGMAS[number % len(SIGMAS)] * features[:, own]
+            )
+        designs[..., -1] = _INTERCEPT_SD
+        return designs
+
+
+def _kl(f: Array, counts: Array) -> Array:
+    p = expit(f)
+    mass = p @ counts
+    return (p * f) @ counts / mass - np.log(mass / (expit(-f) @ counts))

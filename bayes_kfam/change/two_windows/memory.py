@@ -1,0 +1,68 @@
+"""Faint but long-lasting dependence, which short windows show too weakly for a test to find.
+
+Each series is taken to be white noise or, in part, an AR(1) process. Where the Bayes factor favours
+the second, the variance of its mean is averaged over that model's posterior.
+"""
+
+from itertools import pairwise, product
+from typing import NamedTuple
+
+import numpy as np
+from scipy import fft
+from scipy.special import ndtr
+
+from bayes_kfam._util.arrays import Array, softmax
+from bayes_kfam.change.score import log_mean_exp
+
+
+class Memory(NamedTuple):
+    """Pairs of the AR(1) part's coefficient and share of the variance, and the log Bayes factor
+    from which they are believed.
+    """
+
+    models: tuple[tuple[float, float], ...]
+    least: float
+
+
+LEVELS = Memory((*product((0.3, 0.5, 0.7, 0.8, 0.9, 0.95), (0.15, 0.3, 0.5, 0.75, 1.0)),), 2.0)
+#: Sizes are mostly noise in any case, so clustering that misleads the test hardly shows in them.
+SIZES = Memory((*product((0.7, 0.85, 0.95), (0.1, 0.2, 0.35)),), -0.25)
+_BANDS = 60
+_TAIL = 2.2  # the standard score at which the averaged law and a normal one have equal tails
+
+
+def long_run_factors(
+    scores: Array, bounds: Array, kind: Memory, carry: Array | float = 0.0
+) -> Array:
+    """For each column, the factor on the variance of its sums after the filter with ρ = `carry`."""
+    memory, share = np.array([(0, 0), *kind.models]).T[..., None]
+    fits = _log_likelihoods(scores, bounds, memory, share)
+    log_factors = log_mean_exp(fits[:, 1:]) - fits[:, 0]
+    # A column may stand out alone, or all may do so together. Among many, each misleads less.
+    bar = kind.least + 2 * np.log(min(len(fits), 2)) + np.log(max(len(fits) / 2, 1))
+    dependent = (log_factors > bar) | (np.minimum(log_factors, bar).sum() > bar + 0.5)
+    posterior = np.column_stack([~dependent, dependent[:, None] * softmax(fits[:, 1:])])
+
+    n = 2 / (1 / np.diff(bounds)).sum()
+    spells = memory / (1 - memory) - memory * (1 - memory**n) / (n * (1 - memory) ** 2)
+    variances = ((1 - carry) ** 2 * (1 + 2 * share * spells) + 2 * carry / n) / (
+        1 + carry**2 - 2 * carry * share * memory
+    )
+    candidates = np.geomspace(1, 50, 200)
+    tails = ndtr(-_TAIL * np.sqrt(candidates / variances.T[..., None]))
+    too_small = (posterior[..., None] * tails).sum(axis=1) > 1.01 * ndtr(-_TAIL)
+    return candidates[np.minimum(too_small.sum(axis=1), len(candidates) - 1)]
+
+
+def _log_likelihoods(scores: Array, bounds: Array, memory: Array, share: Array) -> Array:
+    """Whittle's, by (column, model), from cosines that leave out each window's mean and scale."""
+    total = np.zeros(())
+    for start, stop in pairwise(bounds):
+        n = stop - start
+        edges = np.unique(np.geomspace(1, n, _BANDS).round().astype(int))
+        power = np.add.reduceat(fft.dct(scores[start:stop], axis=0) ** 2, edges[:-1])
+        cosine = np.cos(np.pi * (edges[:-1] + edges[1:] - 1) / (2 * n))
+        spectra = 1 - share + share * (1 - memory**2) / (1 - 2 * memory * cosine + memory**2)
+        fit = (n - 1) * np.log(power.T @ (1 / spectra.T) + 1e-12) + np.log(spectra) @ np.diff(edges)
+        total = total - fit / 2 * (power.sum(axis=0) > 1e-6)[:, None]
+    return total

@@ -1,0 +1,155 @@
+"""The evidence statistic: an average of several models' Bayes factors, each expanded at θ = 0.
+
+The models are a kernel on all the columns, a kernel on one column, and log odds that are linear in
+the distance from the centre or in the product of two columns. They share the permutations, which
+therefore also say which columns changed.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from bayes_kfam._util.arrays import Array, logsumexp
+from bayes_kfam.change.dependence import pooled
+from bayes_kfam.change.ratio import radius
+from bayes_kfam.change.score import (
+    LENGTHSCALES,
+    Score,
+    in_value_order,
+    log_mean_exp,
+    typical_distance,
+)
+from bayes_kfam.change.signals import Signals, soft_clip
+from bayes_kfam.change.two_windows.cells import Cells
+from bayes_kfam.change.two_windows.permutation import Calibration, Shuffling
+from bayes_kfam.change.two_windows.reading import Windows
+from bayes_kfam.change.two_windows.serial import Serial, calmed_labels
+from bayes_kfam.kernels import RBF
+
+#: Prior weights. The columns share theirs equally, and so do the pairs.
+JOINT, COLUMNS, RADIUS, PAIRS = 2.0, 3.0, 2.0, 1.0
+_MOST_PAIRED = 20  # columns
+_MANY_ROWS = 20_000  # beyond which the features are kept in single precision
+
+
+@dataclass(frozen=True, eq=False)
+class Expansion:
+    """One model's log Bayes factor as a function of the labels."""
+
+    features: Array
+    membership: sparse.csc_array | None
+    weights: Array
+    offsets: Array
+    inflation: float
+
+    @classmethod
+    def of(cls, source: Score | Cells, later: Array, inflation: float) -> "Expansion":
+        score, membership, n = (
+            source.score if isinstance(source, Cells) else source,
+            None,
+            len(later),
+        )
+        kind = np.float32 if n > _MANY_ROWS else float
+        if isinstance(source, Cells):
+            membership = sparse.csc_array((np.ones(n, kind), source.of_row, np.arange(n + 1)))
+        weights, offsets = score.fixed_size_coefficients(int(later.sum()), inflation)
+        return cls(score.features.astype(kind), membership, weights, offsets, inflation)
+
+    def __call__(self, labels: Array, *, permuted: bool) -> Array:
+        """For each column of centred labels."""
+        totals = labels if self.membership is None else self.membership @ labels
+        # Permuted rows are independent, so their sums lack the variance that dependence adds.
+        squares = (totals.T @ self.features) ** 2 * (self.inflation if permuted else 1)
+        return log_mean_exp(squares @ self.weights + self.offsets)
+
+
+@dataclass(frozen=True, eq=False)
+class Findings:
+    """The test of the whole table, each column's p-value, and the joint kernel's best scale."""
+
+    calibration: Calibration
+    p_values: Array
+    lengthscale: int
+
+
+def is_one_number(signals: Signals) -> bool:
+    """Then the joint kernel is the only model."""
+    return len(signals.names) == 1 and bool(signals.plain[0])
+
+
+class Term(NamedTuple):
+    """A standardised function of some columns, which are `radial` if it is their distance."""
+
+    columns: list[int]
+    radial: bool
+    weight: float
+    values: Array
+
+
+def linear_terms(scaled: Array, signals: Signals, serial: Serial) -> Iterator[Term]:
+    numbers = np.flatnonzero(serial.steady & ~signals.coded).tolist()
+    x = soft_clip(np.nan_to_num(scaled))
+    pairs = list(combinations(numbers, 2)) if len(numbers) <= _MOST_PAIRED else []
+    if len(numbers) > 1:
+        yield Term(numbers, True, RADIUS, _standardised(radius(x[:, numbers])))
+    for i, j in pairs:
+        yield Term([i, j], False, PAIRS / len(pairs), _standardised(x[:, i] * x[:, j]))
+
+
+def _standardised(values: Array) -> Array:
+    clipped = soft_clip((values - values.mean()) / max(values.std(), 1e-6))
+    return clipped - clipped.mean()
+
+
+def permute_mixture(
+    windows: Windows, serial: Serial, shuffling: Shuffling, max_rank: int | None
+) -> Findings:
+    """With no `max_rank` there are only the columns' own models, which their p-values need."""
+    signals, (scaled, later) = windows.signals, serial.filter(windows)
+    x, width, models, prior = soft_clip(signals.spell(scaled)), len(signals.names), [], []
+
+    def add(source: Score | Cells, columns: Array | list[int] | int, weight: float) -> None:
+        models.append(Expansion.of(source, later, pooled(serial.remaining[columns])))
+        prior.append(weight)
+
+    alone = bool(max_rank) and is_one_number(signals)
+    if not alone:
+        for j, column in enumerate(scaled.T):
+            add(Cells.of(column, signals.coded[j]), j, COLUMNS / width)
+    if max_rank:
+        for term in linear_terms(scaled, signals, serial):
+            feature = term.values[:, None]
+            add(Score.joined([feature], [term.values @ feature]), term.columns, term.weight)
+        joint = x[:, serial.steady[signals.sources]]
+        for lengthscale in LENGTHSCALES * typical_distance(in_value_order(joint)):
+            score = Score.of(joint, tolerance=1e-4, max_rank=max_rank, kernels=[RBF(lengthscale)])
+            add(score, serial.steady, JOINT / len(LENGTHSCALES))
+
+    sized = serial.checked & ~signals.coded
+    labels = calmed_labels(np.nan_to_num(scaled[:, sized]), later, serial.remaining[sized])
+    observed = np.array([model(labels[:, None], permuted=False)[0] for model in models])
+    batch = int(np.clip(10_000_000 // len(x), 1, 5000))
+    null = shuffling.null(partial(_permuted, models), later, batch)
+    log_prior = np.log(prior) - np.log(sum(prior))
+    calibration = Calibration.of(logsumexp(observed + log_prior), logsumexp(null + log_prior))
+    p_values = [calibration.p_value] if alone else _step_down(observed[:width], null[:, :width])
+    return Findings(calibration, np.array(p_values), int(observed[-len(LENGTHSCALES) :].argmax()))
+
+
+def _permuted(models: list[Expansion], flags: Array) -> Array:
+    labels = np.ascontiguousarray(flags.T, models[0].features.dtype)
+    labels -= flags[0].mean()
+    return np.column_stack([model(labels, permuted=True) for model in models])
+
+
+def _step_down(observed: Array, null: Array) -> list[float]:
+    """Westfall and Young's p-values: each against the largest of the columns that rank no higher."""
+    order = np.argsort(observed)
+    largest = np.maximum.accumulate(null[:, order], axis=1)
+    raw = [Calibration.of(observed[j], largest[:, place]).p_value for place, j in enumerate(order)]
+    return np.maximum.accumulate(raw[::-1])[::-1][np.argsort(order)].tolist()

@@ -1,0 +1,180 @@
+"""The test of p(y | x): a score test of δ + δ(x) in the later window, under the no-change fit.
+
+Window labels cannot be permuted, since x alone may tell the windows apart. With D the design of the
+fit, W its information, u its scores, w its weights and Z the design of the change, let
+A = (I + DᵀWD)⁻¹ DᵀWZ. The score that the fit cannot explain away is
+
+    s = (Z − DA)ᵀ u + Aᵀ w
+
+and its null distribution comes from new u under the fit and new w from the prior. The second term
+is the doubt about θ, which grows where the later x lie beyond the earlier ones.
+"""
+
+from dataclasses import dataclass, replace
+from typing import cast
+
+import numpy as np
+from scipy import linalg
+
+from bayes_kfam._util.arrays import Array, draw_index, logsumexp
+from bayes_kfam._util.parallel import progress
+from bayes_kfam.change.dependence import estimate_factors, normal_scores, significance
+from bayes_kfam.change.score import Score, in_value_order, log_mean_exp, typical_distance
+from bayes_kfam.change.two_windows.memory import LEVELS, long_run_factors
+from bayes_kfam.change.two_windows.permutation import Calibration, Shuffling
+from bayes_kfam.core.objective import Objective
+from bayes_kfam.families import Normal
+from bayes_kfam.families.curvature import RowCurvature
+from bayes_kfam.kernels import RBF
+from bayes_kfam.results.solution import Solution
+
+#: Prior standard deviations of the change, in those of one row's noise.
+_SIZES = np.array([0.25, 0.5, 1.0, 2.0])
+_LENGTHSCALES, _RANK = (0.7, 2.0), 30  # of δ(x), in median distances
+_NOISE_WEIGHT, _NOISE_LEVEL_SD = 0.25, 3.0
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One latent function of the fit. `models` pairs prior weights with entries of the score."""
+
+    scores: Array  # u, by (row, function)
+    information: Array  # the diagonal of W, likewise
+    leverage: Array
+    unexplained: Array  # Z − DA, by (row, function, entry)
+    explained: Array  # A
+    weights: Array
+    variance: Array
+    models: list[tuple[float, Array]]
+
+    @classmethod
+    def of(
+        cls, design: Array, weights: Array, scores: Array, blocks: Array, changes: list[Array]
+    ) -> "Part":
+        """`changes` holds the design of δ, and those of δ(x) at each length scale."""
+        width, information = scores.shape[1], np.einsum("ijj->ij", blocks)
+        change = np.hstack(changes) / np.sqrt(information.mean())
+        gram = RowCurvature(blocks).gram([np.hstack([design, change])], [width])
+        own = np.tile(np.arange(len(gram) // width) < design.shape[1], width)
+        factor = linalg.cho_factor(gram[np.ix_(own, own)] + np.eye(own.sum()), lower=True)
+        explained = linalg.cho_solve(factor, gram[np.ix_(own, ~own)])
+        unexplained = -design @ explained.reshape(width, design.shape[1], -1)
+        for j, entries in enumerate(np.split(np.arange(explained.shape[1]), width)):
+            unexplained[j][:, entries] += change
+        leverage = np.zeros(len(design))
+        if width == 1:
+            whitened = linalg.solve_triangular(factor[0], design.T, lower=True)
+            leverage = information[:, 0] * np.einsum("ij,ij->j", whitened, whitened)
+        kind = np.tile(np.repeat(range(len(changes)), [c.shape[1] for c in changes]), width)
+        smooth = len(changes) - 1
+        models = [(1.0, kind == 0)] + [
+            (1 / smooth, np.isin(kind, (0, 1 + k))) for k in range(smooth)
+        ]
+        variance = gram[np.ix_(~own, ~own)] - gram[np.ix_(~own, own)] @ explained
+        parts = unexplained.transpose(1, 0, 2), explained, weights.ravel(), variance
+        return cls(scores, information, leverage, *parts, models)
+
+    @property
+    def residuals(self) -> Array:
+        return self.scores / np.sqrt(np.maximum(self.information, 1e-12))
+
+    def score(self, scores: Array, weights: Array) -> Array:
+        return np.tensordot(scores, self.unexplained, 2) + weights @ self.explained
+
+    def log_masses(self, score: Array) -> list[Array]:
+        """Each model's prior weight times its Bayes factor, for each row of `score`."""
+        masses = []
+        for weight, entries in self.models:
+            variances, axes = np.linalg.eigh(self.variance[np.ix_(entries, entries)])
+            gain = np.maximum(variances, 0)[:, None] * _SIZES**2
+            grid = (score[:, entries] @ axes) ** 2 @ (_SIZES**2 / (1 + gain)) - np.log1p(gain).sum(
+                0
+            )
+            masses.append(np.log(weight) + log_mean_exp(grid / 2))
+        return masses
+
+
+class NoChange:
+    """The fit to both windows together. `x` is what a kernel should see of the other columns."""
+
+    def __init__(self, solution: Solution, x: Array, later: Array) -> None:
+        problem, family, self._later = solution.problem, solution.family, later
+        objective = Objective.at(problem, solution.point_values)
+        flat = problem.flat_weights(solution.point, 1)[0]
+        theta, weights = objective.theta(flat), problem.split(flat)
+        scores, width = objective.likelihood(theta)[1], problem.widths[0]
+        blocks = cast(RowCurvature, objective.curvature(theta)).blocks
+        distance, flag = typical_distance(in_value_order(x)), 1.0 * later[:, None]
+        changes = [flag] + [
+            flag * Score.of(x, tolerance=1e-3, max_rank=_RANK, kernels=[RBF(s * distance)]).features
+            for s in _LENGTHSCALES
+        ]
+        mean = Part.of(
+            objective.designs[0], weights[0], scores[0], blocks[:, :width, :width], changes
+        )
+        self._parts = [mean]
+        if isinstance(family, Normal):
+            # The noise's level is a hyperparameter, and the fit shrinks each residual.
+            design = np.broadcast_to(objective.designs[1], (len(x), weights[1].shape[1]))
+            noise = Part.of(
+                np.column_stack([design, np.full(len(x), _NOISE_LEVEL_SD)]),
+                np.append(weights[1], 0),
+                scores[1] + mean.leverage[:, None] / 2,
+                blocks[:, 1:, 1:],
+                [flag],
+            )
+            self._parts.append(replace(noise, models=[(2 * _NOISE_WEIGHT, noise.models[0][1])]))
+        self._classes = None
+        if family.schema.has_classes:
+            labelled = (
+                family.prepare(replace(problem.data, y=np.full(len(x), code)))
+                for code in range(len(family.schema.classes))
+            )
+            each = [family.value_and_gradient(theta, data)[1][0] for data in labelled]
+            self._classes = family.expectation(theta, problem.data), np.stack(each, axis=1)
+
+    @property
+    def residuals(self) -> Array:
+        return self._parts[0].residuals
+
+    def calibrate(self, shuffling: Shuffling, dependent: bool) -> Calibration:
+        """Of the log Bayes factor. Extra variance, from dependence or not, is divided out."""
+        observed = []
+        for part in self._parts:
+            factor = self._serial_factor(part.residuals) if dependent else 1.0
+            if self._classes is None:
+                factor *= max(1.0, part.residuals.var() / (1 - part.leverage.mean()))
+            observed.append(part.score(part.scores[None], part.weights[None]) / np.sqrt(factor))
+        rng, batch = np.random.default_rng(shuffling.seed), 1 + 2_000_000 // self.residuals.size
+        sizes = np.diff([*range(0, shuffling.count, batch), shuffling.count])
+        null = [
+            self._log_bayes_factor(self._resampled(size, rng))
+            for size in progress(sizes, "Resampling", shuffling.progressbar)
+        ]
+        return Calibration.of(self._log_bayes_factor(observed)[0], np.concatenate(null))
+
+    def _serial_factor(self, residuals: Array) -> float:
+        bounds = np.array([0, self._later.argmax(), len(self._later)])
+        clear = estimate_factors(residuals, bounds, level=significance("none"), unfiltered=True)
+        ranked = np.column_stack([normal_scores(column, bounds) for column in residuals.T])
+        return max(clear.level.max(), long_run_factors(ranked, bounds, LEVELS).max())
+
+    def _resampled(self, size: int, rng: np.random.Generator) -> list[Array]:
+        """Classes are drawn from the fit. Numbers keep the shape of their own residuals."""
+        n, found = len(self._later), []
+        rows = rng.integers(n, size=(size, n))
+        for part in self._parts:
+            if self._classes is None:
+                pool = part.residuals - part.residuals.mean()
+                scores = pool[rows] / max(pool.std(), 1e-12) * np.sqrt(part.information)
+            else:
+                chances, each = self._classes
+                drawn = draw_index(np.broadcast_to(chances, (size, *chances.shape)), rng)
+                scores = each[np.arange(n), drawn]
+            found.append(part.score(scores, rng.standard_normal((size, len(part.weights)))))
+        return found
+
+    def _log_bayes_factor(self, scores: list[Array]) -> Array:
+        pairs = zip(self._parts, scores, strict=True)
+        masses = np.column_stack([mass for part, score in pairs for mass in part.log_masses(score)])
+        return logsumexp(masses) - np.log(sum(w for part in self._parts for w, _ in part.models))

@@ -1,0 +1,158 @@
+"""What the order of the rows means for a test of two windows, column by column."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from bayes_kfam._util.arguments import choose
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.change.dependence import (
+    apply_setting,
+    estimate_factors,
+    filtered,
+    normal_scores,
+    pooled,
+    significance,
+    trend_checks,
+)
+from bayes_kfam.change.signals import counts_time, data_check, robust_scaling
+from bayes_kfam.change.steps import centre_segments
+from bayes_kfam.change.two_windows.memory import LEVELS, SIZES, long_run_factors
+from bayes_kfam.change.two_windows.reading import Windows
+from bayes_kfam.checks import Check
+
+_FEW_VALUES = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Serial:
+    """Each member has an entry for each column.
+
+    Attributes
+    ----------
+    carry
+        The ρ of the filter.
+    remaining
+        The factor on the variance of sums after the filter. It errs high, for the p-value's sake.
+    inflation
+        The same factor before the filter, where dependence is beyond doubt, and otherwise 1.
+    steady
+        False for a column that trends or wanders, unless all do.
+    checked
+        False for a column whose order is not to be looked into.
+    """
+
+    carry: Array
+    remaining: Array
+    inflation: Array
+    steady: Array
+    checked: Array
+
+    @classmethod
+    def of(cls, windows: Windows, setting: str) -> tuple["Serial", list[Check]]:
+        choose(setting, ("auto", "none"), "dependence")
+        signals, bounds, level = windows.signals, windows.bounds, significance("none")
+        x, owners = signals.as_series(windows.values)
+        names, width = tuple(signals.names[j] for j in owners), len(signals.names)
+        unfiltered, checks = ~signals.plain[owners], []
+        if keys := _sort_keys(x, bounds):
+            x = _less_sorting(x, bounds, keys)
+            detail = f"the rows are sorted by '{names[keys[max(keys)]]}', which is no time order"
+            checks.append(data_check("row order", True, detail))
+        found = estimate_factors(x, bounds, level=level, unfiltered=unfiltered)
+        checks.append(apply_setting(found.pooled(len(x)), names, setting)[1])
+        carry, ones = found.carry * (setting == "auto"), np.ones(width)
+        trends = trend_checks(x, names, bounds, carry)
+        checks += {owners[j]: check for j, check in trends.items()}.values()
+        if setting == "none":
+            return cls(0 * ones, ones, ones, ones > 0, ones < 0), checks
+
+        def largest(factors: Array) -> Array:
+            return np.array([factors[owners == j].max() for j in range(width)])
+
+        faint = long_run_factors(_scores(x, bounds), bounds, LEVELS, carry)
+        remaining = np.maximum(found.level, np.where(carry < 1, faint, 1))
+        inflation = np.minimum(found.total(len(x)), np.maximum(len(x) / 4, found.remaining()))
+        steady = ~np.isin(range(width), owners[list(trends)])
+        steady |= not steady.any()
+        checked = np.ptp(x[:, :width], axis=0) > 0
+        return cls(carry[:width], largest(remaining), largest(inflation), steady, checked), checks
+
+    def filter(self, windows: Windows) -> tuple[Array, Array]:
+        """Scaled rows and their labels. Each window is filtered alone, as they may lie apart."""
+        scaled, later = windows.signals.scale(windows.values), windows.later
+        if not (own := self.carry > 0).any():
+            return scaled, later
+        rows = np.vstack([filtered(scaled[part], self.carry) for part in (~later, later)])
+        centre, scale = robust_scaling(rows[:, own])
+        rows[:, own] = (rows[:, own] - centre) / scale
+        return rows, later[1:-1]
+
+    def spacing(self, windows: Windows) -> float:
+        """How far apart rows must be to count as independent, for a p-value."""
+        rows = len(windows.later)
+        total = self.remaining * (1 + self.carry) / np.maximum(1 - self.carry, 1 / rows)
+        return min(pooled(np.maximum(total, self.inflation)), rows / 4)
+
+
+def calmed_labels(x: Array, later: Array, allowed: Array) -> Array:
+    """Centred labels, less what volatility clustering adds to their sums against sizes.
+
+    It inflates the variance along each column's squares, and along no other direction. So only
+    those are shrunk, and a shift is found as easily as ever. `allowed` is already divided out.
+    """
+    labels, width = later - later.mean(), x.shape[1]
+    if not width:
+        return labels
+    bounds, whole = np.array([0, later.argmax(), len(later)]), np.array([0, len(later)])
+    sizes, squares = np.abs(_scores(x, bounds)), _scores(x, whole) ** 2
+    factors = np.maximum(long_run_factors(sizes, bounds, SIZES) / allowed, 1)
+    if width > 1:  # what the columns share shows best in their sum
+        shared = long_run_factors(sizes.sum(axis=1, keepdims=True), bounds, LEVELS)
+        factors = np.append(factors, np.maximum(shared / (factors * allowed).mean(), 1))
+        squares = np.column_stack([squares, squares.sum(axis=1)])
+    for square, factor in zip(centre_segments(squares, whole).T, factors, strict=True):
+        labels -= (1 - factor**-0.5) * square * (square @ labels) / (square @ square + 1e-9)
+    return labels
+
+
+def _scores(x: Array, bounds: Array) -> Array:
+    return np.column_stack([normal_scores(column, bounds) for column in x.T])
+
+
+def _sort_keys(x: Array, bounds: Array) -> dict[int, int]:
+    """For each window that was sorted by a column, which starts again in the other: that column."""
+
+    def direction(column: Array) -> int:
+        steps = np.diff(column)
+        return int((steps >= 0).all()) - int((steps <= 0).all())
+
+    keys = {}
+    for j, column in enumerate(x.T):
+        parts = np.split(column, bounds[1:-1])
+        ways = [direction(part) for part in parts]
+        if not any(ways) or direction(column):
+            continue
+        for window, part in enumerate(parts):
+            # A state that switches once looks sorted, and a clock is.
+            telling = ways[0] == ways[1] or len(np.unique(part)) > _FEW_VALUES
+            if ways[window] and telling and not counts_time(part):
+                keys[window] = j
+    return keys
+
+
+def _less_sorting(x: Array, bounds: Array, keys: dict[int, int]) -> Array:
+    """Constant in each column whose only pattern along the rows is its relation to the key."""
+    x, windows = x.copy(), list(pairwise(bounds))
+    for window, key in keys.items():
+        rows = x[slice(*windows[window])]
+        whole = np.array([0, len(rows)])
+        scores, values = _scores(rows, whole), np.unique(rows[:, key])
+        design = np.vander(scores[:, key], 8)
+        if len(values) <= _FEW_VALUES:
+            design = 1.0 * (rows[:, [key]] == values)
+        left = np.round(scores - design @ np.linalg.lstsq(design, scores)[0], 6)
+        free = estimate_factors(left, whole, level=significance("none")).total(len(rows)) == 1
+        rows[:, free] = 0
+    return x

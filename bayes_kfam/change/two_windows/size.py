@@ -1,0 +1,127 @@
+"""The mixture's Bayes factor from real fits, and the model that sizes the change.
+
+A kernel on every column hardly sees a change in one of many. So the size comes from whichever
+model the evidence favours, and each model discounts only its own columns' serial dependence.
+"""
+
+from dataclasses import dataclass
+from math import comb
+
+import numpy as np
+
+from bayes_kfam._util.arguments import quoted
+from bayes_kfam._util.arrays import Array, logsumexp
+from bayes_kfam.change.dependence import pooled
+from bayes_kfam.change.ratio import (
+    FitOptions,
+    Grid,
+    Ratio,
+    View,
+    default_rank,
+    fit_ratio,
+    grid_check,
+)
+from bayes_kfam.change.score import LENGTHSCALES
+from bayes_kfam.change.two_windows.cells import CellFit, Cells
+from bayes_kfam.change.two_windows.mixture import COLUMNS, JOINT, is_one_number, linear_terms
+from bayes_kfam.change.two_windows.reading import Windows
+from bayes_kfam.change.two_windows.serial import Serial
+
+# Beyond this many rows × rank², the joint kernel is fitted at its most promising length scale only.
+_WHOLE_GRID_WORK = 2e9
+
+
+@dataclass(frozen=True)
+class Model:
+    columns: tuple[int, ...]
+    radial: bool
+    weight: float
+    log_bayes_factor: float
+    converged: bool
+    #: The typical distance, and the best length scale and σ, if its grid has been fitted.
+    best: tuple[float, float, float] | None = None
+
+    @property
+    def log_mass(self) -> float:
+        return np.log(self.weight) + self.log_bayes_factor
+
+
+class Sizing:
+    """Fits the models once, and the chosen one by any method."""
+
+    def __init__(
+        self,
+        windows: Windows,
+        serial: Serial,
+        singles: list[CellFit],
+        lengthscale: int,
+        max_rank: int | None,
+        progressbar: bool,
+    ) -> None:
+        self._windows, self._serial = windows, serial
+        self._max_rank, self._progressbar = max_rank, progressbar
+        self._x, width = windows.signals.encode(windows.values), len(singles)
+        steady = tuple(np.flatnonzero(serial.steady).tolist())
+        costly = len(self._x) * self._rank(steady) ** 2 > _WHOLE_GRID_WORK
+        joint = self._fitted(steady, False, JOINT, [lengthscale] if costly else None)
+        models = [joint]
+        if not is_one_number(windows.signals):
+            for j, fit in enumerate(singles):
+                models.append(Model((j,), False, COLUMNS / width, *fit.evidence))
+            models += self._linear_models()
+        total = np.log(sum(model.weight for model in models))
+        self.log_bayes_factor = float(logsumexp(np.array([m.log_mass for m in models])) - total)
+        self._check = grid_check(all(model.converged for model in models))
+
+        moved = tuple(j for j in steady if singles[j].log_bayes_factor > np.log(width))
+        if 1 < len(moved) < len(steady):
+            models.append(self._fitted(moved, False, COLUMNS / min(comb(width, len(moved)), 1e300)))
+        chosen = max(models, key=lambda model: model.log_mass)
+        # With no sign of a change, the size is a bound, and must hold for the whole table.
+        chosen = chosen if chosen.log_mass > np.log(JOINT) else joint
+        self._chosen = chosen if chosen.best else self._fitted(chosen.columns, chosen.radial, 1.0)
+        self.inflation = self._inflation(chosen.columns)
+
+    def fit(self, options: FitOptions) -> Ratio:
+        model, names = self._chosen, self._windows.signals.names
+        assert model.best is not None
+        view, rank = self._view(model.columns, model.radial), self._rank(model.columns)
+        seen = "all the columns"
+        if len(model.columns) < len(names):
+            seen = quoted(names[j] for j in model.columns)
+        seen = f"the distance from the centre in {seen}" if model.radial else seen
+        fit, checks, settings = fit_ratio(
+            self._x, self._windows.later, view, model.best, self.inflation, rank, options
+        )
+        about = {"model": f"bernoulli, with the window as the label; RBF kernel on {seen}"}
+        return Ratio(fit, self.log_bayes_factor, (self._check, *checks), about | settings, view)
+
+    def _linear_models(self) -> list[Model]:
+        windows, models = self._windows, []
+        for term in linear_terms(
+            windows.signals.scale(windows.values), windows.signals, self._serial
+        ):
+            fit = Cells.linear(term.values).fit(windows.later, self._inflation(term.columns), None)
+            models.append(Model(tuple(term.columns), term.radial, term.weight, *fit.evidence))
+        return models
+
+    def _fitted(
+        self, columns: tuple[int, ...], radial: bool, weight: float, only: list[int] | None = None
+    ) -> Model:
+        x, later = self._view(columns, radial)(self._x), self._windows.later
+        order = np.lexsort((later, *x.T))  # so that the basis does not depend on the rows' order
+        lengthscales = LENGTHSCALES if only is None else LENGTHSCALES[only]
+        settings = self._inflation(columns), self._rank(columns), self._progressbar, lengthscales
+        grid = Grid.fit(x[order], later[order], *settings)
+        best = grid.distance, grid.lengthscale, grid.sigma
+        return Model(columns, radial, weight, grid.log_bayes_factor, grid.converged, best)
+
+    def _view(self, columns: tuple[int, ...], radial: bool) -> View:
+        features: Array = np.flatnonzero(np.isin(self._windows.signals.sources, columns))
+        return View(features[: len(columns)] if radial else features, radial)
+
+    def _rank(self, columns: tuple[int, ...]) -> int:
+        return self._max_rank or default_rank(len(columns))
+
+    def _inflation(self, columns: tuple[int, ...] | list[int]) -> float:
+        return pooled(self._serial.inflation[list(columns)])

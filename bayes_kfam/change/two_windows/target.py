@@ -1,0 +1,124 @@
+"""The test of one column given the others: its data, its family and its checks."""
+
+import numpy as np
+import pandas as pd
+
+from bayes_kfam._util.arguments import quoted
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.change.dependence import apply_setting, estimate_factors, significance
+from bayes_kfam.change.ratio import FitOptions, quiet_fit
+from bayes_kfam.change.signals import data_check
+from bayes_kfam.change.two_windows.conditional import Conditional, fit_conditional, with_window
+from bayes_kfam.change.two_windows.permutation import Shuffling
+from bayes_kfam.change.two_windows.reading import Windows
+from bayes_kfam.change.two_windows.resampling import NoChange
+from bayes_kfam.change.two_windows.serial import Serial
+from bayes_kfam.change.wording import percent
+from bayes_kfam.checks import Check
+from bayes_kfam.data.tables import refuse_rows
+from bayes_kfam.families.base import Family
+from bayes_kfam.model import KernelModel
+from bayes_kfam.results.fit import solution_of
+
+FAMILIES = (
+    "normal",
+    "student_t",
+    "gamma",
+    "poisson",
+    "negative_binomial",
+    "bernoulli",
+    "categorical",
+)
+_MOST_WEIGHTS = 2000  # over all classes
+_OUTSIDE = 0.2  # of the later rows
+
+
+class TargetTest:
+    """Decides once, and sizes the change by any method."""
+
+    def __init__(
+        self,
+        windows: Windows,
+        target: str,
+        family: str | Family | None,
+        dependence: str,
+        shuffling: Shuffling,
+        max_rank: int | None,
+        options: FitOptions,
+    ) -> None:
+        signals, self._later = windows.signals, windows.later
+        self._x, self._y = x, y = _split(windows, target)
+        model, place = _model(y, family, max_rank), signals.names.index(target)
+        missing = "keep" if x.isna().any(axis=None) else "error"
+        point: FitOptions = options | {"method": "map"}
+
+        pooled = quiet_fit(model, point, x, y, missing=missing)
+        features = signals.encode(windows.values)[:, signals.sources != place]
+        null = NoChange(solution_of(pooled), features, windows.later)
+        ordered = bool(Serial.of(windows, "auto")[0].checked[place])  # and not merely sorted
+        residuals, names = null.residuals * ordered, (target,)
+        found = estimate_factors(
+            residuals, windows.bounds, level=significance("none"), unfiltered=True
+        )
+        found = found._replace(size=np.ones(len(found.size)))  # which leaves a mean's error alone
+        serial, check = apply_setting(found.pooled(len(x)), names * residuals.shape[1], dependence)
+        self.inflation = serial.inflation
+        self.calibration = null.calibrate(shuffling, ordered and dependence == "auto")
+
+        weights = None if self.inflation == 1 else 1 / self.inflation
+        x = with_window(x, windows.later)
+        self._start = quiet_fit(model, point, x, y, weights=weights, missing=missing)
+        failed = {c.name: c for fit in (pooled, self._start) for c in fit.checks if not c.passed}
+        self.checks = [check, _overlap_check(self._x, windows.later), *failed.values()]
+
+    def fit(self, options: FitOptions) -> Conditional:
+        log_factor = self.calibration.statistic
+        return fit_conditional(self._start, self._x, self._y, self._later, log_factor, options)
+
+
+def _split(windows: Windows, target: str) -> tuple[pd.DataFrame, pd.Series]:
+    x = windows.signals.frame(windows.values)
+    if target not in x or x[target].nunique() < 2:
+        raise ValueError(
+            f"The target {target!r} never varies, tells the time or is an identifier, so it has no "
+            "distribution to test."
+        )
+    y = x.pop(target)
+    if x.columns.empty:
+        raise ValueError(f"There is no column to condition {target!r} on. Leave out `target`.")
+    for name, rows in ("before", ~windows.later), ("after", windows.later):
+        where, remedy = f"The target {target!r} of {name}", "Leave out those rows."
+        refuse_rows(y[rows].isna().to_numpy(), where, "missing value(s)", remedy)
+    return x, y
+
+
+def _model(y: pd.Series, family: str | Family | None, max_rank: int | None) -> KernelModel:
+    if family is None:
+        classes = "categorical" if isinstance(y.dtype, pd.CategoricalDtype) else "normal"
+        family = "bernoulli" if y.nunique() == 2 else classes
+    name = family.name if isinstance(family, Family) else family
+    if name not in FAMILIES:
+        raise ValueError(
+            f"A target cannot have the family {name!r}. Choose from {quoted(FAMILIES)}."
+        )
+    if name == "categorical" and len(y) * y.nunique() > _MOST_WEIGHTS:
+        max_rank = max_rank or max(_MOST_WEIGHTS // y.nunique(), 20)
+    return KernelModel(family, max_rank=max_rank)
+
+
+def _overlap_check(x: pd.DataFrame, later: Array) -> Check:
+    def outside(column: pd.Series) -> float:
+        old, new = column[~later], column[later]
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            return float((~new.isin(old)).mean())
+        return float((~new.between(old.min(), old.max()) & ~(new.isna() & old.hasnans)).mean())
+
+    shares = x.apply(outside)
+    detail = (
+        f"{percent(shares.max())} of the later rows have a value of '{shares.idxmax()}' outside "
+        "the earlier ones"
+    )
+    if shares.max() <= _OUTSIDE + 2 / (~later).sum():
+        return data_check("overlap", True, f"at most {detail}")
+    detail += ", where a change cannot be told from the relation's own course"
+    return data_check("overlap", False, detail)

@@ -1,0 +1,141 @@
+"""`bayes-kfam monitor`: feed a file's new rows to a saved monitor."""
+
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.change import Alarm, Monitor
+from bayes_kfam.change.monitor.bookmark import Bookmark
+from bayes_kfam.cli.change import gap_remedy, mixed_columns, read_timeline, time_columns
+from bayes_kfam.cli.fit import inputs
+from bayes_kfam.cli.outputs import check_outputs
+from bayes_kfam.cli.table import CsvTable
+from bayes_kfam.cli.timeline import Timeline
+from bayes_kfam.data.series import json_label, label_text
+from bayes_kfam.data.tables import LABELLED, read_table
+from bayes_kfam.report import report
+from bayes_kfam.storage import load
+
+ALARM = 3  # the exit status
+_SETTINGS = ("run_length", "alpha", "relearn", "dependence", "missing")
+_MOST_LISTED = 20
+
+
+def run(arguments: Namespace) -> int:
+    state = arguments.state
+    check_outputs([arguments.file, arguments.reference], state=state, report=arguments.report)
+    monitor = _resume(arguments) if state.exists() else _start(arguments)
+    table, signals = CsvTable(arguments), monitor._signals_
+    bookmark = monitor._bookmark_ or Bookmark(_times(table, arguments), monitor._last_time_)
+    timeline, _ = read_timeline(table, list(bookmark.time_columns))
+    names = list(signals.names)
+    if not signals.columns.named:  # it was made from an array
+        names = table.choose(arguments.columns, taken=[timeline.index.name, *bookmark.time_columns])
+    kinds = dict(zip(signals.columns.names, signals.columns.kinds, strict=True))
+    labelled = [name for name in names if kinds.get(name) in LABELLED]
+    rows = inputs(table, names, labelled, None)
+    new, monitor._bookmark_ = bookmark.advance(_texts(table, names), _seconds(timeline))
+    for name in names if monitor._settings_["missing"] == "error" else ():
+        remedy = "Fill it in, or start a new monitor with --missing keep or --missing drop."
+        table.refuse(name, rows[name].isna() & new, f"is a missing value. {remedy}")
+    rows = rows.set_axis(
+        timeline.index if bookmark.time_columns else monitor.position + new.cumsum() - 1
+    )
+    alarms = monitor.update(rows[new])
+
+    if arguments.report:
+        report(monitor, arguments.report)
+    counts = {"rows": int(new.sum()), "skipped": int((~new).sum())}
+    print(_as_json(monitor, alarms, counts) if arguments.json else _as_text(alarms, counts))
+    sys.stdout.flush()  # an alarm that could not be told must come again
+    monitor.save(state)
+    return ALARM if alarms else 0
+
+
+def _start(arguments: Namespace) -> Monitor:
+    if arguments.reference is None:
+        raise ValueError(
+            f"There is no monitor at {arguments.state}. To start one, pass a file of normal rows "
+            "as --reference."
+        )
+    table = CsvTable(Namespace(**vars(arguments) | {"file": arguments.reference}))
+    parts = time_columns(table, arguments)
+    taken = [read_timeline(table, parts)[0].index.name, *parts]
+    rows = mixed_columns(table, arguments, taken, gap_remedy(arguments.missing))
+    bookmark = Bookmark(_times(table, arguments))
+    timeline, _ = read_timeline(table, list(bookmark.time_columns))
+    monitor = Monitor(
+        rows.set_axis(timeline.index), random_seed=arguments.seed, **_given(arguments)
+    )
+    texts = _texts(table, list(monitor._signals_.names))
+    _, monitor._bookmark_ = bookmark.advance(texts, _seconds(timeline))
+    print(f"Started a monitor on the {len(rows):,} rows of {table.path}", file=sys.stderr)
+    return monitor
+
+
+def _resume(arguments: Namespace) -> Monitor:
+    path: Path = arguments.state
+    if not isinstance(monitor := load(path), Monitor):
+        raise ValueError(f"{path} holds a {type(monitor).__name__}, and not a monitor.")
+    for name, value in _given(arguments).items():
+        if value != monitor._settings_[name]:
+            raise ValueError(
+                f"--{name.replace('_', '-')} differs from the setting of the monitor at {path}, "
+                f"{monitor._settings_[name]}. Leave it out, or remove that file to start again."
+            )
+    return monitor
+
+
+def _given(arguments: Namespace) -> dict[str, float | bool | str]:
+    return {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
+
+
+def _times(table: CsvTable, arguments: Namespace) -> tuple[str, ...]:
+    """Unless it was asked for, a column that counts is no time: it may restart in each file."""
+    parts = time_columns(table, arguments)
+    index = read_timeline(table, parts)[0].index
+    return tuple(parts) if arguments.time or len(parts) > 1 or index.dtype.kind == "M" else ()
+
+
+def _seconds(timeline: Timeline) -> Array | None:
+    index = timeline.index
+    if index.name is None or pd.api.types.is_string_dtype(index):
+        return None
+    return read_table(index, min_rows=0).values[:, 0]
+
+
+def _texts(table: CsvTable, names: list[str]) -> list[str]:
+    return ["\0".join(row) for row in zip(*map(table.text, sorted(names)), strict=True)]
+
+
+def _as_json(monitor: Monitor, alarms: list[Alarm], counts: dict[str, int]) -> str:
+    listed = [
+        {
+            "position": alarm.position,
+            "label": json_label(alarm.label),
+            "onset": alarm.onset,
+            "score": alarm.score if np.isfinite(alarm.score) else None,
+            "columns": alarm.columns,
+        }
+        for alarm in alarms
+    ]
+    state = {name: getattr(monitor, name) for name in ("position", "score", "threshold")}
+    state["learning"] = monitor._learning_
+    return json.dumps({"alarms": listed} | counts | state, indent=2, allow_nan=False)
+
+
+def _as_text(alarms: list[Alarm], counts: dict[str, int]) -> str:
+    skipped = f", and skipped {counts['skipped']:,} from before" * bool(counts["skipped"])
+    lines = [f"Read {counts['rows']:,} new row(s){skipped}. Alarms: {len(alarms) or 'none'}."]
+    for alarm in alarms[:_MOST_LISTED]:
+        label = f" ({label_text(alarm.label)})" * (alarm.label != alarm.position)
+        named = ", ".join(f"'{name}'" for name in alarm.columns) or "no single column"
+        lines.append(f"Alarm at row {alarm.position}{label}, from row {alarm.onset}, in {named}.")
+    if len(alarms) > _MOST_LISTED:
+        lines.append(f"--json lists the other {len(alarms) - _MOST_LISTED:,}.")
+    return "\n".join(lines)
