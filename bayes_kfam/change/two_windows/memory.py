@@ -43,9 +43,11 @@ def long_run_factors(
     dependent = (log_factors > bar) | (np.minimum(log_factors, bar).sum() > bar + 0.5)
     posterior = np.column_stack([~dependent, dependent[:, None] * softmax(fits[:, 1:])])
 
-    n = 2 / (1 / np.diff(bounds)).sum()
+    n = np.diff(bounds)
+    shares = 1 / n / (1 / n).sum()  # of the variance of the difference between the windows' means
     spells = memory / (1 - memory) - memory * (1 - memory**n) / (n * (1 - memory) ** 2)
-    variances = ((1 - carry) ** 2 * (1 + 2 * share * spells) + 2 * carry / n) / (
+    spells, ends = spells @ shares[:, None], shares @ (2 / n)
+    variances = ((1 - carry) ** 2 * (1 + 2 * share * spells) + carry * ends) / (
         1 + carry**2 - 2 * carry * share * memory
     )
     candidates = np.geomspace(1, 50, 200)
