@@ -1,6 +1,7 @@
 """Simulated series and pairs of windows, shared by the change benchmarks and tests."""
 
 import numpy as np
+import pandas as pd
 from scipy.signal import lfilter
 
 
@@ -52,6 +53,76 @@ DIFFERENCES = {
     "one mean + 0.9, 10 columns": (10, lambda rng, x: x + 0.9 * np.eye(10)[0]),
     "scale x 1.2, 10 columns": (10, lambda rng, x: x * 1.2),
 }
+
+
+def mixed_table(rng, rows):
+    """Related columns of each kind, two of them with gaps."""
+    age = rng.normal(40, 10, rows)
+    table = pd.DataFrame(
+        {
+            "age": age,
+            "income": rng.lognormal(9 + age / 40, 0.5),
+            "visits": rng.poisson(2, rows),
+            "score": np.where(rng.random(rows) < 0.1, np.nan, rng.normal(size=rows)),
+            "region": rng.choice(["north", "south", "east", "west"], rows, p=[0.4, 0.3, 0.2, 0.1]),
+            "member": rng.normal(age, 10) > 45,
+            "grade": pd.Categorical.from_codes(rng.integers(3, size=rows), [*"ABC"], ordered=True),
+        }
+    )
+    return table.assign(region=table["region"].mask(rng.random(rows) < 0.05))
+
+
+def _some(rng, table, share):
+    return rng.random(len(table)) < share
+
+
+#: (the column that changes, its values in the later of two mixed tables)
+MIXED_DIFFERENCES = {
+    "one mean + 0.8 sd": ("age", lambda rng, t: t["age"] + 8),
+    "a new level in 20%": ("region", lambda rng, t: t["region"].mask(_some(rng, t, 0.2), "abroad")),
+    "gaps from 10% to 37%": ("score", lambda rng, t: t["score"].mask(_some(rng, t, 0.3))),
+}
+
+
+def _curve(x):
+    return np.sin(1.5 * x[:, 0]) + 0.5 * x[:, 1]
+
+
+#: y given two columns: its family, its mean when θ has moved by a step, and a draw at that mean.
+RELATIONS = {
+    "a line": (
+        "normal",
+        lambda x, step: x @ [1, 0.5] + step,
+        lambda rng, mean: rng.normal(mean, 0.5),
+    ),
+    "a curve": (
+        "normal",
+        lambda x, step: _curve(x) + step,
+        lambda rng, mean: rng.normal(mean, 0.5),
+    ),
+    "two classes": (
+        "bernoulli",
+        lambda x, step: 1 / (1 + np.exp(-_curve(x) - 2 * step)),
+        lambda rng, mean: rng.random(len(mean)) < mean,
+    ),
+    "counts": (
+        "poisson",
+        lambda x, step: np.exp(1 + _curve(x) / 2 + step / 2),
+        lambda rng, mean: rng.poisson(mean),
+    ),
+}
+
+
+def related_windows(rng, name, rows, step):
+    """Two tables, between which the first column moves by 1 sd, and the step's true effect."""
+    _, mean, draw = RELATIONS[name]
+    old, new = rng.normal(size=(2, rows, 2))
+    new[:, 0] += 1
+    before, after = (
+        pd.DataFrame(x, columns=["a", "b"]).assign(y=draw(rng, mean(x, moved)))
+        for x, moved in ((old, 0), (new, step))
+    )
+    return before, after, np.mean(mean(new, step) - mean(new, 0))
 
 
 def _wave(n, period):

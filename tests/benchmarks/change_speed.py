@@ -11,8 +11,10 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
+import pandas as pd
 
 import bayes_kfam as bk
+from tests.benchmarks.change_scenarios import mixed_table
 
 
 def timed(function, *arguments, **options):
@@ -43,6 +45,24 @@ def large_test(rng):
     )
 
 
+def wide_test(rng):
+    def window():
+        parts = [mixed_table(rng, 50_000).add_suffix(str(number)) for number in range(8)]
+        return pd.concat(parts, axis=1).iloc[:, :50]
+
+    def test_and_list(before, after):
+        test = bk.change_test(before, after, method="map", missing="keep", random_seed=0)
+        return test, test.columns()
+
+    before, after = window(), window()
+    after["score3"] += 0.1
+    (test, _), wall, cpu = timed(test_and_list, before, after)
+    return (
+        f"MAP test, 50,000 + 50,000 rows x 50 mixed columns (target 60 s, 2 GB): {wall:.0f} s, "
+        f"CPU {cpu:.0f} s; named {test.changed_columns} (truth ['score3'])"
+    )
+
+
 def monitor(rng):
     rates = []
     for columns in 1, 5:
@@ -54,7 +74,7 @@ def monitor(rng):
     return f"Monitor in batches of 1,000 (target 20,000): {', '.join(rates)}"
 
 
-PARTS = {part.__name__: part for part in (small_test, large_test, monitor)}
+PARTS = {part.__name__: part for part in (small_test, large_test, wide_test, monitor)}
 
 
 def measure(name):
