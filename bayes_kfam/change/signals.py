@@ -71,7 +71,7 @@ class Signals:
             given, common = column[~np.isnan(column)], []
             if coded:
                 codes, counts = np.unique(given, return_counts=True)
-                labels = [str(self.columns.levels[j][int(code)]) for code in codes]
+                labels = np.array([str(self.columns.levels[j][int(code)]) for code in codes])
                 common = codes[np.lexsort((labels, -counts))[:_MOST_INDICATORS]].tolist()
             elif len(given):
                 (centre[j],), (scale[j],) = robust_scaling(given[:, None])
@@ -119,7 +119,7 @@ class Signals:
     def pruned(self, reference: Array, recent: Array) -> tuple["Signals", Array]:
         """Less any glut of new levels that neither set of rows holds, and `recent` recoded."""
         signals = self
-        for j in np.flatnonzero(self.coded):
+        for j in np.flatnonzero(self.coded).tolist():
             levels, floor = self.levels(j), int(np.nanmax(reference[:, j], initial=-1)) + 1
             if len(levels) > floor + 2 * len(recent):
                 recent, new = recent.copy(), recent[:, j] >= floor
@@ -141,10 +141,11 @@ class Signals:
         if not table.named:
             return whole
         kinds = tuple(whole.kinds[j] for j in self.used)
-        parts = (part[self.used] for part in (whole.centre, whole.scale, whole.constant))
-        return Columns(
-            self.names, True, kinds, *parts, levels=tuple(map(self.levels, range(len(kinds))))
+        centre, scale, constant = (
+            x[self.used] for x in (whole.centre, whole.scale, whole.constant)
         )
+        levels = tuple(map(self.levels, range(len(kinds))))
+        return Columns(self.names, True, kinds, centre, scale, constant, levels=levels)
 
     def scale(self, values: Array) -> Array:
         """Selected values in model units, capped where squares would overflow."""

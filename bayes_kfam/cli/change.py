@@ -94,7 +94,8 @@ def mixed_columns(
 ) -> pd.DataFrame:
     """Numbers, and text that repeats. With no remedy for `gaps`, values may be missing."""
     names, target = table.choose(arguments.columns, taken), getattr(arguments, "target", None)
-    names += [target] * (target is not None and target not in names)
+    if target is not None and target not in names:
+        names += table.choose([target], taken)
     categories = [name for name in names if _holds_categories(table, name, most_levels)]
     if arguments.columns is None:
         unused = {name: _why_unused(table, name) for name in names if name not in categories}

@@ -69,9 +69,8 @@ def _start(arguments: Namespace) -> Monitor:
     rows = mixed_columns(table, arguments, taken, gap_remedy(arguments.missing))
     bookmark = Bookmark(_times(table, arguments))
     timeline, _ = read_timeline(table, list(bookmark.time_columns))
-    monitor = Monitor(
-        rows.set_axis(timeline.index), random_seed=arguments.seed, **_given(arguments)
-    )
+    given = {name: getattr(arguments, name) for name in _given(arguments)}
+    monitor = Monitor(rows.set_axis(timeline.index), random_seed=arguments.seed, **given)
     texts = _texts(table, list(monitor._signals_.names))
     _, monitor._bookmark_ = bookmark.advance(texts, _seconds(timeline))
     print(f"Started a monitor on the {len(rows):,} rows of {table.path}", file=sys.stderr)
@@ -82,8 +81,8 @@ def _resume(arguments: Namespace) -> Monitor:
     path: Path = arguments.state
     if not isinstance(monitor := load(path), Monitor):
         raise ValueError(f"{path} holds a {type(monitor).__name__}, and not a monitor.")
-    for name, value in _given(arguments).items():
-        if value != monitor._settings_[name]:
+    for name in _given(arguments):
+        if getattr(arguments, name) != monitor._settings_[name]:
             raise ValueError(
                 f"--{name.replace('_', '-')} differs from the setting of the monitor at {path}, "
                 f"{monitor._settings_[name]}. Leave it out, or remove that file to start again."
@@ -91,8 +90,8 @@ def _resume(arguments: Namespace) -> Monitor:
     return monitor
 
 
-def _given(arguments: Namespace) -> dict[str, float | bool | str]:
-    return {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
+def _given(arguments: Namespace) -> list[str]:
+    return [name for name in _SETTINGS if getattr(arguments, name) is not None]
 
 
 def _times(table: CsvTable, arguments: Namespace) -> tuple[str, ...]:

@@ -39,7 +39,7 @@ class Samples(NamedTuple):
 def plot_samples(
     data: Samples, column: str | int | None, changed: Sequence[str]
 ) -> tuple[Figure, Axes, Axes]:
-    """The figure with all but its second row drawn, and the axes for `plot_null` and `plot_size`."""
+    """The figure, and its second row's empty axes for `plot_null` and `plot_size`."""
     shown = _shown_columns(data, column)
     if any(data.levels[j] or np.isnan(data.values[:, j]).any() for j in shown):
         shown = shown[:1]

@@ -24,8 +24,8 @@ def plot_history(history: pd.DataFrame, ax: Axes | None) -> Axes:
     ax.plot(x, history["threshold"], color="black", linestyle="--", label="threshold")
     ax.plot(x[alarms], scores[alarms], "v", color=RED, label=f"alarms ({alarms.sum():,})")
     if (learning := scores.isna()).any():
-        shading = {"color": GREY, "alpha": 0.15, "lw": 0, "transform": ax.get_xaxis_transform()}
-        ax.fill_between(x, 0, 1, where=learning, label="learning", **shading)
+        shading = ax.fill_between(x, 0, 1, where=learning, transform=ax.get_xaxis_transform())
+        shading.set(color=GREY, alpha=0.15, lw=0, label="learning")
     if dated:
         from matplotlib.dates import ConciseDateFormatter
 

@@ -220,7 +220,18 @@ class Benchmark:
         change_speed.run(["wide_test", "monitor"])
 
 
-PARTS = ["power", "mixed", "errors", "dependence", "posterior", "target", "seatbelts", "size", "monitor", "scale_up"]
+PARTS = [
+    "power",
+    "mixed",
+    "errors",
+    "dependence",
+    "posterior",
+    "target",
+    "seatbelts",
+    "size",
+    "monitor",
+    "scale_up",
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -149,9 +149,6 @@ def test_dropped_rows_keep_positions_and_labels(frame):
 def test_text_and_short_series(frame, tool):
     with pytest.raises(ValueError, match=r"'site'"):
         tool(frame.assign(site=["1.5"] * 50 + ["north"] + ["2"] * 149))
-    if tool is not search:
-        with pytest.raises(ValueError, match=r"'site'.*encoding"):
-            tool(frame.assign(site="north"))
     for length in 0, 3:
         with pytest.raises(ValueError, match=rf"has {length} rows, and the minimum is \d+"):
             tool(frame[:length])

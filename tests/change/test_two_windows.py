@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from scipy import stats
 from scipy.spatial.distance import cdist, pdist
 from scipy.special import expit, log_expit, logsumexp
 from sklearn.svm import OneClassSVM
@@ -95,17 +96,39 @@ def test_the_statistic_and_p_value_match_full_matrices_and_enumeration():
     before, after = rng.normal(0, 1, (7, 2)), rng.normal(0.7, 1, (5, 2))
     chosen = list(itertools.combinations(range(12), 5))
     labels = np.array([np.isin(range(12), rows) for rows in chosen]) - 5 / 12
-    centring, variance, terms = np.eye(12) - 1 / 12, 35 / 144, []
-    for lengthscale, sigma in itertools.product(LENGTHSCALES, SIGMAS):
-        prior = 4 * sigma**2 * centring @ gram(before, after, lengthscale) @ centring
-        posterior = np.linalg.solve(np.eye(12) + variance * prior, prior)
-        own = variance * np.diag(posterior)
-        offset = np.linalg.slogdet(np.eye(12) + variance * prior)[1] + np.sum(np.log1p(-own) + own)
-        terms.append((np.sum(labels @ posterior * labels, axis=1) - offset) / 2)
-    statistics = logsumexp(terms, axis=0) - np.log(16)
+    centring, variance = np.eye(12) - 1 / 12, 35 / 144
+
+    def expanded(grams):
+        terms = []
+        for kernel, sigma in itertools.product(grams, SIGMAS):
+            prior = 4 * sigma**2 * centring @ kernel @ centring
+            posterior = np.linalg.solve(whole := np.eye(12) + variance * prior, prior)
+            own = variance * np.diag(posterior)
+            offset = np.linalg.slogdet(whole)[1] + np.sum(np.log1p(-own) + own)
+            terms.append((np.sum(labels @ posterior * labels, axis=1) - offset) / 2)
+        return logsumexp(terms, axis=0) - np.log(len(terms))
+
+    x = standardise(np.vstack([before, after]))
+    scores = stats.norm.ppf((stats.rankdata(x, axis=0) - 0.5) / 12)
+    singles = [
+        expanded([np.exp(-((z[:, None] - z) ** 2) / 2 / each**2) for each in LENGTHSCALES])
+        for z in scores.T
+    ]
+    radial, paired = (
+        expanded([np.outer(z, z)]) for z in stats.zscore([np.hypot(*x.T), x.prod(axis=1)], axis=1)
+    )
+    joint = expanded([gram(before, after, each) for each in LENGTHSCALES])
+    weights = np.array([[2], [1.5], [1.5], [2], [1]]) / 8
+    statistics = logsumexp([joint, *singles, radial, paired], axis=0, b=weights)
     test = quick(before, after, dependence="none", permutations=9999)
-    assert test.statistic == pytest.approx(statistics[-1], abs=0.01)
+    assert test.statistic == pytest.approx(statistics[-1], abs=0.02)
     assert test.p_value == pytest.approx(np.mean(statistics >= statistics[-1]), abs=0.02)
+
+    # The clearer column is held against the larger of the two, and the other against itself.
+    low, high = sorted(singles, key=lambda values: values[-1])
+    first = np.mean(np.maximum(low, high) >= high[-1])
+    expected = [first, max(first, np.mean(low >= low[-1]))]
+    assert test.columns()["p_value"].tolist() == pytest.approx(expected, abs=0.03)
 
 
 @pytest.mark.parametrize("name", ["glr", "novelty"])

@@ -233,9 +233,11 @@ class Monitor(Reportable):
             while start < len(values):
                 room = _CHUNK if self._fresh is None else self._next_size() - self._fresh
                 part = slice(start, min(start + room, len(values)))
-                count, found = part.stop - start, []
-                if not self._learning_:
-                    count, found = self._advance(values[part], record[part])
+                count, found = (
+                    (part.stop - start, [])
+                    if self._learning_
+                    else self._advance(values[part], record[part])
+                )
                 rows = np.vstack([self._recent, values[start : start + count]])
                 places = np.append(self._recent_positions, positions[start : start + count])
                 for row, certain in found:

@@ -60,11 +60,13 @@ def describe_change(column: Array, later: Array, levels: Levels) -> str:
     compared = min(len(before), len(after)) > 0
     if gaps.any() and (not compared or _standard_scores(*shares, later) > _NOTABLE):
         phrases.append(_share("missing values", *shares))
-    return ", and ".join(phrases + [_describe_numbers(before, after)] if compared else phrases)
+    if compared:
+        phrases.append(_describe_numbers(before, after))
+    return ", and ".join(phrases)
 
 
 def _describe_numbers(before: Array, after: Array) -> str:
-    means, sds = (before.mean(), after.mean()), (spread(before), spread(after))
+    means, sds = (before.mean(), after.mean()), (float(spread(before)), float(spread(after)))
     if means[0] == means[1] and not any(sds):
         return f"it stayed at {means[0]:.6g}"
     moved = np.hypot(means[1] - means[0], sds[1] - sds[0])

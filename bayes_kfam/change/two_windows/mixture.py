@@ -148,7 +148,7 @@ def _permuted(models: list[Expansion], flags: Array) -> Array:
 
 
 def _step_down(observed: Array, null: Array) -> list[float]:
-    """Westfall and Young's p-values: each against the largest of the columns that rank no higher."""
+    """Westfall and Young's p-values: each against the largest column that ranks no higher."""
     order = np.argsort(observed)
     largest = np.maximum.accumulate(null[:, order], axis=1)
     raw = [Calibration.of(observed[j], largest[:, place]).p_value for place, j in enumerate(order)]

@@ -46,14 +46,16 @@ class Windows:
 def read_windows(
     before: TableLike | ChosenWindows, after: TableLike | None, missing: str, target: str | None
 ) -> tuple[Windows, list[Check]]:
-    notes = []
     if isinstance(before, ChosenWindows):
         if after is not None:
             raise ValueError("An alarm holds both windows, so pass it without `after`.")
-        after, before = before.after, before.before
-        detail = "the monitor chose these rows for looking different, so the p-value is too small"
-        notes.append(data_check("selection", False, f"{detail} and the size too large"))
         missing = "keep" if missing == "error" else missing  # any gaps are those that it kept
+        windows, checks = read_windows(before.before, before.after, missing, target)
+        detail = "the monitor chose these rows for looking different, so the p-value is too small"
+        return windows, [
+            data_check("selection", False, f"{detail} and the size too large"),
+            *checks,
+        ]
     if after is None:
         raise ValueError("change_test needs two windows. To search a series, use detect_changes.")
     first = read_mixed_series(before, "before", min_rows=MIN_SEGMENT)
@@ -71,7 +73,7 @@ def read_windows(
     values = np.vstack([earlier, later])
     signals, checks = Signals.learn(replace(table, values=values))
     flags = np.arange(len(values)) >= len(earlier)
-    return Windows(signals, values[:, signals.used], flags), notes + checks
+    return Windows(signals, values[:, signals.used], flags), checks
 
 
 def _pooled(first: Table, second: Table) -> Table:

@@ -24,7 +24,8 @@ def whether(
     windows = f"the {(~later).sum():,} rows before and the {later.sum():,} rows after"
     p_value, at_floor = calibration.p_value, not (calibration.null >= calibration.statistic).any()
     if p_value > alpha:
-        text = f"No change was detected{f' in the distribution{subject}' * bool(subject)} between {windows}."
+        where = f" in the distribution{subject}" if subject else ""
+        text = f"No change was detected{where} between {windows}."
     elif too_small is None:
         text = f"The distribution{subject} changed between {windows}."
     else:
@@ -67,7 +68,8 @@ def whether(
 
 def one_class_note(name: str, size: pd.Series, threshold: float, calibrated: bool) -> str:
     """`size` is the statistic's row of the summary."""
-    text = f"The {name} statistic is {size['map']:.3g} at the MAP, and its threshold is {threshold:.3g}."
+    text = f"The {name} statistic is {size['map']:.3g} at the MAP"
+    text += f", and its threshold is {threshold:.3g}."
     if "mean" in size:
         text += (
             f" Its posterior has a mean of {size['mean']:.3g} ({_interval(size, 3)}). That is a "
