@@ -106,9 +106,17 @@ def apply_setting(
 
 
 def estimate_factors(
-    x: Array, bounds: Array | None, *, level: float, unfiltered: Array | bool = False
+    x: Array,
+    bounds: Array | None,
+    *,
+    level: float,
+    unfiltered: Array | bool = False,
+    span: float = np.inf,
 ) -> Factors:
-    """Estimate within the segments given by `bounds`, or between steps fitted to each column."""
+    """Estimate within the segments given by `bounds`, or between steps fitted to each column.
+
+    The factors for the values are those of sums over `span` rows.
+    """
     autocorrelation, rhos, segments = estimate_filter(x, bounds, level=level)
     dependent = rhos > 0
     # A filter leaves the last value legible in a column that is mostly one or two values.
@@ -120,7 +128,7 @@ def estimate_factors(
         if filters:  # the first row of a segment has no predecessor of its own kind
             column, edges = np.delete(column, edges[:-1]), edges - np.arange(len(edges))
         scores = normal_scores(column, edges)
-        levels.append(_long_run(scores, edges))
+        levels.append(_long_run(scores, edges, span))
         size = centre_segments(np.abs(scores), edges)
         lenient = strict = edges
         if bounds is None:
@@ -217,7 +225,7 @@ def _significant(z: Array, level: float) -> Array:
     return (z > -special.ndtri(level / len(z))) | (together & (z > 0))
 
 
-def _long_run(values: Array, bounds: Array) -> tuple[float, float]:
+def _long_run(values: Array, bounds: Array, span: float = np.inf) -> tuple[float, float]:
     """A z-score for dependence over the first few lags, and the variance inflation of sums.
 
     The inflation is Geyer's initial monotone sequence estimate, raised for the means removed and
@@ -234,4 +242,5 @@ def _long_run(values: Array, bounds: Array) -> tuple[float, float]:
     pairs = correlation[: len(correlation) // 2 * 2].reshape(-1, 2).sum(axis=1)
     pairs = np.minimum.accumulate(pairs)
     pairs = pairs[pairs > 0]
-    return z, (2 * pairs.sum() - 1) * (1 + (means + 1) * 2 * len(pairs) / n)
+    shares = np.maximum(1 - 2 * np.arange(len(pairs)) / span, 0)  # of rows with such a partner
+    return z, (2 * (shares * pairs).sum() - 1) * (1 + (means + 1) * 2 * len(pairs) / n)

@@ -78,6 +78,7 @@ class Score:
             kept = squares >= tolerance * squares[0]
             features.append(phi @ axes[:, kept])
             eigenvalues.append(squares[kept])
+            del phi  # before the features are copied
         return cls.joined(features, eigenvalues)
 
     @classmethod

@@ -99,10 +99,12 @@ def mixed_columns(
     categories = [name for name in names if _holds_categories(table, name, most_levels)]
     if arguments.columns is None:
         unused = {name: _why_unused(table, name) for name in names if name not in categories}
+        for name in set(categories) - {target} if most_levels is None else ():
+            unused[name] = _why_gapped(table, name, arguments.missing)
         if kept := [name for name in names if not unused.get(name)]:
             for name in filter(unused.get, names):
                 warn(f"Column {name!r} is left out, as it {unused[name]}.")
-            names = kept
+            names, categories = kept, [name for name in categories if name in kept]
     series = table.frame(
         [name for name in names if name not in categories],
         "If that column labels the rows, pass it as --time. Otherwise pick others with --columns.",
@@ -127,6 +129,14 @@ def _holds_categories(table: CsvTable, name: str, most_levels: int | None) -> bo
         return 0 < given.nunique() <= len(given) / 2 and _is_words(given)
     few = 1 < cells.nunique() <= min(most_levels, len(cells) / 4)
     return few and len(given) > 0.8 * len(cells) and _is_words(given)
+
+
+def _why_gapped(table: CsvTable, name: str, missing: str | None) -> str | None:
+    """Text with gaps is often a column of notes, which must not stop a test or cost its rows."""
+    most = {"keep": 1.0, "drop": 0.2}.get(missing or "error", 0.0)
+    if is_gap(table.text(name)).mean() > most:
+        return "holds text with gaps. To use it, pass --missing keep"
+    return None
 
 
 def _why_unused(table: CsvTable, name: str) -> str | None:

@@ -240,7 +240,7 @@ def plot_null(
     _counts(null, "with no change", GREY, ax)
     ax.axvline(threshold, color="black", ls="--", label=f"threshold, {threshold:.3g}")
     ax.axvline(observed, color=RED, label=f"observed, {observed:.3g}")
-    ax.set(xlabel=f"{name} statistic", ylabel="permutations")
+    ax.set(xlabel=f"{name} statistic", ylabel="simulated data sets")
     ax.set_title(f"Is there a change? p = {p:.3g}")
     legend(ax)
 

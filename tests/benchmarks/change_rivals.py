@@ -18,7 +18,7 @@ def mmd_p_value(before, after, rng, permutations=999):
     parts = [((numbers - numbers.mean()) / numbers.std()).fillna(0), numbers.isna()]
     parts += [pd.get_dummies(frame[name], dummy_na=True) for name in frame.drop(columns=numbers)]
     distances = pdist(np.hstack(parts).astype(float))
-    gram = np.exp(-0.5 * squareform(distances / np.median(distances)) ** 2)
+    gram = np.exp(-0.5 * squareform(distances / np.median(distances[distances > 0])) ** 2)
     labels = np.vstack([later, rng.permuted(np.tile(later, (permutations, 1)), axis=1)])
     labels = labels - later.mean()
     squares = np.sum(labels @ gram * labels, axis=1)

@@ -105,8 +105,16 @@ def test_notes_are_left_out_with_a_message(read, cells, reason):
         assert list(read({"note": cells})) == ["value"]
 
 
-def test_categories_are_searched_but_not_tested(read):
+@pytest.mark.parametrize("options", [[], ["--at", "20"]], ids=["search", "test"])
+def test_repeated_words_are_categories(read, options):
     states = ["on", "off", "idle", "on"] * 10
-    assert read({"state": states})["state"].tolist() == states
-    with pytest.warns(UserWarning, match="'state' is left out"):
-        assert list(read({"state": states}, "--at", "20")) == ["value"]
+    assert read({"state": states}, *options)["state"].tolist() == states
+
+
+def test_text_with_gaps_is_tested_only_where_they_are_kept(read):
+    notes = {"note": ["", "", "pump serviced", "none"] * 10}
+    for options in [], ["--missing", "drop"]:
+        with pytest.warns(UserWarning, match="'note' is left out.*--missing keep"):
+            assert list(read(notes, "--at", "20", *options)) == ["value"]
+    kept = read(notes, "--at", "20", "--missing", "keep")["note"]
+    assert kept.isna().sum() == 20 and set(kept.dropna()) == {"pump serviced", "none"}

@@ -26,7 +26,7 @@ class Memory(NamedTuple):
 
 LEVELS = Memory((*product((0.3, 0.5, 0.7, 0.8, 0.9, 0.95), (0.15, 0.3, 0.5, 0.75, 1.0)),), 2.0)
 #: Sizes are mostly noise in any case, so clustering that misleads the test hardly shows in them.
-SIZES = Memory((*product((0.7, 0.85, 0.95), (0.1, 0.2, 0.35)),), -0.25)
+SIZES = Memory((*product((0.7, 0.85, 0.95), (0.1, 0.2, 0.35)),), -0.8)
 _BANDS = 60
 _TAIL = 2.2  # the standard score at which the averaged law and a normal one have equal tails
 
@@ -40,7 +40,9 @@ def long_run_factors(
     log_factors = log_mean_exp(fits[:, 1:]) - fits[:, 0]
     # A column may stand out alone, or all may do so together. Among many, each misleads less.
     bar = kind.least + 2 * np.log(min(len(fits), 2)) + np.log(max(len(fits) / 2, 1))
-    dependent = (log_factors > bar) | (np.minimum(log_factors, bar).sum() > bar + 0.5)
+    alone = log_factors > bar
+    together = log_factors[~alone].sum() > (0.5 if alone.any() else kind.least + 1.5)
+    dependent = (alone | together) & scores.any(axis=0)
     posterior = np.column_stack([~dependent, dependent[:, None] * softmax(fits[:, 1:])])
 
     n = np.diff(bounds)

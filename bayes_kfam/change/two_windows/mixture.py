@@ -111,7 +111,7 @@ def permute_mixture(
 ) -> Findings:
     """With no `max_rank` there are only the columns' own models, which their p-values need."""
     signals, (scaled, later) = windows.signals, serial.filter(windows)
-    x, width, models, prior = soft_clip(signals.spell(scaled)), len(signals.names), [], []
+    width, models, prior = len(signals.names), [], []
 
     def add(source: Score | Cells, columns: Array | list[int] | int, weight: float) -> None:
         models.append(Expansion.of(source, later, pooled(serial.remaining[columns])))
@@ -125,15 +125,16 @@ def permute_mixture(
         for term in linear_terms(scaled, signals, serial):
             feature = term.values[:, None]
             add(Score.joined([feature], [term.values @ feature]), term.columns, term.weight)
-        joint = x[:, serial.steady[signals.sources]]
+        joint = soft_clip(signals.spell(scaled)[:, serial.steady[signals.sources]])
         for lengthscale in LENGTHSCALES * typical_distance(in_value_order(joint)):
             score = Score.of(joint, tolerance=1e-4, max_rank=max_rank, kernels=[RBF(lengthscale)])
             add(score, serial.steady, JOINT / len(LENGTHSCALES))
+            del score  # before the next is made, since they set the peak of memory
 
     sized = serial.checked & ~signals.coded
     labels = calmed_labels(np.nan_to_num(scaled[:, sized]), later, serial.remaining[sized])
     observed = np.array([model(labels[:, None], permuted=False)[0] for model in models])
-    batch = int(np.clip(10_000_000 // len(x), 1, 5000))
+    batch = int(np.clip(10_000_000 // len(later), 1, 5000))
     null = shuffling.null(partial(_permuted, models), later, batch)
     log_prior = np.log(prior) - np.log(sum(prior))
     calibration = Calibration.of(logsumexp(observed + log_prior), logsumexp(null + log_prior))

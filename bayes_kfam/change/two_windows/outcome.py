@@ -18,7 +18,7 @@ from bayes_kfam.change.two_windows.conditional import Conditional
 from bayes_kfam.change.two_windows.permutation import Calibration, Shuffling
 from bayes_kfam.change.two_windows.reading import Windows
 from bayes_kfam.change.two_windows.support import Supports
-from bayes_kfam.change.wording import INTERVAL, caveats, checks_as_dicts, dependence_note, percent
+from bayes_kfam.change.wording import INTERVAL, caveats, checks_as_dicts, percent
 from bayes_kfam.checks import Check
 from bayes_kfam.data.tables import TableLike, read_table, refuse_rows, row_labels
 from bayes_kfam.plots.change_test import (
@@ -287,13 +287,15 @@ class ChangeTest(Reportable):
         model, table, summary = self._model, self._column_table, self.summary()
         subject = f" of '{model.target}' given the others" if isinstance(model, Conditional) else ""
         decision = self._calibration, self.alpha, self._too_small, self.log_bayes_factor
-        paragraphs = [verdict.whether(subject, self._later, *decision, self.inflation)]
+        tempered = isinstance(model, Ratio) and self.inflation > 1
+        paragraphs = [verdict.whether(subject, self._later, *decision, tempered)]
         if isinstance(model, Supports):
             name = self.statistic_name
             row = summary.loc["log_glr" if name == "glr" else name]
             paragraphs.append(verdict.one_class_note(name, row, self.threshold, model.rate != 1))
         else:
-            paragraphs.append(verdict.how_much(summary.loc["kl"], self.p_value <= self.alpha))
+            rows = np.diff(self._windows.bounds).min() / self.inflation
+            paragraphs.append(verdict.how_much(summary.loc["kl"], self.p_value <= self.alpha, rows))
         if isinstance(model, Conditional):
             paragraphs.insert(1, verdict.the_effect(model.quantity, summary.loc[model.effect_name]))
         elif len(table) > 1:
@@ -304,10 +306,13 @@ class ChangeTest(Reportable):
             if thin and self.changed:
                 paragraphs.append("No column by itself changed by more than the minimum size.")
             else:
-                paragraphs += verdict.which_columns(named, len(table), self.changed, relation)
+                paragraphs += verdict.which_columns(
+                    named, len(table), self.changed, relation, self._min_size
+                )
         elif self.changed:
             paragraphs[-1] += f" In '{table.index[0]}', {table['change'].iloc[0]}."
-        return "\n\n".join([*paragraphs, *dependence_note(self.inflation), *caveats(self.checks)])
+        paragraphs += verdict.order_note(self.inflation, self.p_value <= self.alpha)
+        return "\n\n".join([*paragraphs, *caveats(self.checks)])
 
     def _repr_page_(self) -> Page:
         second = "where the density rose and fell"

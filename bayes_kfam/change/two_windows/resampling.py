@@ -18,11 +18,12 @@ from scipy import linalg
 
 from bayes_kfam._util.arrays import Array, draw_index, logsumexp
 from bayes_kfam._util.parallel import progress
-from bayes_kfam.change.dependence import estimate_factors, normal_scores, significance
+from bayes_kfam.change.dependence import Factors, estimate_factors, normal_scores, significance
 from bayes_kfam.change.score import Score, in_value_order, log_mean_exp, typical_distance
 from bayes_kfam.change.two_windows.memory import LEVELS, long_run_factors
 from bayes_kfam.change.two_windows.permutation import Calibration, Shuffling
 from bayes_kfam.core.objective import Objective
+from bayes_kfam.data.observations import Data
 from bayes_kfam.families import Normal
 from bayes_kfam.families.curvature import RowCurvature
 from bayes_kfam.kernels import RBF
@@ -94,6 +95,16 @@ class Part:
         return masses
 
 
+def residual_factors(residuals: Array, bounds: Array) -> Factors:
+    """With no filter, and so with the long lags that a short window has little room for."""
+    rows = np.diff(bounds)
+    span = (1 / rows).sum() / (1 / rows**2).sum()
+    found = estimate_factors(
+        residuals, bounds, level=significance("none"), unfiltered=True, span=span
+    )
+    return found._replace(size=np.ones(len(found.size)))  # which leaves a mean's error alone
+
+
 class NoChange:
     """The fit to both windows together. `x` is what a kernel should see of the other columns."""
 
@@ -127,7 +138,7 @@ class NoChange:
         self._classes = None
         if family.schema.has_classes:
             labelled = (
-                family.prepare(replace(problem.data, y=np.full(len(x), code)))
+                family.prepare(Data(problem.data.x, np.full(len(x), code)))
                 for code in range(len(family.schema.classes))
             )
             each = [family.value_and_gradient(theta, data)[1][0] for data in labelled]
@@ -139,31 +150,32 @@ class NoChange:
 
     def calibrate(self, shuffling: Shuffling, dependent: bool) -> Calibration:
         """Of the log Bayes factor. Extra variance, from dependence or not, is divided out."""
-        observed = []
+        observed, factors = [], []
         for part in self._parts:
             factor = self._serial_factor(part.residuals) if dependent else 1.0
             if self._classes is None:
                 factor *= max(1.0, part.residuals.var() / (1 - part.leverage.mean()))
             observed.append(part.score(part.scores[None], part.weights[None]) / np.sqrt(factor))
+            factors.append(factor)
         rng, batch = np.random.default_rng(shuffling.seed), 1 + 2_000_000 // self.residuals.size
         sizes = np.diff([*range(0, shuffling.count, batch), shuffling.count])
         null = [
-            self._log_bayes_factor(self._resampled(size, rng))
+            self._log_bayes_factor(self._resampled(size, factors, rng))
             for size in progress(sizes, "Resampling", shuffling.progressbar)
         ]
         return Calibration.of(self._log_bayes_factor(observed)[0], np.concatenate(null))
 
     def _serial_factor(self, residuals: Array) -> float:
         bounds = np.array([0, self._later.argmax(), len(self._later)])
-        clear = estimate_factors(residuals, bounds, level=significance("none"), unfiltered=True)
+        clear = residual_factors(residuals, bounds)
         ranked = np.column_stack([normal_scores(column, bounds) for column in residuals.T])
         return max(clear.level.max(), long_run_factors(ranked, bounds, LEVELS).max())
 
-    def _resampled(self, size: int, rng: np.random.Generator) -> list[Array]:
+    def _resampled(self, size: int, factors: list[float], rng: np.random.Generator) -> list[Array]:
         """Classes are drawn from the fit. Numbers keep the shape of their own residuals."""
         n, found = len(self._later), []
         rows = rng.integers(n, size=(size, n))
-        for part in self._parts:
+        for part, factor in zip(self._parts, factors, strict=True):
             if self._classes is None:
                 pool = part.residuals - part.residuals.mean()
                 scores = pool[rows] / max(pool.std(), 1e-12) * np.sqrt(part.information)
@@ -171,7 +183,9 @@ class NoChange:
                 chances, each = self._classes
                 drawn = draw_index(np.broadcast_to(chances, (size, *chances.shape)), rng)
                 scores = each[np.arange(n), drawn]
-            found.append(part.score(scores, rng.standard_normal((size, len(part.weights)))))
+            # The factor inflates the noise, and leaves the doubt about θ as it is.
+            weights = rng.standard_normal((size, len(part.weights))) / np.sqrt(factor)
+            found.append(part.score(scores, weights))
         return found
 
     def _log_bayes_factor(self, scores: list[Array]) -> Array:

@@ -57,7 +57,7 @@ class Serial:
         names, width = tuple(signals.names[j] for j in owners), len(signals.names)
         unfiltered, checks = ~signals.plain[owners], []
         if keys := _sort_keys(x, bounds):
-            x = _less_sorting(x, bounds, keys)
+            x, unfiltered = _less_sorting(x, bounds, keys), np.ones(len(owners), bool)
             detail = f"the rows are sorted by '{names[keys[max(keys)]]}', which is no time order"
             checks.append(data_check("row order", True, detail))
         found = estimate_factors(x, bounds, level=level, unfiltered=unfiltered)
@@ -131,6 +131,8 @@ def _sort_keys(x: Array, bounds: Array) -> dict[int, int]:
     keys = {}
     for j, column in enumerate(x.T):
         parts = np.split(column, bounds[1:-1])
+        if _same_groups(*parts):
+            keys = {0: j, 1: j} | keys
         ways = [direction(part) for part in parts]
         if not any(ways) or direction(column):
             continue
@@ -142,17 +144,38 @@ def _sort_keys(x: Array, bounds: Array) -> dict[int, int]:
     return keys
 
 
+def _same_groups(first: Array, second: Array) -> bool:
+    """Whether each value's rows lie together, and the windows go through the values alike."""
+    orders = [part[_runs(part)[:-1]] for part in (first, second)]
+    for order, part in zip(orders, (first, second), strict=True):
+        if len(order) > len(part) / 2 or len(np.unique(order)) < len(order):
+            return False
+    shared = [order[np.isin(order, other)] for order, other in (orders, orders[::-1])]
+    return len(shared[0]) > max(map(len, orders)) / 2 >= 1 and np.array_equal(*shared)
+
+
+def _runs(column: Array) -> Array:
+    """The bounds of its runs of equal values."""
+    return np.r_[0, 1 + np.flatnonzero(np.diff(column)), len(column)]
+
+
 def _less_sorting(x: Array, bounds: Array, keys: dict[int, int]) -> Array:
-    """Constant in each column whose only pattern along the rows is its relation to the key."""
+    """Each column less its relation to the key, and zero if that was its only pattern."""
     x, windows = x.copy(), list(pairwise(bounds))
     for window, key in keys.items():
         rows = x[slice(*windows[window])]
         whole = np.array([0, len(rows)])
-        scores, values = _scores(rows, whole), np.unique(rows[:, key])
-        design = np.vander(scores[:, key], 8)
-        if len(values) <= _FEW_VALUES:
-            design = 1.0 * (rows[:, [key]] == values)
-        left = np.round(scores - design @ np.linalg.lstsq(design, scores)[0], 6)
+        # Ties are broken in a fixed jumble, or the ranks of what is left would still show the key.
+        jumble = np.random.default_rng(0).permutation(len(rows))
+        ranks = rows[jumble].argsort(axis=0, kind="stable").argsort(axis=0)[jumble.argsort()]
+        scores, groups = _scores(ranks, whole), _runs(rows[:, key])
+        if len(groups) - 1 <= max(_FEW_VALUES, len(rows) / _FEW_VALUES):
+            left = centre_segments(scores, groups)
+        else:
+            design = np.vander(normal_scores(rows[:, key], whole), 8)
+            left = scores - design @ np.linalg.lstsq(design, scores)[0]
         free = estimate_factors(left, whole, level=significance("none")).total(len(rows)) == 1
-        rows[:, free] = 0
+        free[key] = True
+        few = np.array([len(np.unique(column)) <= _FEW_VALUES for column in rows.T])
+        rows[:] = np.where(few, rows, left) * ~free
     return x

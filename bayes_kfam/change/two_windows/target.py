@@ -1,17 +1,16 @@
 """The test of one column given the others: its data, its family and its checks."""
 
-import numpy as np
 import pandas as pd
 
 from bayes_kfam._util.arguments import quoted
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.change.dependence import apply_setting, estimate_factors, significance
+from bayes_kfam.change.dependence import apply_setting, trend_checks
 from bayes_kfam.change.ratio import FitOptions, quiet_fit
 from bayes_kfam.change.signals import data_check
 from bayes_kfam.change.two_windows.conditional import Conditional, fit_conditional, with_window
 from bayes_kfam.change.two_windows.permutation import Shuffling
 from bayes_kfam.change.two_windows.reading import Windows
-from bayes_kfam.change.two_windows.resampling import NoChange
+from bayes_kfam.change.two_windows.resampling import NoChange, residual_factors
 from bayes_kfam.change.two_windows.serial import Serial
 from bayes_kfam.change.wording import percent
 from bayes_kfam.checks import Check
@@ -56,12 +55,13 @@ class TargetTest:
         features = signals.encode(windows.values)[:, signals.sources != place]
         null = NoChange(solution_of(pooled), features, windows.later)
         ordered = bool(Serial.of(windows, "auto")[0].checked[place])  # and not merely sorted
-        residuals, names = null.residuals * ordered, (target,)
-        found = estimate_factors(
-            residuals, windows.bounds, level=significance("none"), unfiltered=True
-        )
-        found = found._replace(size=np.ones(len(found.size)))  # which leaves a mean's error alone
-        serial, check = apply_setting(found.pooled(len(x)), names * residuals.shape[1], dependence)
+        residuals, names = null.residuals * ordered, (target,) * null.residuals.shape[1]
+        found = residual_factors(residuals, windows.bounds)
+        serial, check = apply_setting(found.pooled(len(x)), names, dependence)
+        trends = [
+            data_check("trend", False, f"given the other columns, {trend.detail}")
+            for trend in trend_checks(residuals, names, windows.bounds, found.carry).values()
+        ]
         self.inflation = serial.inflation
         self.calibration = null.calibrate(shuffling, ordered and dependence == "auto")
 
@@ -69,7 +69,7 @@ class TargetTest:
         x = with_window(x, windows.later)
         self._start = quiet_fit(model, point, x, y, weights=weights, missing=missing)
         failed = {c.name: c for fit in (pooled, self._start) for c in fit.checks if not c.passed}
-        self.checks = [check, _overlap_check(self._x, windows.later), *failed.values()]
+        self.checks = [check, *trends[:1], _overlap_check(self._x, windows.later), *failed.values()]
 
     def fit(self, options: FitOptions) -> Conditional:
         log_factor = self.calibration.statistic

@@ -5,9 +5,10 @@ import pandas as pd
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.change.two_windows.permutation import Calibration
-from bayes_kfam.change.wording import INTERVAL, percent
+from bayes_kfam.change.wording import INTERVAL, dependence_note, percent
 
 MOST_DESCRIBED = 6  # columns
+_FEW_ROWS = 20  # below which a bound on the size would come from the prior
 _LITTLE_OVERLAP = 2.0  # a KL divergence, beyond which the prior holds the estimate down
 
 
@@ -18,9 +19,12 @@ def whether(
     alpha: float,
     too_small: float | None,
     log_factor: float | None,
-    inflation: float,
+    tempered: bool,
 ) -> str:
-    """`too_small` is the `min_size`, if the size is not credibly above it."""
+    """`too_small` is the `min_size`, if the size is not credibly above it.
+
+    The Bayes factor is `tempered` if it allows for dependence by a power on each row's likelihood.
+    """
     windows = f"the {(~later).sum():,} rows before and the {later.sum():,} rows after"
     p_value, at_floor = calibration.p_value, not (calibration.null >= calibration.statistic).any()
     if p_value > alpha:
@@ -47,7 +51,7 @@ def whether(
             f"{'a change' if log_factor > 0 else 'no change'}"
             f"{', which is weak evidence' if factor < 3 else ''}."
         )
-        if p_value <= alpha and log_factor < 1 and inflation > 1:
+        if p_value <= alpha and log_factor < 1 and tempered:
             text += (
                 " It discounts related rows more heavily than the p-value does, and here that "
                 "leaves it little to go on."
@@ -88,8 +92,13 @@ def the_effect(quantity: str, effect: pd.Series) -> str:
     )
 
 
+def order_note(inflation: float, changed: bool) -> list[str]:
+    advice = ' If the order of the rows means nothing, dependence="none" sees more.'
+    return [note + advice * (inflation > 2 and not changed) for note in dependence_note(inflation)]
+
+
 def which_columns(
-    named: pd.DataFrame, width: int, changed: bool, relation: str | None
+    named: pd.DataFrame, width: int, changed: bool, relation: str | None, min_size: float | None
 ) -> list[str]:
     """Paragraphs on the `named` rows of the table of columns, of which there are `width`."""
     if named.empty and not changed:
@@ -103,7 +112,8 @@ def which_columns(
             "No column changed detectably by itself. Either the relation between the columns "
             "changed, or several columns each changed a little."
         ]
-    lead = f"Of the {width} columns, {len(named)} changed."
+    lead = f"Of the {width} columns, {len(named)} changed"
+    lead += " by more than the minimum size." if min_size else "."
     if not changed:
         lead = "The table as a whole gives no such verdict, but column by column there is a change."
     described = [
@@ -114,10 +124,12 @@ def which_columns(
     return [" ".join([lead, *described, *more])]
 
 
-def how_much(kl: pd.Series, significant: bool) -> str:
-    """`kl` is the divergence's row of the summary, which for a MAP has no interval."""
+def how_much(kl: pd.Series, significant: bool, rows: float) -> str:
+    """`kl` is a row of the summary. The shorter window is worth this many independent `rows`."""
     if not significant:
         text = "That does not prove that nothing changed"
+        if rows < _FEW_ROWS:
+            return f"{text}: with so few independent rows, even a large change can go unseen."
         if "high" not in kl:
             return f"{text}: a small change can go unseen."
         return (
