@@ -18,7 +18,11 @@ def from_to(first: float, second: float, moved: float = 0.0) -> str:
     """With enough digits to show that two large, close values `moved` that far."""
     ratio = max(abs(first), abs(second)) / moved if moved else 1.0
     digits = int(np.clip(3 + np.log10(max(ratio, 1.0)), 4, 15))
-    return f"from {first:.{digits}g} to {second:.{digits}g}"
+    start, end = (
+        f"{value:,.0f}" if 10**digits <= abs(value) < 1e12 else f"{value:,.{digits}g}"
+        for value in (first, second)
+    )
+    return f"from {start} to {end}"
 
 
 def checks_as_dicts(checks: Iterable[Check]) -> list[dict[str, str | bool]]:

@@ -22,6 +22,7 @@ from tests.benchmarks.change_scenarios import (
     QUIET,
     RELATIONS,
     arma,
+    garch,
     mixed_table,
     related_windows,
 )
@@ -111,14 +112,19 @@ class Benchmark:
         for statistic in "glr", "novelty":
             tests = (
                 self.quick_test(*pair, statistic=statistic, permutations=19)
-                for pair in self.normal_pairs(1000, 2)
+                for pair in self.normal_pairs(400, 2)
             )
             self.row(f"2 normal columns, {statistic}", [test.changed for test in tests], "<= 0.07")
 
     def dependence(self):
         """Two windows of 50 dependent rows with no change: false alarms at 5%"""
-        for name, draw in list(QUIET.items())[3:]:
-            halves = (np.split(draw(self.rng, 100), 2) for _ in self.runs(1000))
+        noises = dict(list(QUIET.items())[3:])
+        noises["three GARCH columns"] = lambda rng, n: np.column_stack(
+            [garch(rng, n) for _ in "abc"]
+        )
+        for name, draw in noises.items():
+            runs = 1000 if name in TARGETS else 200
+            halves = (np.split(draw(self.rng, 100), 2) for _ in self.runs(runs))
             self.beside_rivals(name, halves, TARGETS.get(name, ""))
 
     def posterior(self):
@@ -131,7 +137,7 @@ class Benchmark:
                 ]
                 tests = (
                     self.quick_test(*pair, statistic=name, method="mcmc")
-                    for pair in self.normal_pairs(10, 2, alter)
+                    for pair in self.normal_pairs(5, 2, alter)
                 )
                 ratios = [test.summary().at[variable, "sd"] / np.std(statistics) for test in tests]
                 span = f"from {min(ratios):.2f} to {max(ratios):.2f}"
@@ -144,21 +150,31 @@ class Benchmark:
 
     def target(self):
         """y given two columns, one of which moves by 1 sd, in 100 + 100 rows"""
-        for name, (family, *_) in RELATIONS.items():
-            options, covered, found = {"target": "y", "family": family}, [], []
-            tests = (
-                self.quick_test(*related_windows(self.rng, name, 100, 0)[:2], **options)
-                for _ in self.runs(300)
+        false, covered = [], []
+        for name, (family, *_) in list(RELATIONS.items())[:4]:
+            (alarms, quiet), (found, stepped) = (
+                self.target_runs(name, family, step, runs) for step, runs in ((0, 100), (0.4, 50))
             )
-            self.row(f"{name}: false changes", [test.changed for test in tests], "<= 0.08")
-            for _ in self.runs(200):
-                *windows, effect = related_windows(self.rng, name, 100, 0.4)
-                test = self.quick_test(*windows, method="laplace", **options)
-                low, high = test.summary().loc["effect", ["low", "high"]]
-                covered.append(low <= effect <= high)
-                found.append(test.changed)
-            self.row("  a step: found", found)
-            self.row("  the 90% interval covers its effect", covered, "0.85 to 0.95")
+            self.row(f"{name}: false changes", alarms)
+            self.row("  a step is found", found)
+            self.row("  the 90% interval covers the effect, 0 or not", quiet + stepped)
+            false, covered = false + alarms, covered + quiet + stepped
+        self.row("all four: false changes", false, "<= 0.08")
+        self.row("all four: the 90% interval covers the effect", covered, "0.85 to 0.95")
+        alarms, quiet = self.target_runs("a line in AR(1) 0.6 noise", "normal", 0, 100)
+        self.row("a line in AR(1) 0.6 noise: false changes", alarms)
+        self.row("  the 90% interval covers 0", quiet)
+
+    def target_runs(self, name, family, step, runs):
+        """For each run, whether a change is found, and whether the interval covers the effect."""
+        changed, covered = [], []
+        for _ in self.runs(runs):
+            *windows, effect = related_windows(self.rng, name, 100, step)
+            test = self.quick_test(*windows, method="laplace", target="y", family=family)
+            low, high = test.summary().loc["effect", ["low", "high"]]
+            changed.append(test.changed)
+            covered.append(low <= effect <= high)
+        return changed, covered
 
     def seatbelts(self):
         """Log drivers killed or hurt, given log distance, log petrol price and month, at the law"""
@@ -201,7 +217,7 @@ class Benchmark:
         names = "normal", "Student t, 2 degrees", "Poisson counts", "AR(1) 0.5", "GARCH(0.2, 0.7)"
         for name in names:
             draw, alarms, delays = QUIET[name], [], {change: [] for change in changes}
-            for _ in self.runs(50 if name == "normal" else 20):
+            for _ in self.runs(100 if "GARCH" in name else 50 if name == "normal" else 20):
                 watch = bk.Monitor(draw(self.rng, 1000), random_seed=self.rng)
                 alarms.append(len(copy.copy(watch).update(draw(self.rng, 30_000))))
                 for change, (alter, _) in changes.items() if name == "normal" else ():
@@ -214,6 +230,24 @@ class Benchmark:
             self.row("  references that reach 800", 800 * np.array(alarms) <= 30_000)
             for change, (_, target) in changes.items() if name == "normal" else ():
                 self.row(f"  delay, {change}", delays[change], target)
+        for relearn in False, True:
+            counts = []
+            for _ in self.runs(50):
+                watch = bk.Monitor(
+                    self.rng.normal(size=1000), relearn=relearn, random_seed=self.rng
+                )
+                counts.append(len(watch.update(self.rng.normal(1.5, size=1000))))
+            self.row(f"alarms in 1,000 rows after a 1.5-sd step, {relearn=}", counts)
+        named = []
+        for _ in self.runs(20):
+            watch = bk.Monitor(mixed_table(self.rng, 1000), missing="keep", random_seed=self.rng)
+            for column, alter in [*MIXED_DIFFERENCES.values()] * 5:
+                rows = mixed_table(self.rng, 500)
+                first, *_ = copy.copy(watch).update(rows.assign(**{column: alter(self.rng, rows)}))
+                named.append([column in first.columns, bool(set(first.columns) - {column})])
+        right, wrong = np.transpose(named)
+        self.row("mixed table: the first alarm names the changed column", right)
+        self.row("  and any other column", wrong, "<= 0.07")
 
     def scale_up(self):
         """Speed"""

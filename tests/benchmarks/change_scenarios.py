@@ -110,6 +110,11 @@ RELATIONS = {
         lambda x, step: np.exp(1 + _curve(x) / 2 + step / 2),
         lambda rng, mean: rng.poisson(mean),
     ),
+    "a line in AR(1) 0.6 noise": (
+        "normal",
+        lambda x, step: x @ [1, 0.5] + step,
+        lambda rng, mean: mean + 0.5 * arma(rng, len(mean), [0.6]),
+    ),
 }
 
 

@@ -9,13 +9,15 @@ import pandas as pd
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.change.dependence import filtered
+from bayes_kfam.change.ratio import default_rank
 from bayes_kfam.change.signals import Signals
-from bayes_kfam.change.two_windows.mixture import permute_mixture
+from bayes_kfam.change.two_windows.mixture import Findings, permute_mixture
 from bayes_kfam.change.two_windows.permutation import Shuffling, count_permutations
 from bayes_kfam.change.two_windows.reading import ChosenWindows, Windows
 from bayes_kfam.change.two_windows.serial import Serial
 
 _COMPARED = 2000  # rows of the reference
+_LASTING = 0.1  # the chance that a false alarm is taken for a lasting change
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,22 +38,30 @@ class Evidence:
     seed: int
 
     def changed_columns(self) -> list[str]:
-        width = len(self.signals.names)
-        if width == 1:
+        if len(self.signals.names) == 1:
             return list(self.signals.names)
+        # The other half allows for a column whose noise raised the alarm before the change did.
+        level = self.alpha / 2
+        p_values = self._permuted(level, None).p_values * ~self.certain
+        return [self.signals.names[j] for j in np.argsort(p_values) if p_values[j] <= level]
+
+    def shows_change(self) -> bool:
+        """A fair test, for rows that had no part in raising the alarm."""
+        rank = default_rank(len(self.signals.names))
+        p_value = self._permuted(_LASTING, rank).calibration.p_value
+        return bool(self.certain.any()) or p_value <= _LASTING
+
+    def _permuted(self, level: float, max_rank: int | None) -> Findings:
         before, after = (
             filtered(self.signals.scale(rows), self.carry)[1 - len(rows) :]
             for rows in (self.reference[-_COMPARED:], self.since)
         )
         values, later = np.vstack([before, after]), np.arange(-len(before), len(after)) >= 0
         windows = Windows(self.signals.fitted_to(values), values, later)
-        ones = np.ones(width)
+        ones = np.ones(len(self.carry))
         serial = Serial(0 * ones, self.remaining, ones, ones > 0, ones < 0)
-        # The other half allows for a column whose noise raised the alarm before the change did.
-        level = self.alpha / 2
         shuffling = Shuffling(count_permutations(None, level), self.seed, None, False)
-        p_values = permute_mixture(windows, serial, shuffling, None).p_values * ~self.certain
-        return [self.signals.names[j] for j in np.argsort(p_values) if p_values[j] <= level]
+        return permute_mixture(windows, serial, shuffling, max_rank)
 
 
 @dataclass(frozen=True)

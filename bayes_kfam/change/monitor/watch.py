@@ -61,8 +61,8 @@ class Monitor(Reportable):
         side, the more so for a short reference.
     relearn : bool
         By default the monitor starts again against the same reference, so a lasting change raises
-        alarm after alarm. With this, it takes the rows after an alarm as the new normal, and is
-        silent for the first 100 of them.
+        alarm after alarm. With this, it is silent for 100 rows after an alarm, and takes them as
+        the new normal if they still differ from the reference.
     alpha : float
         The chance that an alarm for a real change names any column wrongly.
     dependence : {"auto", "none"}
@@ -321,6 +321,12 @@ class Monitor(Reportable):
 
     def _catch_up(self, fresh: int) -> None:
         if fresh == self._next_size():
+            if self._learning_ and not self._has_moved(fresh):
+                short = len(self._reference) < self._relearnt  # and so goes on growing
+                self._fresh = (
+                    min(len(self._reference) + fresh, self._relearnt - 1) if short else None
+                )
+                return
             self._reference = self._recent[-fresh:]
             signals = self._signals.fitted_to(self._reference)
             # A short reference can miss a rare value, so only a column that never varied stays so.
@@ -330,6 +336,13 @@ class Monitor(Reportable):
             self._calibrate(np.random.default_rng([self.random_seed, self._recent_positions[-1]]))
             warn_of_failures(check for check in self.checks if check.name == "trend")
         self._fresh = None if fresh == self._relearnt else fresh
+
+    def _has_moved(self, fresh: int) -> bool:
+        """After a false alarm or a passing change, the old reference beats a short new one."""
+        places, novel = self._recent_positions, self._novel(self._recent[-fresh:]).any(axis=0)
+        return self._evidence(
+            self._recent, places, places[-1], places[-fresh], novel
+        ).shows_change()
 
     @property
     def _learning_(self) -> bool:

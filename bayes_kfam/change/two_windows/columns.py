@@ -88,7 +88,7 @@ def _describe_levels(codes: Array, later: Array, levels: Levels) -> str:
     )
     scores = _standard_scores(first, second, later)
     ranked = np.lexsort((first - second, -scores.round(9)))[: 1 if len(labels) <= 3 else 3]
-    return ", and ".join(
+    return "; ".join(
         f"the new level {labels[i]} makes up {percent(second[i])} of the later rows"
         if not first[i] and second[i] and i < len(levels)
         else _share(labels[i], first[i], second[i])
