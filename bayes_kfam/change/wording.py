@@ -14,15 +14,17 @@ def percent(share: float) -> str:
     return f"{100 * share:.3g}%"
 
 
+def figure(value: float, digits: int = 3, sign: str = "-") -> str:
+    """To that many digits, but with no exponent for an everyday large number."""
+    whole = 10**digits - 0.5 <= abs(value) < 1e12
+    return f"{value:{sign},.0f}" if whole else f"{value:{sign},.{digits}g}"
+
+
 def from_to(first: float, second: float, moved: float = 0.0) -> str:
     """With enough digits to show that two large, close values `moved` that far."""
     ratio = max(abs(first), abs(second)) / moved if moved else 1.0
     digits = int(np.clip(3 + np.log10(max(ratio, 1.0)), 4, 15))
-    start, end = (
-        f"{value:,.0f}" if 10**digits <= abs(value) < 1e12 else f"{value:,.{digits}g}"
-        for value in (first, second)
-    )
-    return f"from {start} to {end}"
+    return f"from {figure(first, digits)} to {figure(second, digits)}"
 
 
 def checks_as_dicts(checks: Iterable[Check]) -> list[dict[str, str | bool]]:

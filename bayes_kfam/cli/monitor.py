@@ -14,6 +14,7 @@ from bayes_kfam.change.monitor.bookmark import Bookmark
 from bayes_kfam.cli.change import gap_remedy, mixed_columns, read_timeline, time_columns
 from bayes_kfam.cli.fit import inputs
 from bayes_kfam.cli.outputs import check_outputs
+from bayes_kfam.cli.sheet import NoRowsError
 from bayes_kfam.cli.table import CsvTable
 from bayes_kfam.cli.timeline import Timeline
 from bayes_kfam.data.series import json_label, label_text
@@ -30,12 +31,33 @@ def run(arguments: Namespace) -> int:
     state = arguments.state
     check_outputs([arguments.file, arguments.reference], state=state, report=arguments.report)
     monitor = _resume(arguments) if state.exists() else _start(arguments)
-    table, signals = CsvTable(arguments), monitor._signals_
+    try:
+        alarms, new = _feed(monitor, CsvTable(arguments), arguments)
+    except NoRowsError:
+        alarms, new = [], np.empty(0, bool)
+    if arguments.report:
+        report(monitor, arguments.report)
+    counts = {"rows": int(new.sum()), "skipped": int((~new).sum())}
+    print(_as_json(monitor, alarms, counts) if arguments.json else _as_text(alarms, counts))
+    sys.stdout.flush()  # an alarm that could not be told must come again
+    monitor.save(state)
+    return ALARM if alarms else 0
+
+
+def _feed(monitor: Monitor, table: CsvTable, arguments: Namespace) -> tuple[list[Alarm], Array]:
+    """The alarms, and which of the rows were new."""
+    signals = monitor._signals_
     bookmark = monitor._bookmark_ or Bookmark(_times(table, arguments), monitor._last_time_)
     timeline, _ = read_timeline(table, list(bookmark.time_columns))
     names = list(signals.names)
     if not signals.columns.named:  # it was made from an array
         names = table.choose(arguments.columns, taken=[timeline.index.name, *bookmark.time_columns])
+    elif arguments.columns:
+        chosen = sorted(table.choose(arguments.columns, taken=[]))
+        _require_same("columns", chosen, sorted(signals.columns.names), arguments.state)
+    if arguments.time is not None:
+        times = list(bookmark.time_columns)
+        _require_same("time", time_columns(table, arguments), times, arguments.state)
     kinds = dict(zip(signals.columns.names, signals.columns.kinds, strict=True))
     labelled = [name for name in names if kinds.get(name) in LABELLED]
     rows = inputs(table, names, labelled, None)
@@ -46,15 +68,7 @@ def run(arguments: Namespace) -> int:
     rows = rows.set_axis(
         timeline.index if bookmark.time_columns else monitor.position + new.cumsum() - 1
     )
-    alarms = monitor.update(rows[new])
-
-    if arguments.report:
-        report(monitor, arguments.report)
-    counts = {"rows": int(new.sum()), "skipped": int((~new).sum())}
-    print(_as_json(monitor, alarms, counts) if arguments.json else _as_text(alarms, counts))
-    sys.stdout.flush()  # an alarm that could not be told must come again
-    monitor.save(state)
-    return ALARM if alarms else 0
+    return monitor.update(rows[new]), new
 
 
 def _start(arguments: Namespace) -> Monitor:
@@ -82,12 +96,16 @@ def _resume(arguments: Namespace) -> Monitor:
     if not isinstance(monitor := load(path), Monitor):
         raise ValueError(f"{path} holds a {type(monitor).__name__}, and not a monitor.")
     for name in _given(arguments):
-        if getattr(arguments, name) != monitor._settings_[name]:
-            raise ValueError(
-                f"--{name.replace('_', '-')} differs from the setting of the monitor at {path}, "
-                f"{monitor._settings_[name]}. Leave it out, or remove that file to start again."
-            )
+        _require_same(name, getattr(arguments, name), monitor._settings_[name], path)
     return monitor
+
+
+def _require_same(name: str, given: object, saved: object, path: Path) -> None:
+    if given != saved:
+        raise ValueError(
+            f"--{name.replace('_', '-')} differs from the setting of the monitor at {path}, "
+            f"{saved}. Leave it out, or remove that file to start again."
+        )
 
 
 def _given(arguments: Namespace) -> list[str]:

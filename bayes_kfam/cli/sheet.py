@@ -16,6 +16,10 @@ _VALUE = re.compile(r"[-+−.]?[0-9][-+0-9.,:/'’\seETZ]*")
 _SUMMARY = re.compile(r"(grand )?totals?:?|sum|mean|average", re.IGNORECASE)
 
 
+class NoRowsError(ValueError):
+    """A header alone, as a log has before its first entry."""
+
+
 def read_text(path: Path, encoding: str) -> str:
     try:
         text = path.read_text(encoding=encoding).removeprefix("\ufeff")
@@ -54,7 +58,7 @@ def read_cells(text: str, separator: str, header_line: int | None, path: Path) -
         raise ValueError(f"Line {header_line} of {path} is blank or past its end.")
     rows = lines[lines.index > header_line]
     if rows.empty:
-        raise ValueError(f"{path} has no rows under its header.")
+        raise NoRowsError(f"{path} has no rows under its header.")
     widths, filled = rows.count(axis=1), rows.fillna("") != ""
     header = list(lines.loc[header_line].dropna()) if header_line else [""] * widths.iloc[0]
     # Empty cells at the end may come or go, but a filled one must have a place in the header.

@@ -146,15 +146,17 @@ class NoveltyDetector(OutlierMixin, Adapter[OneClassFit]):
         problem, support = solution.problem, fit.support_vectors
         kernel = problem.bind(solution.point_values)[0].basis.kernel
         vectors, weights = problem.data.x[support], fit.alpha.to_numpy()[support]
-        data, scores = solution.schema.encode(X), []
-        x = data.x
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* the fit dropped such rows")
+            data = solution.schema.encode(X)
+        if data.incomplete is not None:
+            raise ValueError("Rows with missing values cannot be scored. Fit with missing='keep'.")
+        x, scores = data.x, []
         for rows in np.array_split(x, min(len(x) * len(support) // _CHUNK_VALUES + 1, len(x))):
             # No matrix product, whose rounding depends on the batch and would break ties.
             theta = (kernel_matrix(kernel, rows, vectors) * weights).sum(axis=1)
             theta[theta == 0] = -cdist(*map(np.nan_to_num, (rows[theta == 0], vectors))).min(axis=1)
             scores.append(theta)
-        if data.incomplete is not None:
-            raise ValueError("Rows with missing values cannot be scored. Fit with missing='keep'.")
         unseen = _unseen(x, problem.data.x, solution.schema.columns.categories > 0, self.alpha)
         return np.concatenate(scores) - _UNSEEN * unseen
 

@@ -165,6 +165,9 @@ def test_a_one_class_test_has_a_labelled_posterior_whatever_the_workers(tmp_path
     np.testing.assert_array_equal(alone.null_distribution, shared.null_distribution)
     assert alone.idata["posterior"].equals(shared.idata["posterior"])
     assert not alone.converged and "Warning (ESS)" in str(alone) and "generalised" in str(alone)
+    size = alone.summary().loc["log_glr"]
+    assert f"{size['map']:.3g} at the MAP" in str(alone)
+    assert f"interval {size['low']:.3g} to {size['high']:.3g}" in str(alone)
     alone.save(tmp_path / "test.nc")
     assert bk.load(tmp_path / "test.nc").log_ratio([0.0]).equals(alone.log_ratio([0.0]))
 

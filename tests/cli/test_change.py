@@ -146,3 +146,18 @@ def test_a_bad_output_path_fails_before_the_data_is_even_read(fails, command, op
     Path("folder").mkdir()
     assert message in fails(command, "data.csv", *options)
     assert Path("data.csv").read_text() == "not a table"
+
+
+def test_a_target_and_a_minimum_size_are_those_of_the_library(succeeds, fails):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"shop": rng.choice(["mall", "kiosk"], 80)})
+    rows["sold"] = rng.poisson(np.where(rows["shop"] == "mall", 9, 3) * np.repeat([1, 2], 40))
+    rows.to_csv("data.csv", index=False)
+    flags = ["--target", "sold", "--family", "poisson", "--min-size", 50]
+    found = json.loads(succeeds("change", "data.csv", "--at", 40, *QUICK, *flags).out)
+    options = {"target": "sold", "family": "poisson", "method": "map", "random_seed": 3}
+    expected = bk.change_test(rows[:40], rows[40:], **options)
+    assert expected.changed and not found["changed"] and found["p_value"] == expected.p_value
+    assert found["size"]["effect"]["map"] == pytest.approx(expected.summary().at["effect", "map"])
+    assert "Pass --at" in fails("change", "data.csv", *flags)
+    assert "no column 'sales'" in fails("change", "data.csv", "--at", 40, "--target", "sales")

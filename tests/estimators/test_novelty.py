@@ -7,6 +7,7 @@ from scipy import stats
 
 from bayes_kfam.estimators import NoveltyDetector
 from bayes_kfam.kernels import RBF, B3Spline, Laplacian
+from tests.benchmarks.change_scenarios import mixed_table
 
 
 @pytest.fixture
@@ -106,3 +107,24 @@ def test_a_missing_value_is_reported_at_the_users_own_row(rng):
     reference.loc[[41, 50], "level"] = np.nan
     with pytest.raises(ValueError, match=r"'level' of X has 2 missing.*row 41"):
         NoveltyDetector().fit(reference)
+
+
+def test_a_mixed_table_keeps_the_rate_and_a_new_kind_of_value_is_novel(rng):
+    detectors = [NoveltyDetector(missing="keep").fit(mixed_table(rng, 300)) for _ in range(10)]
+    rows = mixed_table(rng, 500)
+    assert 0.02 < np.mean([detector.predict(rows) == -1 for detector in detectors]) <= 0.07
+    with pytest.warns(UserWarning, match="new level"):
+        assert (detectors[0].predict(rows.assign(region="abroad")) == -1).all()
+    assert (detectors[0].predict(rows.assign(age=np.nan)) == -1).all()
+
+
+def test_gaps_are_refused_unless_kept(rng):
+    rows = mixed_table(rng, 100)
+    with pytest.raises(ValueError, match=r"'score'.*missing"):
+        NoveltyDetector().fit(rows)
+    detector = NoveltyDetector(missing="drop").fit(rows)
+    np.testing.assert_array_equal(
+        detector.held_out_scores_, NoveltyDetector().fit(rows.dropna()).held_out_scores_
+    )
+    with pytest.raises(ValueError, match="cannot be scored"):
+        detector.predict(rows)

@@ -18,7 +18,7 @@ from bayes_kfam.change.two_windows.conditional import Conditional
 from bayes_kfam.change.two_windows.permutation import Calibration, Shuffling
 from bayes_kfam.change.two_windows.reading import Windows
 from bayes_kfam.change.two_windows.support import Supports
-from bayes_kfam.change.wording import INTERVAL, caveats, checks_as_dicts, percent
+from bayes_kfam.change.wording import INTERVAL, caveats, checks_as_dicts, figure, percent
 from bayes_kfam.checks import Check
 from bayes_kfam.data.tables import TableLike, read_table, refuse_rows, row_labels
 from bayes_kfam.plots.change_test import (
@@ -221,13 +221,13 @@ class ChangeTest(Reportable):
         if isinstance(model := self._model, Conditional):
             name, label = model.effect_name, f"effect on {model.quantity}"
             shown = model.target if column is None else column
-            figure, left, right = plot_departures(self._samples, shown, model.departures)
+            drawn, left, right = plot_departures(self._samples, shown, model.departures)
         else:
-            figure, left, right = plot_samples(self._samples, column, self._drawn[:_PANELS])
+            drawn, left, right = plot_samples(self._samples, column, self._drawn[:_PANELS])
         decision = self.statistic, self.threshold, self.p_value
         plot_null(self.null_distribution, *decision, self.statistic_name, left)
         plot_size(self.summary().loc[name], self._draws(name), label, right)
-        return figure
+        return drawn
 
     def save(self, path: FilePath) -> None:
         """Write one netCDF file, the data included, for `bayes_kfam.load`."""
@@ -272,7 +272,8 @@ class ChangeTest(Reportable):
     def _column_table(self) -> pd.DataFrame:
         if isinstance(model := self._model, Conditional):
             size = self.summary()["map"]
-            change = f"given the others, {model.quantity} moved by {size[model.effect_name]:+.3g}"
+            moved = figure(size[model.effect_name], sign="+")
+            change = f"given the others, {model.quantity} moved by {moved}"
             row = {"p_value": self.p_value, "size": size["kl"], "change": change}
             low = np.nan if self._least_size is None else self._least_size
             return pd.DataFrame(row | {"low": low}, pd.Index([model.target], name="column"))

@@ -68,7 +68,9 @@ class TargetTest:
         weights = None if self.inflation == 1 else 1 / self.inflation
         x = with_window(x, windows.later)
         self._start = quiet_fit(model, point, x, y, weights=weights, missing=missing)
-        failed = {c.name: c for fit in (pooled, self._start) for c in fit.checks if not c.passed}
+        # A real change misfits the pooled model, and no method here averages over rival modes.
+        fitted = [c for c in pooled.checks if c.convergence] + list(self._start.checks)
+        failed = {c.name: c for c in fitted if not c.passed and c.name != "single mode"}
         self.checks = [check, *trends[:1], _overlap_check(self._x, windows.later), *failed.values()]
 
     def fit(self, options: FitOptions) -> Conditional:

@@ -5,7 +5,7 @@ import pandas as pd
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.change.two_windows.permutation import Calibration
-from bayes_kfam.change.wording import INTERVAL, dependence_note, percent
+from bayes_kfam.change.wording import INTERVAL, dependence_note, figure, percent
 
 MOST_DESCRIBED = 6  # columns
 _FEW_ROWS = 20  # below which a bound on the size would come from the prior
@@ -88,7 +88,7 @@ def one_class_note(name: str, size: pd.Series, threshold: float, calibrated: boo
 def the_effect(quantity: str, effect: pd.Series) -> str:
     return (
         f"At the later rows' values of the other columns, {quantity} moved by "
-        f"{effect.get('mean', effect['map']):+.3g} ({_interval(effect, 3)})."
+        f"{figure(effect.get('mean', effect['map']), sign='+')} ({_interval(effect, 3)})."
     )
 
 
@@ -149,7 +149,7 @@ def how_much(kl: pd.Series, significant: bool, rows: float) -> str:
 def _interval(row: pd.Series, digits: int) -> str:
     if "high" not in row:
         return "a point estimate"
-    return f"{INTERVAL:.0%} interval {row['low']:.{digits}g} to {row['high']:.{digits}g}"
+    return f"{INTERVAL:.0%} interval {figure(row['low'], digits)} to {figure(row['high'], digits)}"
 
 
 def _as_shift(kl: float) -> str:
