@@ -1,11 +1,12 @@
 """The stated error rates, by simulation. `tests.rates` sets the runs and the bounds."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import bayes_kfam as bk
-from tests.benchmarks.change_scenarios import QUIET, steps
-from tests.rates import assert_mean_rate, assert_rate
+from tests.benchmarks.change_scenarios import QUIET, mixed_table, steps
+from tests.rates import assert_mean_rate, assert_rate, plan
 
 pytestmark = [
     pytest.mark.calibration,
@@ -41,6 +42,53 @@ def test_false_alarms_of_the_test(statistic, noise, rng):
         return test.changed
 
     assert_rate(false_alarm, 0.05)
+
+
+def test_false_alarms_under_volatility_clustering(rng):
+    def false_alarm():
+        windows = np.split(QUIET["GARCH(0.2, 0.7)"](rng, 100), 2)
+        return bk.change_test(*windows, method="map", random_seed=rng).changed
+
+    assert_rate(false_alarm, 0.08)
+
+
+def test_columns_named_wrongly_beside_one_that_changed(rng):
+    def wrong():
+        before, after = (mixed_table(rng, 30)[["score", "region", "visits"]] for _ in range(2))
+        after["visits"] += 2
+        test = bk.change_test(before, after, method="map", missing="keep", random_seed=rng)
+        return set(test.changed_columns) - {"visits"}
+
+    assert_rate(wrong, 0.05)
+
+
+@pytest.mark.filterwarnings("ignore:The overlap check")
+def test_a_target_whose_input_alone_shifts(rng):
+    def tested():
+        before, after = (
+            pd.DataFrame({"x": x, "y": rng.poisson(np.exp(1.5 + np.tanh(x)))})
+            for x in rng.normal([[0], [1]], size=(2, 40))
+        )
+        options = {"family": "poisson", "method": "laplace", "random_seed": rng}
+        test = bk.change_test(before, after, target="y", **options)
+        low, high = test.summary().loc["effect", ["low", "high"]]
+        return test.changed, not low <= 0 <= high
+
+    changed, missed = zip(*(tested() for _ in range(plan(0.08)[0])), strict=True)
+    assert_rate(iter(changed).__next__, 0.08)
+    assert_rate(iter(missed).__next__, 0.1)
+
+
+@pytest.mark.filterwarnings("ignore::bayes_kfam.ConvergenceWarning")
+def test_the_glr_posterior_is_as_wide_as_the_statistic_varies(rng):
+    def tested(**options):
+        windows = rng.normal(0, [[[1]], [[2]]], (2, 40, 2))
+        return bk.change_test(*windows, statistic="glr", random_seed=rng, **options)
+
+    sd = np.std([tested(method="map", permutations=19).statistic for _ in range(60)])
+    brief = {"draws": 200, "chains": 1, "permutations": 99}
+    widths = [tested(**brief).summary().at["log_glr", "sd"] for _ in range(3)]
+    assert 2 / 3 < np.mean(widths) / sd < 3 / 2
 
 
 @pytest.mark.parametrize("noise", ["normal", "AR(1) 0.5"])
