@@ -51,8 +51,9 @@ def sampling_sd(
 ) -> float:
     """Of the statistic over repeated data sets, by a bootstrap within each window.
 
-    The bootstrap takes the windows' chance difference for a real one, and so counts the variance
-    that the permutations show once too often.
+    The bootstrap takes the windows' chance difference for a real one, which adds to its variance.
+    The glr is quadratic in that difference, so the excess is twice the permutations' variance. The
+    novelty statistic fits one window only, and has half of that.
     """
     gram, rng = _kernel(x).matrix(x, x, np), np.random.default_rng(options["random_seed"])
     windows, values = (np.flatnonzero(~later), np.flatnonzero(later)), []
@@ -60,7 +61,8 @@ def sampling_sd(
         rows = np.concatenate([rng.choice(window, len(window)) for window in windows])
         values.append(_refitted(gram[np.ix_(rows, rows)], name, later[rows][None])[0])
     chance = calibration.null.var()
-    return float(np.sqrt(max(np.var(values) - chance, chance)))
+    excess = chance * (2 if name == "glr" else 1)
+    return float(np.sqrt(max(np.var(values) - excess, chance)))
 
 
 def _refitted(gram: Array, name: str, flags: Array) -> Array:
