@@ -49,6 +49,12 @@ def _feed(monitor: Monitor, table: CsvTable, arguments: Namespace) -> tuple[list
     signals = monitor._signals_
     bookmark = monitor._bookmark_ or Bookmark(_times(table, arguments), monitor._last_time_)
     timeline, _ = read_timeline(table, list(bookmark.time_columns))
+    had_dates = bookmark.time_columns and monitor._last_time_ is not None
+    if had_dates and timeline.index.dtype.kind != "M":  # as numbers they would all seem old
+        raise ValueError(
+            f"Column {timeline.index.name!r} of {table.path} no longer holds dates. "
+            "Write them as dates, or pass --date-format."
+        )
     names = list(signals.names)
     if not signals.columns.named:  # it was made from an array
         names = table.choose(arguments.columns, taken=[timeline.index.name, *bookmark.time_columns])

@@ -79,6 +79,7 @@ def test_an_error_has_its_own_status_and_leaves_the_state(run, fails, rows):
         (new.drop(columns="heat"), [], "has no column 'heat'"),
         (new.assign(heat=new["heat"].shift()), [], "line 2 is a missing value"),
         (new.assign(heat="hot"), [], "'heat'"),
+        (new.assign(when=45_000 + new.index), [], "no longer holds dates"),
         (new[::-1], [], "Sort the rows by time"),
         (new, ["--run-length", 50], "--run-length differs from the setting"),
         (new, ["--columns", "heat"], "--columns differs from the setting"),
