@@ -128,7 +128,7 @@ def _sort_keys(x: Array, bounds: Array) -> dict[int, int]:
         steps = np.diff(column)
         return int((steps >= 0).all()) - int((steps <= 0).all())
 
-    keys = {}
+    keys: dict[int, int] = {}
     for j, column in enumerate(x.T):
         parts = np.split(column, bounds[1:-1])
         if _same_groups(*parts):
