@@ -24,6 +24,7 @@ from bayes_kfam.results.margin import OneClassFit
 _HELD_OUT_SHARE = 1 / 3
 _FEWEST_FITTED = 2
 _CHUNK_VALUES = 2_000_000
+_UNSEEN = 1e6  # taken off the score of a row with a new level or a new gap
 
 
 class NoveltyDetector(OutlierMixin, Adapter[OneClassFit]):
@@ -120,7 +121,8 @@ class NoveltyDetector(OutlierMixin, Adapter[OneClassFit]):
         """θ(x), which is lower for stranger rows.
 
         Where θ is zero, the score is minus the distance to the nearest support vector, which keeps
-        far rows in order.
+        far rows in order. A new level, or a gap in a column that had none, puts a row below all
+        others, unless new levels are usual in its column.
         """
         return self._scores(self._rows(X))
 
@@ -144,16 +146,29 @@ class NoveltyDetector(OutlierMixin, Adapter[OneClassFit]):
         problem, support = solution.problem, fit.support_vectors
         kernel = problem.bind(solution.point_values)[0].basis.kernel
         vectors, weights = problem.data.x[support], fit.alpha.to_numpy()[support]
-        data, scores = solution.schema.encode(X), []
-        x = data.x
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* the fit dropped such rows")
+            data = solution.schema.encode(X)
+        if data.incomplete is not None:
+            raise ValueError("Rows with missing values cannot be scored. Fit with missing='keep'.")
+        x, scores = data.x, []
         for rows in np.array_split(x, min(len(x) * len(support) // _CHUNK_VALUES + 1, len(x))):
             # No matrix product, whose rounding depends on the batch and would break ties.
             theta = (kernel_matrix(kernel, rows, vectors) * weights).sum(axis=1)
             theta[theta == 0] = -cdist(*map(np.nan_to_num, (rows[theta == 0], vectors))).min(axis=1)
             scores.append(theta)
-        if data.incomplete is not None:
-            raise ValueError("Rows with missing values cannot be scored. Fit with missing='keep'.")
-        return np.concatenate(scores)
+        unseen = _unseen(x, problem.data.x, solution.schema.columns.categories > 0, self.alpha)
+        return np.concatenate(scores) - _UNSEEN * unseen
+
+
+def _unseen(x: Array, fitted: Array, coded: Array, alpha: float) -> Array:
+    """The rows with a value of a new kind, which a kernel on many columns would hardly notice."""
+    watched = coded.copy()
+    for j in np.flatnonzero(coded):
+        # The share of levels seen once estimates the chance of a new one (Good and Turing).
+        lone = (np.unique(fitted[:, j], return_counts=True)[1] == 1).sum()
+        watched[j] = lone / len(fitted) <= alpha / (4 * coded.sum())
+    return (((x < 0) & watched) | (np.isnan(x) & ~np.isnan(fitted).any(axis=0))).any(axis=1)
 
 
 def _settled(rows: Rows, schema: Schema) -> Rows:
