@@ -95,7 +95,7 @@ class Signals:
 
     @cached_property
     def sources(self) -> Array:
-        """The tested column behind each of the features that `spell` gives."""
+        """The tested column behind each of the features that `with_indicators` gives."""
         flagged = [j for j, own in enumerate(self.indicators) for _ in own]
         return np.append(np.flatnonzero(~self.coded), flagged).astype(int)
 
@@ -152,7 +152,7 @@ class Signals:
         centre, scale = self.columns.centre[self.used], self.columns.scale[self.used]
         return np.clip((values - centre) / scale, -1e100, 1e100)
 
-    def spell(self, scaled: Array) -> Array:
+    def with_indicators(self, scaled: Array) -> Array:
         """Plain numbers: those of the table with any gaps at the centre, then the indicators."""
         flags = [
             np.isnan(scaled[:, j]) if np.isnan(value) else scaled[:, j] == value
@@ -164,7 +164,7 @@ class Signals:
 
     def encode(self, values: Array) -> Array:
         """What a kernel should see of selected values."""
-        return soft_clip(self.spell(self.scale(values)))
+        return soft_clip(self.with_indicators(self.scale(values)))
 
     def as_series(self, values: Array) -> tuple[Array, Array]:
         """Numbers in which to look for serial dependence, and the tested column behind each.

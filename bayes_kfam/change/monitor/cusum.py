@@ -26,7 +26,7 @@ _MOST_LANDMARKS, _JOINT_AXES, _PRIOR_DRAWS = 100, 20, 20
 _STREAMS, _LONGEST_STREAM = 600, 1000
 # The threshold aims this far above the run length, since one reference is all that it can go by.
 # Resampling shows less of the doubt about dependent rows, and least of all about clustered
-# volatility, whose longest spells are rare and raise one alarm after another.
+# volatility, whose longest bursts are rare and raise one alarm after another.
 MARGINS = {"independent": 1.3, "dependent": 3.0, "clustered": 10.0}
 
 

@@ -187,7 +187,7 @@ class Monitor(Reportable):
         self._onsets = np.zeros(len(self._sums), int)
 
     def _features(self, values: Array) -> Array:
-        return self._signals.spell(self._serial.filter(self._signals.scale(values)))
+        return self._signals.with_indicators(self._serial.filter(self._signals.scale(values)))
 
     @property
     def score(self) -> float:

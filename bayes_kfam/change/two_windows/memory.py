@@ -47,9 +47,9 @@ def long_run_factors(
 
     n = np.diff(bounds)
     shares = 1 / n / (1 / n).sum()  # of the variance of the difference between the windows' means
-    spells = memory / (1 - memory) - memory * (1 - memory**n) / (n * (1 - memory) ** 2)
-    spells, ends = spells @ shares[:, None], shares @ (2 / n)
-    variances = ((1 - carry) ** 2 * (1 + 2 * share * spells) + carry * ends) / (
+    lag_sums = memory / (1 - memory) - memory * (1 - memory**n) / (n * (1 - memory) ** 2)
+    lag_sums, ends = lag_sums @ shares[:, None], shares @ (2 / n)
+    variances = ((1 - carry) ** 2 * (1 + 2 * share * lag_sums) + carry * ends) / (
         1 + carry**2 - 2 * carry * share * memory
     )
     candidates = np.geomspace(1, 50, 200)

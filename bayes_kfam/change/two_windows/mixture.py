@@ -125,7 +125,7 @@ def permute_mixture(
         for term in linear_terms(scaled, signals, serial):
             feature = term.values[:, None]
             add(Score.joined([feature], [term.values @ feature]), term.columns, term.weight)
-        joint = soft_clip(signals.spell(scaled)[:, serial.steady[signals.sources]])
+        joint = soft_clip(signals.with_indicators(scaled)[:, serial.steady[signals.sources]])
         for lengthscale in LENGTHSCALES * typical_distance(in_value_order(joint)):
             score = Score.of(joint, tolerance=1e-4, max_rank=max_rank, kernels=[RBF(lengthscale)])
             add(score, serial.steady, JOINT / len(LENGTHSCALES))
