@@ -1,6 +1,6 @@
 """AdaBoost's loss, which is the bernoulli family without its normaliser."""
 
-from typing import Self, cast
+from typing import cast
 
 import numpy as np
 
@@ -45,11 +45,8 @@ class Boosting(LabelFamily, Tempered, Separable):
     def guide(self) -> Bernoulli:
         return with_attributes(Bernoulli(), schema=self.schema)
 
-    def calibrated(self, theta: Latents, data: Data) -> Self:
-        # Given x, the loss's slope has a variance of 1, and its curvature a mean of sech θ.
-        curvature = 1 / np.cosh(theta[0][:, 0].clip(-30, 30))
-        rate = data.total(curvature**2) / data.total(curvature)
-        return with_attributes(self, learning_rate=float(rate))
+    def mean_curvature(self, theta: Latents) -> Array:
+        return 1 / np.cosh(theta[0][:, 0].clip(-30, 30))
 
     def pointwise(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
         return -cast(float, self.learning_rate) * xp.exp(-_signs(data) * theta[0][..., 0])

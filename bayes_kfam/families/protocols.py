@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Self
 
 import numpy as np
 
@@ -50,8 +49,8 @@ class Tempered(Smooth):
         """A likelihood with the same minimiser, for a pilot fit."""
 
     @abstractmethod
-    def calibrated(self, theta: Latents, data: Data) -> Self:
-        """A copy with the learning rate that would give honest intervals, were this θ true."""
+    def mean_curvature(self, theta: Latents) -> Array:
+        """Of each row's loss, whose slope has a variance of 1, were this θ true."""
 
 
 class Bound(Smooth):

@@ -6,12 +6,19 @@ The weight matches the loss's curvature to the variance of its slope (Lyddon, Ho
 
 from dataclasses import replace
 
+import numpy as np
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import Problem
+from bayes_kfam.data.observations import Data
 from bayes_kfam.families.protocols import Tempered
 from bayes_kfam.inference.pace import Pace
 from bayes_kfam.inference.point import choose_hyperparameters, solve_point
+from bayes_kfam.storage.registry import with_attributes
 
 _PILOT_ROWS, _PILOT_RANK, _PILOT_TOLERANCE = 2000, 200, 1e-4
+_ROUNDS = 4
 
 
 def with_learning_rate(problem: Problem, max_rank: int, pace: Pace) -> Problem:
@@ -23,5 +30,23 @@ def with_learning_rate(problem: Problem, max_rank: int, pace: Pace) -> Problem:
     pilot = replace(pilot, family=guide, data=guide.prepare(pilot.data))
     limits = _PILOT_TOLERANCE, min(_PILOT_RANK, max_rank)
     values = choose_hyperparameters(pilot, *limits, pace).values
-    mode = solve_point(pilot.with_pivots(values, *limits), values).mode
-    return replace(problem, family=family.calibrated(mode.theta, pilot.data))
+    pilot = pilot.with_pivots(values, *limits)
+    curvature = family.mean_curvature(solve_point(pilot, values).mode.theta)
+    rate = _matched_rate(Objective.at(pilot, values).designs[0], curvature, pilot.data)
+    return replace(problem, family=with_attributes(family, learning_rate=rate))
+
+
+def _matched_rate(design: Array, curvature: Array, data: Data) -> float:
+    """At which θ's squared error over its posterior variance is 1, on average over the rows.
+
+    That is a mean of the curvatures, each weighted by its row's influence on all the others.
+    """
+    information = design.T @ data.weighted(curvature[:, None] * design)
+    rate = np.average(curvature, weights=data.weights)
+    for _ in range(_ROUNDS):
+        gains = np.linalg.solve(np.eye(len(information)) + rate * information, design.T).T
+        variances = np.vecdot(gains, design).clip(1e-12)
+        reach = design.T @ data.weighted(design / variances[:, None])
+        influence = np.vecdot(gains @ reach, gains)
+        rate = data.total(influence * curvature) / data.total(influence)
+    return float(rate)

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from scipy.optimize import minimize
 from scipy.special import expit
+from sklearn.linear_model import LogisticRegression
 
 import bayes_kfam as bk
 from bayes_kfam.kernels import Stumps
@@ -78,12 +79,16 @@ def test_the_map_minimises_the_exponential_loss():
     )
 
 
-def test_the_learning_rate_follows_how_far_the_classes_overlap():
+def test_the_learning_rate_gives_the_variance_of_the_sandwich_estimate():
     model = bk.KernelModel("boosting", kernel=bk.kernels.Linear(), sigma=3.0)
     for slope in 0.0, 2.0:
         X, y = sample(2000, 3, slope)
-        fit, sech = model.fit(X, y, method="map"), 1 / np.cosh(slope * X[:, 0])
-        assert fit.learning_rate == pytest.approx(sech @ sech / sech.sum(), abs=0.03)
+        log_odds = LogisticRegression(tol=1e-8).fit(10 * X, y).decision_function(10 * X)
+        fit, sech = model.fit(X, y, method="map"), 1 / np.cosh(log_odds / 2)
+        design = np.c_[X, np.ones(len(X))]
+        bread = design @ np.linalg.solve(design.T @ (sech[:, None] * design), design.T)
+        ratios = (bread**2).sum(axis=1) / bread.diagonal()
+        assert fit.learning_rate == pytest.approx(1 / ratios.mean(), abs=0.01)
         assert fit.log_evidence is None
     assert model.family.learning_rate is None
 
