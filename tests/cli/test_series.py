@@ -46,8 +46,9 @@ def test_a_time_in_several_columns(read, step, forms):
 
 def test_quarters_and_parts_with_other_headings(read):
     times = pd.date_range("2001", periods=40, freq="QS")
-    assert read({"year": times.year, "qtr": "Q" + times.quarter.astype(str)}).index.equals(times)
-    assert read({"a": times.year, "b": times.month}, "--time", "a,b").index.equals(times)
+    quarters = read({"year": times.year, "qtr": "Q" + times.quarter.astype(str)})
+    named = read({"a": times.year, "b": times.month}, "--time", "a,b")
+    assert quarters.index.tolist() == named.index.tolist() == times.tolist()
     with pytest.raises(ValueError, match=r"'13' at line 5 .* no month from 1 to 12"):
         read({"year": times.year, "month": times.month + 3})
 
