@@ -97,6 +97,15 @@ class Problem:
         logs = np.log(values)
         return values, (point - logs - 0.5 * ((logs - mu) / sigma) ** 2).sum() + constant
 
+    def unconstrained_slopes(self, point: Array) -> tuple[Array, Array]:
+        """The derivatives of `constrain` and of `log_prior`."""
+        if self._log_normal is None:
+            stretch = (self.constrain(point + 1e-6) - self.constrain(point - 1e-6)) / 2e-6
+            return stretch, self.log_prior_gradient(point)
+        mu, sigma, lower, _ = self._log_normal
+        values = (stretch := np.exp(point)) + lower
+        return stretch, 1 - stretch / values * (1 + (np.log(values) - mu) / sigma**2)
+
     @cached_property
     def _log_normal(self) -> tuple[Array, Array, Array, float] | None:
         rows, constant = [np.empty((3, 0))], 0.0

@@ -105,7 +105,7 @@ class Family(StoredByName, ABC):
 
     def theta_at_rows(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
         """θ(x, y) at the observations, on dimensions `theta_coords`."""
-        joined = xp.concatenate(theta, axis=-1)
+        joined = theta[0] if len(theta) == 1 else xp.concatenate(theta, axis=-1)
         return joined if self.theta_coords(data) else joined[..., 0]
 
     def theta_coords(self, data: Data) -> Coords:

@@ -47,18 +47,19 @@ class Bernoulli(LabelFamily, ExponentialFamily):
         if len(theta) > 1:
             return super().value_and_gradient(theta, data)
         # With one exponential and one logarithm, which are most of a sampler's work on many rows.
-        margin = theta[0] * data.statistic
-        tail = np.exp(-2 * np.abs(margin))
-        value = data.total(np.minimum(2 * margin, 0)[:, 0] - np.log(total := 1 + tail)[:, 0])
-        return value, [data.weighted(2 * data.statistic * np.where(margin > 0, tail, 1) / total)]
+        signs = 2 * data.statistic[:, 0]
+        odds = theta[0][:, 0] * signs
+        tail = np.exp(-np.abs(odds))
+        value = data.total(np.minimum(odds, 0) - np.log(total := 1 + tail))
+        return value, [data.weighted(signs * np.maximum(tail, odds < 0) / total)[:, None]]
 
     def expectation(self, theta: Latents, data: Data) -> Array:
         return super().expectation([self.mixed(theta)], data)
 
     def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
         # A softmax along an axis of two would cost as much as the sampling did.
-        mean = self.expected_statistic(self.mixed(theta))[..., 0]
-        return (rng.random(mean.shape) > (1 - mean) / 2).astype(int)
+        against = np.exp(np.minimum(-2 * self.mixed(theta)[..., 0], 700))
+        return (rng.random(against.shape) * (1 + against) > against).astype(int)
 
     def observe(self, theta: list[Tensor], data: Data) -> Tensor:
         import pymc as pm

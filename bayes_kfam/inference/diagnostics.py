@@ -66,12 +66,17 @@ def _suspects(draws: Array) -> Array:
     chains, length, size = draws.shape
     if size <= 4 * _SUSPECTS:
         return np.arange(size)
-    centred = draws[:, : length - length % 2] - draws.mean(axis=(0, 1))
+    values = draws[:, : length - length % 2] - draws.mean(axis=(0, 1))
     scores = []
-    for values in (centred, np.abs(centred)):
-        variance = values.var(axis=(0, 1))
+    for folded in False, True:
+        values = np.abs(values, out=values) if folded else values
         halves = values.reshape(2 * chains, -1, size).mean(axis=1)
-        jumps = np.diff(values, axis=1).var(axis=(0, 1))
+        squares, products = (
+            np.einsum("ijk,ijk->k", values[:, lag:], values[:, : values.shape[1] - lag])
+            / (chains * (values.shape[1] - lag))
+            for lag in (0, 1)
+        )
+        variance, jumps = squares - halves.mean(axis=0) ** 2, np.abs(squares - products)
         with np.errstate(all="ignore"):  # an entry that never moved gives NaN, which sorts last
             scores += [halves.var(axis=0) / variance, variance / jumps]
     return np.unique(np.argsort(scores, axis=1)[:, -_SUSPECTS:])

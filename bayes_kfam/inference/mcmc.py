@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import geometric_mean
 from typing import cast
 
 import numpy as np
@@ -17,13 +18,14 @@ from bayes_kfam.inference.gaussian import PseudoLikelihood
 from bayes_kfam.inference.nuts import sample_nuts
 from bayes_kfam.inference.pace import Pace
 from bayes_kfam.inference.point import PointEstimate, solve_point
-from bayes_kfam.inference.sampler.chain import STATISTICS, Walker
 from bayes_kfam.inference.sampler.frames import Guide
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.space import Visit
+from bayes_kfam.inference.sampler.walker import STATISTICS, Walker
 from bayes_kfam.inference.sampler.warm_up import (
-    first_guide,
-    refitted,
+    AnyGuide,
+    chain_of,
+    first_chains,
     stage_lengths,
     stickiness,
     sweeps_needed,
@@ -66,8 +68,8 @@ def sample_posterior(
     rngs = np.random.default_rng(sampling.seed).spawn(sampling.chains)
     for restarts in range(_MOST_RESTARTS + 1):
         estimates = _estimates(start)
-        guide = first_guide(space := ProblemSpace(estimates[0].problem), estimates, start.mixture)
-        walkers = [Walker(rng, home=i % len(estimates)) for i, rng in enumerate(rngs)]
+        space = ProblemSpace(estimates[0].problem)
+        guide, walkers = first_chains(space, estimates, start.mixture, rngs)
         outcome = _warm_up(
             guide, walkers, start if restarts < _MOST_RESTARTS else None, sampling, pace
         )
@@ -88,12 +90,12 @@ def run_chains(
     rngs = np.random.default_rng(sampling.seed).spawn(sampling.chains)
     modes = len(guide.stand_ins)
     walkers = [Walker(rng, i % modes, target_accept=target_accept) for i, rng in enumerate(rngs)]
-    guide, seconds = cast(tuple[Guide, float], _warm_up(guide, walkers, None, sampling, pace))
-    return _draw(guide, walkers, name, seconds, sampling, pace)
+    warmed, seconds = cast(tuple[AnyGuide, float], _warm_up(guide, walkers, None, sampling, pace))
+    return _draw(warmed, walkers, name, seconds, sampling, pace)
 
 
 def _draw(
-    guide: Guide,
+    guide: AnyGuide,
     walkers: list[Walker],
     name: Naming,
     seconds: float,
@@ -154,8 +156,8 @@ def _by_nuts(start: Start, sampling: Sampling) -> tuple[PointEstimate, xr.Datase
 
 
 def _warm_up(
-    guide: Guide, walkers: list[Walker], start: Start | None, sampling: Sampling, pace: Pace
-) -> tuple[Guide, float] | Start:
+    guide: AnyGuide, walkers: list[Walker], start: Start | None, sampling: Sampling, pace: Pace
+) -> tuple[AnyGuide, float] | Start:
     """The guide and the seconds that a sweep of all chains takes, or a wider `start` to try."""
     lengths, seconds = stage_lengths(sampling.tune), 0.0
     recent: list[list[Visit]] = [[] for _ in walkers]
@@ -164,6 +166,9 @@ def _warm_up(
         results = _on_each(partial(warm, guide, length), walkers, "Warming up", sampling)
         walkers[:], visits = zip(*results, strict=True)
         seconds = (time.perf_counter() - began) / length / sweeps
+        step_size = geometric_mean(walker.step_size for walker in walkers)
+        for walker in walkers:
+            walker.step_size = step_size
         if length >= 10:
             recent = [
                 [*old[len(old) // 2 :], *new] for old, new in zip(recent, visits, strict=True)
@@ -172,7 +177,7 @@ def _warm_up(
             if start and left and (wider := start.widened(np.array([v.point for v in pooled]))):
                 return wider
             correlation = stickiness(visits)
-            guide = refitted(guide, pooled, correlation) if left else guide
+            guide = guide.refitted(pooled, correlation) if left else guide
             if left:  # the last stage is too short to judge, and only fits the step sizes
                 for walker in walkers:
                     walker.sweeps = sweeps_needed(correlation, sweeps, last=left == 1)
@@ -190,7 +195,7 @@ def _on_each[R](
 
 
 def _advance(
-    guide: Guide, walkers: list[Walker], name: Naming, draws: int, sampling: Sampling
+    guide: AnyGuide, walkers: list[Walker], name: Naming, draws: int, sampling: Sampling
 ) -> tuple[xr.Dataset, xr.Dataset]:
     """The next draws and their statistics."""
     task = partial(_sample_chain, guide, draws, sampling.progressbar)
@@ -228,11 +233,9 @@ def _joined(parts: list[xr.Dataset], dim: str) -> xr.Dataset:
     return joined.assign_coords({dim: np.arange(joined.sizes[dim])})
 
 
-def _sample_chain(guide: Guide, draws: int, progressbar: bool, walker: Walker) -> tuple:
+def _sample_chain(guide: AnyGuide, draws: int, progressbar: bool, walker: Walker) -> tuple:
     """The walker as it then stands, and its draws of values, weights, u, means and statistics."""
-    run = progress(walker.run(guide, draws, tuning=False), "Sampling", progressbar, total=draws)
-    rows = [
-        (state.frame.prior.values, state.weights, state.u, state.frame.prior.means, statistics)
-        for state, statistics in run
-    ]
+    chain = chain_of(guide, walker)
+    run = progress(chain.run(draws, tuning=False), "Sampling", progressbar, total=draws)
+    rows = [(prior.values, weights, u, prior.means, stats) for prior, u, weights, stats in run]
     return walker, *zip(*rows, strict=True)

@@ -15,6 +15,8 @@ from bayes_kfam.kernels.base import Kernel, kernel_diagonal, kernel_matrix
 
 #: The share of the prior variance that a basis may leave out with no warning.
 TRUSTED_ERROR = 1e-3
+#: The share by which the diagonal of k(Z, Z) is raised, for each pivot.
+JITTER = 1e-13
 _CANDIDATES = 600  # rows considered at a time, which bounds the only square matrix
 _SEARCHED_ROWS = 10_000  # of larger data, since the search holds the features of each row
 _BLOCK_VALUES = 200_000  # kernel values computed at a time, so that they stay in cache
@@ -23,10 +25,10 @@ _BLOCK_VALUES = 200_000  # kernel values computed at a time, so that they stay i
 def jittered(gram: Tensor, rank: int) -> Tensor:
     """Raise the diagonal just above rounding, for pivots that a long length scale makes alike."""
     if not isinstance(gram, np.ndarray):
-        return gram * (1 + 1e-13 * rank * np.eye(rank)) + 1e-300 * np.eye(rank)
+        return gram * (1 + JITTER * rank * np.eye(rank)) + 1e-300 * np.eye(rank)
     gram = np.ascontiguousarray(gram, dtype=float)
     diagonal = gram.reshape(-1)[:: rank + 1]  # a view: no more square matrices in the inner loop
-    diagonal += 1e-13 * rank * diagonal + 1e-300
+    diagonal += JITTER * rank * diagonal + 1e-300
     return gram
 
 

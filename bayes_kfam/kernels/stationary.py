@@ -1,6 +1,8 @@
 """Kernels that depend only on x − x′. All have k(x, x) = 1."""
 
+import math
 import operator
+from abc import abstractmethod
 from collections.abc import Iterator
 from datetime import timedelta
 from functools import reduce
@@ -73,10 +75,6 @@ class Stationary(Kernel):
             return cdist(x, z, "sqeuclidean") * xp.as_tensor(self.lengthscale) ** -2.0
         return xp.dot((x[:, None] - z[None]) ** 2, self.lengthscale**-2.0)
 
-    def _distance(self, x: Array, z: Array, xp: Namespace) -> Tensor:
-        squared = self._squared_distance(x, z, xp)
-        return np.sqrt(squared) if xp is np else xp.sqrt(squared + 1e-40)  # a finite gradient at 0
-
     def _gaps(self, x: Array, z: Array) -> Iterator[tuple[int, Array]]:
         """Each column's differences, and then those of its levels or its gaps, which are 0 or 1."""
         mixed = self._mixed
@@ -96,6 +94,23 @@ class Stationary(Kernel):
 class Radial(Stationary):
     """A function of the Euclidean distance in length scales."""
 
+    @abstractmethod
+    def profile(self, squared: Tensor, xp: Namespace) -> Tensor:
+        """k at these squared distances, which it may overwrite."""
+
+    @abstractmethod
+    def decay(self, squared: Array) -> Array | float:
+        """Minus the derivative of log k in the squared distance."""
+
+    def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
+        return self.profile(self._squared_distance(x, z, xp), xp)
+
+    def squared_gaps(self, x: Array) -> Iterator[Array]:
+        """Each column's part of the squared distances between these rows, at length scale 1."""
+        x, mixed = active_columns(self, x), self._mixed
+        for column, numbers in enumerate(x.T):
+            yield mixed.squared_gaps(x, x, column) if mixed else (numbers[:, None] - numbers) ** 2
+
     def shared_among_columns(self, amounts: Array, x: Array, z: Array) -> Array:
         """Each column's total, if each pair's amount is split as its squared distance is."""
         squared = self._squared_distance(x, z, np)
@@ -113,44 +128,59 @@ class Radial(Stationary):
         return (totals - 2 * np.einsum("ij,ij->j", x, rates @ z)) / self.lengthscale**2
 
 
+def _root(squared: Tensor, xp: Namespace) -> Tensor:
+    return np.sqrt(squared) if xp is np else xp.sqrt(squared + 1e-40)  # a finite gradient at 0
+
+
 class RBF(Radial):
     """The Gaussian kernel exp(−r² / 2), where r is the Euclidean distance in length scales."""
 
-    def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
-        exponent = self._squared_distance(x, z, xp)
+    def profile(self, squared: Tensor, xp: Namespace) -> Tensor:
         if xp is not np:
-            return xp.exp(-0.5 * exponent)
-        exponent *= -0.5  # in place: this is the inner loop of most fits
-        return np.exp(exponent, out=exponent)
+            return xp.exp(-0.5 * squared)
+        squared *= -0.5  # in place: this is the inner loop of most fits
+        return np.exp(squared, out=squared)
+
+    def decay(self, squared: Array) -> Array | float:
+        return 0.5
 
 
 class Laplacian(Radial):
     """exp(−r), where r is the Euclidean distance in length scales. Also called Matérn 1/2."""
 
-    def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
-        return xp.exp(-self._distance(x, z, xp))
+    def profile(self, squared: Tensor, xp: Namespace) -> Tensor:
+        return xp.exp(-_root(squared, xp))
+
+    def decay(self, squared: Array) -> Array | float:
+        return 0.5 / np.sqrt(squared + 1e-40)
 
 
 class Matern32(Radial):
     """(1 + s) exp(−s), where s is √3 times the Euclidean distance in length scales."""
 
-    def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
-        s = np.sqrt(3) * self._distance(x, z, xp)
+    def profile(self, squared: Tensor, xp: Namespace) -> Tensor:
+        s = _root(3 * squared, xp)
         return (1 + s) * xp.exp(-s)
+
+    def decay(self, squared: Array) -> Array | float:
+        return 1.5 / (1 + np.sqrt(3 * squared))
 
 
 class Matern52(Radial):
     """(1 + s + s² / 3) exp(−s), where s is √5 times the Euclidean distance in length scales."""
 
-    def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
-        s = np.sqrt(5) * self._distance(x, z, xp)
+    def profile(self, squared: Tensor, xp: Namespace) -> Tensor:
+        s = _root(5 * squared, xp)
         if xp is not np:
             return (1 + s + s**2 / 3) * xp.exp(-s)
         values = s + 3  # in place: this is the inner loop of most fits to tables
         values *= s
         values += 3
-        values *= np.exp(np.subtract(-np.log(3), s, out=s), out=s)
+        values *= np.exp(np.subtract(-math.log(3), s, out=s), out=s)
         return values
+
+    def decay(self, squared: Array) -> Array | float:
+        return 1 / (1.2 + 2 * squared / (1 + np.sqrt(5 * squared)))
 
 
 class B3Spline(Stationary):

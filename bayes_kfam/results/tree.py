@@ -1,6 +1,6 @@
 """Assemble a fit's DataTree, with the groups and names that ArviZ expects."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
@@ -19,6 +19,7 @@ from bayes_kfam.results.draws import Draws
 
 #: Per-row draws are stored up to this many numbers, and computed on demand beyond it.
 STORED_VALUES = 8_000_000
+_BLOCK_VALUES = 30_000
 
 
 def build_tree(
@@ -42,7 +43,9 @@ def build_tree(
         groups["sample_stats"] = statistics.drop_attrs()
     if posterior is not None:
         names = [term.sites_name for term in problem.terms if term.sites_name in posterior]
-        kept = [np.concatenate(posterior[name].to_numpy()) for name in names]
+        kept = [
+            posterior[name].to_numpy().reshape(-1, *posterior[name].shape[2:]) for name in names
+        ]
         groups["posterior"] = posterior = posterior.drop_vars(names).drop_attrs()
         draws = Draws.read(problem, point, posterior)
         if len(draws) * max(point["theta"].size, observed.size) <= STORED_VALUES:
@@ -81,6 +84,17 @@ def _point_estimate(estimate: PointEstimate) -> xr.Dataset:
     return point
 
 
+def _in_blocks(function: Callable[..., Array], theta: Latents, *others: object) -> Array:
+    """A few draws at a time, so that the function's temporary arrays stay in cache."""
+    step = max(_BLOCK_VALUES // theta[0][0].size, 32)
+    for start in range(0, len(theta[0]), step):
+        block = function([part[start : start + step] for part in theta], *others)
+        if not start:
+            whole = np.empty((len(theta[0]), *block.shape[1:]), block.dtype)
+        whole[start : start + step] = block
+    return whole
+
+
 def _row_draws(
     problem: Problem, chunks: Iterable[tuple[Latents, Data]], chains: int, seed: int
 ) -> dict[str, xr.Dataset]:
@@ -96,7 +110,7 @@ def _row_draws(
     for theta, chunk in chunks:
         keep("posterior", "theta", family.theta_coords(data), family.theta_at_rows(theta, chunk))
         if isinstance(family, Likelihood):
-            terms = family.pointwise(theta, chunk)
+            terms = _in_blocks(family.pointwise, theta, chunk)
             keep(
                 "log_likelihood",
                 name,
@@ -104,10 +118,11 @@ def _row_draws(
                 terms if chunk.weights is None else terms * chunk.weights,
             )
             with suppress(NotImplementedError):  # a user's family need not have a sampler
-                keep("posterior_predictive", name, extra, family.replicate(theta, chunk, rng))
+                new = _in_blocks(family.replicate, theta, chunk, rng)
+                keep("posterior_predictive", name, extra, new)
     groups = {}
     for (group, variable, dims), pieces in parts.items():
-        values = np.concatenate(pieces, axis=1)
+        values = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
         values = values.reshape(chains, -1, *values.shape[1:])
         rows = data.site_dim if group == "posterior" else "obs"
         array = labelled(values, ("chain", "draw", rows, *dims), problem.coords | extra)

@@ -1,4 +1,4 @@
-"""One chain. It updates in turn:
+"""A chain for a few hyperparameters. It updates in turn:
 
 - z, by Hamiltonian dynamics;
 - η at fixed z, by Metropolis about the mixture, at the cost of one factorisation;
@@ -8,7 +8,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,78 +15,63 @@ from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.frames import Frame, Guide, State, log_posterior
 from bayes_kfam.inference.sampler.hamiltonian import propose
 from bayes_kfam.inference.sampler.space import Visit
+from bayes_kfam.inference.sampler.walker import Draw, Walker
 
 _SHORT_SHARE = 0.15
 _WIDEST_ANGLE = 2.05
-STATISTICS = ("diverging", "n_steps", "acceptance_rate", "hyper_acceptance_rate", "step_size", "lp")
 
 
 def _need(state: State) -> float:
     return min(max(float(state.z @ state.z) / len(state.z) - 1.1, 0.02), 1.0)
 
 
-@dataclass
-class Walker:
-    """A draw is `sweeps` rounds of moves, so that successive draws differ enough."""
+class Chain:
+    state: State
 
-    rng: np.random.Generator
-    #: The mode at which it begins.
-    home: int = 0
-    step_size: float = 0.8
-    angle: float = 1.2
-    sweeps: int = 1
-    target_accept: float = 0.84
-    last: Visit | None = None
-    guide: Guide = field(init=False, repr=False)
-    state: State = field(init=False, repr=False)
+    def __init__(self, guide: Guide, walker: Walker) -> None:
+        self.guide, self.walker, self.rng = guide, walker, walker.rng
 
-    def run(
-        self, guide: Guide, count: int, tuning: bool
-    ) -> Iterator[tuple[State, tuple[float, ...]]]:
-        """Each draw, with its `STATISTICS`. Between runs a chain holds no large matrix."""
-        self.guide = guide
-        log_step_sizes: list[float] = []
+    def run(self, count: int, tuning: bool) -> Iterator[Draw]:
+        walker, log_step_sizes = self.walker, list[float]()
         with np.errstate(all="ignore"):
-            last = self.last
+            last = walker.last
             self.state = (
                 self._frame(last.point).located(last.u) if last else self._dispersed_start()
             )
             for _ in range(count):
                 diverged, steps, rates, hyper_rates = False, 0, [], []
-                for _ in range(self.sweeps):
+                for _ in range(walker.sweeps):
                     for _ in range(self._repeats()):
-                        proposal = propose(self.state, self.step_size, self.rng)
-                        rates.append(self._accept(proposal.state, proposal.log_ratio))
-                        diverged, steps = diverged or proposal.diverged, steps + proposal.steps
+                        path, failed = propose(self.state, walker.step_size, self.rng)
+                        rates.append(self._accept(path.end, -path.energy_error))
+                        diverged, steps = diverged or failed, steps + path.steps
                     hyper_rates.append(self._move_hyperparameters())
                     if tuning:
-                        accepted = 0.0 if proposal.refined else rates[-1]
+                        accepted = 0.0 if path.refined else rates[-1]
                         self._adapt(accepted, hyper_rates[-1], len(log_step_sizes))
-                        log_step_sizes.append(math.log(self.step_size))
+                        log_step_sizes.append(math.log(walker.step_size))
                 means = sum(rates) / len(rates), sum(hyper_rates) / len(hyper_rates)
-                yield (
-                    self.state,
-                    (diverged, steps, *means, self.step_size, self.state.log_posterior),
-                )
+                state = self.state
+                statistics = diverged, steps, *means, walker.step_size, state.log_posterior
+                yield Draw(state.frame.prior, state.u, state.weights, statistics)
         if log_step_sizes:
-            self.step_size = math.exp(np.mean(log_step_sizes[len(log_step_sizes) // 2 :]))
-        self.last = self.state.visit()
-        del self.state, self.guide
+            walker.step_size = math.exp(np.mean(log_step_sizes[len(log_step_sizes) // 2 :]))
+        walker.last = Visit.of(self.state.frame.prior, self.state.u)
 
     def _frame(self, point: Array) -> Frame:
         return Frame(self.guide, self.guide.space.prior(point))
 
     def _repeats(self) -> int:
         """Where a factorisation costs many steps of z, a second path is nearly free."""
-        free = len(self.state.frame.prior.point) > 0
-        return 2 if free and len(self.state.z) * self.step_size > 150 > 125 * self.step_size else 1
+        free, step = len(self.state.frame.prior.point) > 0, self.walker.step_size
+        return 2 if free and len(self.state.z) * step > 150 > 125 * step else 1
 
     def _dispersed_start(self) -> State:
         """A draw from the approximation, drawn in towards its centre until it is plausible."""
-        mixture = self.guide.mixture
-        point, root = mixture.centres[self.home], mixture.roots[self.home]
+        mixture, home = self.guide.mixture, self.walker.home
+        point, root = mixture.centres[home], mixture.roots[home]
         frame = self._frame(point)
-        best = frame.located(self.guide.stand_ins[self.home].anchors[0].vectors[0])
+        best = frame.located(self.guide.stand_ins[home].anchors[0].vectors[0])
         offset, z = (
             root @ self.rng.standard_normal(len(root)),
             self.rng.standard_normal(len(best.z)),
@@ -111,7 +95,7 @@ class Walker:
         if not len(old.frame.prior.point):
             return 1.0
         # Some shorter moves, which get out of a tail where the mixture is too thin.
-        angle = self.angle * (0.3 if self.rng.random() < _SHORT_SHARE else 1.0)
+        angle = self.walker.angle * (0.3 if self.rng.random() < _SHORT_SHARE else 1.0)
         with suppress(np.linalg.LinAlgError):
             frame = self._frame(self.guide.mixture.step(old.frame.location, angle, self.rng))
             new = frame.state(old.z)
@@ -142,6 +126,8 @@ class Walker:
                 self._accept(proposal, math.log(_need(proposal) / _need(state)))
 
     def _adapt(self, accepted: float, moved: float, done: int) -> None:
-        rate = 1 / math.sqrt(8 + done)
-        self.step_size = min(self.step_size * math.exp(rate * (accepted - self.target_accept)), 2.5)
-        self.angle = min(self.angle * math.exp(rate * (moved - 0.28)), _WIDEST_ANGLE)
+        walker, rate = self.walker, 1 / math.sqrt(8 + done)
+        walker.step_size = min(
+            walker.step_size * math.exp(rate * (accepted - walker.target_accept)), 2.5
+        )
+        walker.angle = min(walker.angle * math.exp(rate * (moved - 0.28)), _WIDEST_ANGLE)

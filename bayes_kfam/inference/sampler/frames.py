@@ -1,5 +1,7 @@
 """The posterior in the coordinates (η, z)."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +11,8 @@ from bayes_kfam.inference.sampler.mixture import Mixture
 from bayes_kfam.inference.sampler.space import LatentPrior, Space, Visit
 from bayes_kfam.inference.sampler.stand_in import StandIn
 
+_FEWEST_REFITTED = 30
+
 
 @dataclass(frozen=True, eq=False)
 class Guide:
@@ -17,6 +21,17 @@ class Guide:
     space: Space
     mixture: Mixture
     stand_ins: list[StandIn]
+
+    def refitted(self, visits: Sequence[Visit], correlation: float) -> "Guide":
+        points = np.array([visit.point for visit in visits])
+        modes = np.array([self.mixture.locate(point).mode for point in points])
+        stand_ins = list(self.stand_ins)
+        for mode in np.flatnonzero(np.bincount(modes) >= _FEWEST_REFITTED):
+            own = list(itertools.compress(visits, modes == mode))
+            stand_ins[mode] = StandIn.fitted(self.space, own)
+        worth = (1 - correlation) / (1 + correlation)
+        mixture = self.mixture.refitted(points, modes, worth) if points.size else self.mixture
+        return Guide(self.space, mixture, stand_ins)
 
 
 class Frame:
@@ -60,7 +75,3 @@ class State:
             shrinkage = space.each(pulls, space.precision * self.weights)
             self._force = frame.factor.pull(space.gradient(self._slopes) - shrinkage) + self.z
         return self._force
-
-    def visit(self) -> Visit:
-        prior = self.frame.prior
-        return Visit(prior.point, self.u, prior.means, prior.levels)

@@ -1,7 +1,9 @@
 """A Hamiltonian proposal for z that follows its N(0, I) part exactly and needs no factorisation."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -14,65 +16,69 @@ _REFINEMENTS = (1, 3, 12, 48)
 
 
 @dataclass(slots=True)
-class Proposal:
-    state: State
-    log_ratio: float
-    steps: int
-    refined: bool
-    diverged: bool = False
+class Path[S]:
+    """An infinite `energy_error` rejects it."""
 
-
-@dataclass(slots=True)
-class _Path:
-    end: State
+    end: S
     momentum: Array
     energy_error: float
     steps: int
     stable: bool
-    last_step: Array
+    refined: bool = False
+
+    @staticmethod
+    def judged[T](end: T, momentum: Array, energy_error: float, steps: int) -> "Path[T]":
+        stable = abs(energy_error) <= _UNSTABLE
+        return Path(end, momentum, energy_error if stable else np.inf, steps, stable)
 
 
-def propose(state: State, step_size: float, rng: np.random.Generator) -> Proposal:
+def refine[S](follow: Callable[[S, Array, int], Path[S]], state: S, momentum: Array) -> Path[S]:
     """Follow one path, again with finer steps if it is unstable.
 
     A refined path counts only if the way back would have been refined as far, which keeps the
-    move reversible. A path that is unstable at the finest steps is a divergence.
+    move reversible.
     """
+    taken = 0
+    for level, fineness in enumerate(_REFINEMENTS):
+        path = follow(state, momentum, fineness)
+        path.steps, path.refined = (taken := taken + path.steps), level > 0
+        if path.stable:
+            if level and any(
+                follow(path.end, -path.momentum, coarser).stable for coarser in _REFINEMENTS[:level]
+            ):
+                path.energy_error = np.inf
+            break
+    return path
+
+
+def propose(state: State, step_size: float, rng: np.random.Generator) -> tuple[Path[State], bool]:
+    """A path, and whether it diverged, by being unstable at the finest steps."""
     # A quarter turn would give an independent draw if z were exactly standard normal. A little
     # more makes successive draws err on opposite sides.
-    angle = 1.4 + 0.8 * rng.random()
+    angle = 1.7 + 0.7 * rng.random()
     steps = min(math.ceil(angle / step_size), _MAX_STEPS)
     step = min(angle / steps, step_size)
-    momentum = rng.standard_normal(len(state.z))
-    taken = 0
-    for level, factor in enumerate(_REFINEMENTS):
-        path = _follow(state, momentum, step / factor, steps * factor)
-        taken += path.steps
-        if path.stable:
-            reversible = not any(
-                _follow(path.end, -path.momentum, step / coarser, steps * coarser).stable
-                for coarser in _REFINEMENTS[:level]
-            )
-            log_ratio = -path.energy_error if reversible else -np.inf
-            return Proposal(path.end, log_ratio, taken, refined=level > 0)
+    path = refine(partial(_follow, step, steps), state, rng.standard_normal(len(state.z)))
+    if path.stable:
+        return path, False
     # To run into the edge of the family's domain is a plain rejection, whatever the step size.
-    ahead = state.frame.state(path.end.z + 2 * path.last_step)
-    diverged = min(path.end.log_density, ahead.log_density) > -np.inf
-    return Proposal(state, -np.inf, taken, refined=True, diverged=diverged)
+    ahead = state.frame.state(path.end.z + 2 * step / _REFINEMENTS[-1] * path.momentum)
+    return path, min(path.end.log_density, ahead.log_density) > -np.inf
 
 
-def _follow(state: State, momentum: Array, step: float, steps: int) -> _Path:
+def _follow(step: float, steps: int, state: State, momentum: Array, fineness: int) -> Path[State]:
+    step, steps = step / fineness, steps * fineness
     cos, sin = math.cos(step), math.sin(step)
     first = low = high = energy = momentum @ momentum / 2 - state.log_density
-    force = state.force()
+    kick = step / 2 * state.force()
     for taken in range(1, steps + 1):
-        momentum = momentum + step / 2 * force
-        z, momentum = cos * state.z + sin * momentum, cos * momentum - sin * state.z
-        previous, state = state, state.frame.state(z)
-        force = state.force()
-        momentum = momentum + step / 2 * force
+        before = momentum + kick
+        z, arrival = cos * state.z + sin * before, cos * before - sin * state.z
+        state = state.frame.state(z)
+        kick = step / 2 * state.force()
+        momentum = arrival + kick
         energy = momentum @ momentum / 2 - state.log_density
         low, high = min(low, energy), max(high, energy)
         if not math.isfinite(energy) or high - low > _UNSTABLE:
-            return _Path(state, momentum, np.inf, taken, False, z - previous.z)
-    return _Path(state, momentum, energy - first, steps, True, z - previous.z)
+            return Path(state, arrival, np.inf, taken, False)
+    return Path(state, momentum, energy - first, steps, True)

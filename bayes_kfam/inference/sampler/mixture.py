@@ -57,6 +57,11 @@ class Mixture:
             component = _pick(self.weights, rng)
         return self.centres[component] + self.roots[component] @ new
 
+    def swap(self, here: Location, rng: np.random.Generator) -> Array:
+        """The same place in a component drawn afresh, which also leaves the mixture invariant."""
+        old, component = here.whitened[_pick(here.shares, rng)], _pick(self.weights, rng)
+        return self.centres[component] + self.roots[component] @ old
+
     def refitted(self, points: Array, modes: Array, worth: float) -> "Mixture":
         """To draws that are each `worth` that much of an independent one."""
         parts = []

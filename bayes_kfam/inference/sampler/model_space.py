@@ -18,14 +18,8 @@ from pytensor.graph import Apply, ancestors, graph_replace
 
 from bayes_kfam._util.arrays import Array, Tensor, spread_indices
 from bayes_kfam.core.pymc_ops import AtPivots, marked_terms
-from bayes_kfam.inference.sampler.space import (
-    Anchor,
-    DiagonalRoot,
-    LatentPrior,
-    Space,
-    Visit,
-    root_of,
-)
+from bayes_kfam.inference.sampler.roots import DiagonalRoot, TermPrior
+from bayes_kfam.inference.sampler.space import Anchor, LatentPrior, Space, Visit
 
 _MOST_SCALES = 8  # beside the terms' hyperparameters, since Metropolis moves few well
 _MOST_VALUES = 3000  # in u, for which the sampler factorises a dense matrix
@@ -68,7 +62,6 @@ class ModelSpace(Space[Array]):
     def __init__(self, model: pm.Model, start: Mapping[str, Array]) -> None:
         self.model, nodes = model, terms_of(model)
         self.marks: list[AtPivots] = [node.op for node in nodes]
-        self._terms = [replace(mark.term, intercept=False) for mark in self.marks]
         weights = [node.inputs[1] for node in nodes]
         if (
             not nodes
@@ -77,6 +70,7 @@ class ModelSpace(Space[Array]):
             or any(mark.term.kernel_slots and not mark.term.reference for mark in self.marks)
         ):
             raise Unsuited
+        self._priors = [TermPrior(replace(mark.term, intercept=False)) for mark in self.marks]
         own = [model.rvs_to_values[each] for each in weights]
         hyperparameters = model.replace_rvs_by_values([node.inputs[2] for node in nodes])
         above = set(ancestors(hyperparameters))
@@ -133,17 +127,17 @@ class ModelSpace(Space[Array]):
         return graph_replace(graphs, new, strict=False)
 
     def _moves_lengthscales(self, point: Array) -> Array:
-        flags = np.concatenate([term.is_lengthscale for term in self._terms])
+        flags = np.concatenate([mark.term.is_lengthscale for mark in self.marks])
         base = np.concatenate(self._values(point))[flags]
         moved = (np.concatenate(self._values(point + step))[flags] for step in np.eye(len(point)))
         return np.array([np.any(each != base) for each in moved], dtype=bool)
 
     def prior(self, point: Array) -> LatentPrior:
         roots = []
-        for term, values in zip(self._terms, self._values(point), strict=True):
+        for prior, values in zip(self._priors, self._values(point), strict=True):
             if not np.all(np.isfinite(values) & (values > 0)):
                 raise np.linalg.LinAlgError("A hyperparameter is not positive.")
-            roots.append(root_of(term.at(values)))
+            roots.append(prior.root(values))
         roots += [DiagonalRoot(np.ones(shape[1])) for _, shape in self.places[len(roots) :]]
         return LatentPrior(point, point, 0.0, roots, [], np.empty(0))
 

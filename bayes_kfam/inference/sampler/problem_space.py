@@ -1,5 +1,6 @@
 """One of our own models, whose likelihood a family evaluates in NumPy."""
 
+import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +11,8 @@ from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature, weighted_gram
 from bayes_kfam.families.protocols import NotConcave
-from bayes_kfam.inference.sampler.space import Anchor, LatentPrior, Space, Visit, root_of
+from bayes_kfam.inference.sampler.roots import TermPrior
+from bayes_kfam.inference.sampler.space import Anchor, LatentPrior, Space, Visit
 
 _CLASS_WEIGHTS = 300  # from which `ClassFactor` is the quicker
 
@@ -29,14 +31,21 @@ class ProblemSpace(Space[Latents]):
                 bound.basis.features(problem.sites, out=design[:, : term.rank])
             designs.append(design)
         self.linear = Objective(problem, designs, [])
-        self.with_level = [i for i, term in enumerate(problem.terms) if term.latent.level]
+        self.priors = [TermPrior(term) for term in problem.terms]
+        self.with_level = [i for i, prior in enumerate(self.priors) if prior.level_at is not None]
+        ends = np.cumsum([0, *(prior.count for prior in self.priors)])
+        #: Each term's part of the hyperparameters.
+        self.own_values = [slice(*pair) for pair in itertools.pairwise(ends)]
 
     def prior(self, point: Array) -> LatentPrior:
         values, log_density = self.problem.constrained_with_prior(point)
-        bound = self.problem.bind(values)
-        levels = np.array([bound[i].offset for i in self.with_level])
-        means = [each.prior_mean for each in bound]
-        return LatentPrior(point, values, log_density, list(map(root_of, bound)), means, levels)
+        roots, means, levels = [], [], []
+        for prior, at in zip(self.priors, self.own_values, strict=True):
+            roots.append(prior.root(own := values[at]))
+            if prior.level_at is not None:
+                levels.append(2 * np.log(own[prior.level_at]))
+            means.append(prior.mean if prior.level_at is None else prior.mean + levels[-1])
+        return LatentPrior(point, values, log_density, roots, means, np.array(levels))
 
     def theta(self, u: Array, means: Sequence[Array | float]) -> Latents:
         parts = zip(self.linear.designs, self.places, means, strict=True)

@@ -5,54 +5,14 @@ intercept. It is laid out as the weights are.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.linalg import blas, lapack
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.core.terms import BoundTerm
-
-
-class DiagonalRoot:
-    """u = root · w, for blocks of shape (width, columns)."""
-
-    def __init__(self, root: Array) -> None:
-        self.root = self.diagonal = root
-
-    def colour(self, weights: Array) -> Array:
-        return weights * self.root
-
-    def whiten(self, u: Array) -> Array:
-        return u / self.root
-
-    pull = whiten
-
-    def precision(self) -> Array:
-        return np.diag(self.root**-2.0)
-
-
-class TriangularRoot:
-    def __init__(self, root: Array) -> None:
-        self.root, self.diagonal = root, root.diagonal()
-
-    def colour(self, weights: Array) -> Array:
-        return weights @ self.root.T
-
-    def whiten(self, u: Array, transposed: int = 0) -> Array:
-        if len(u) == 1:
-            return blas.dtrsv(self.root, u[0], lower=1, trans=transposed)
-        return blas.dtrsm(1.0, self.root, u.T, lower=1, trans_a=transposed).T
-
-    def pull(self, gradient: Array) -> Array:
-        """A gradient in w as one in u."""
-        return self.whiten(gradient, 1)
-
-    def precision(self) -> Array:
-        """Its lower triangle."""
-        return lapack.dpotri(self.root, lower=1)[0]
+from bayes_kfam.inference.sampler.roots import Root
 
 
 @dataclass(slots=True)
@@ -62,7 +22,7 @@ class LatentPrior:
     point: Array
     values: Array
     log_density: float  # of the hyperparameters
-    roots: list[DiagonalRoot | TriangularRoot]
+    roots: list[Root]
     means: list[Array | float]
     levels: Array  # the part of each mean that depends on the hyperparameters
 
@@ -74,6 +34,10 @@ class Visit(NamedTuple):
     u: Array
     means: list[Array | float]
     levels: Array
+
+    @classmethod
+    def of(cls, prior: LatentPrior, u: Array) -> Self:
+        return cls(prior.point, u, prior.means, prior.levels)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,11 +77,12 @@ class Space[Slopes](ABC):
     def expansion(self, anchor: Anchor, prior: LatentPrior) -> tuple[Array, Array]:
         """The slope at the anchor's centre, and the curvature, for these hyperparameters."""
 
-    def each(self, functions: Iterable[Callable[[Array], Array]], vector: Array) -> Array:
+    def each(self, functions: Sequence[Callable[[Array], Array]], vector: Array) -> Array:
         """Each term's function, on its block of the vector."""
+        if len(self.places) == 1:
+            return functions[0](vector.reshape(self.places[0][1])).ravel()
         parts = zip(functions, self.places, strict=True)
-        results = [function(vector[at].reshape(shape)).ravel() for function, (at, shape) in parts]
-        return results[0] if len(results) == 1 else np.concatenate(results)
+        return np.concatenate([f(vector[at].reshape(shape)) for f, (at, shape) in parts], None)
 
     def weights(self, prior: LatentPrior, u: Array) -> Array:
         return self.each([root.whiten for root in prior.roots], u)
@@ -137,14 +102,3 @@ class Space[Slopes](ABC):
         """Of the map from u to the weights."""
         pairs = zip(prior.roots, self.places, strict=True)
         return -sum(shape[0] * np.log(root.diagonal).sum() for root, (_, shape) in pairs)
-
-
-def root_of(bound: BoundTerm) -> DiagonalRoot | TriangularRoot:
-    term = bound.term
-    rank, size = term.rank, term.shape[1]
-    if term.reference is None:
-        return DiagonalRoot(np.where(np.arange(size) < rank, bound.sigma, term.intercept_unit))
-    root = np.zeros((size, size), order="F")
-    np.multiply(bound.basis.factor, bound.sigma, out=root[:rank, :rank])
-    root[rank:, rank:] = term.intercept_unit
-    return TriangularRoot(root)

@@ -1,0 +1,66 @@
+"""The linear map from coordinates q, which are nearly standard normal, to a transport's x."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy import linalg
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.inference.sampler.transport import Transport
+
+_BROADEST = 6  # entries of each function's z that are correlated with η
+_BORROWED = 40  # draws' worth of trust in the unit scale
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    """x = centre + scale · (q, with `root` applied to its `dense` entries).
+
+    The root is lower triangular, so slow entries of x depend on no fast entry of q.
+    """
+
+    centre: Array
+    scale: Array
+    dense: Array
+    root: Array
+
+    @classmethod
+    def about(cls, point: Array, covariance: Array, size: int) -> Self:
+        centre = np.pad(point, (0, size - len(point)))
+        return cls(centre, np.ones(size), np.arange(len(point)), np.linalg.cholesky(covariance))
+
+    @classmethod
+    def fitted(cls, transport: Transport, x: Array, gradients: Array) -> Self:
+        """The geometric mean of the draws' covariance and the inverse of their gradients'."""
+        broad = [
+            np.arange(at.start, at.stop).reshape(transport.data[term].shape)[:, -_BROADEST:].ravel()
+            for term, at in transport.places.items()
+        ]
+        dense = np.concatenate([np.arange(transport.outer), *broad])
+        centre, slope = x.mean(axis=0), gradients.mean(axis=0)
+        x, gradients = x - centre, gradients - slope
+        borrowed = _BORROWED * (np.arange(len(centre)) >= transport.outer) + 1e-9
+        scale = (((x**2).sum(axis=0) + borrowed) / ((gradients**2).sum(axis=0) + borrowed)) ** 0.25
+        spread, stiffness = (
+            each.T @ each + 2 * len(dense) * np.eye(len(dense))
+            for each in ((x / scale)[:, dense], (gradients * scale)[:, dense])
+        )
+        ratios, axes = linalg.eigh(stiffness @ spread @ stiffness, stiffness)
+        return cls(centre, scale, dense, np.linalg.cholesky(axes * ratios**0.5 @ axes.T))
+
+    def colour(self, q: Array) -> Array:
+        x = q.copy()
+        x[self.dense] = self.root @ q[self.dense]
+        return self.centre + self.scale * x
+
+    def whiten(self, x: Array) -> Array:
+        q = (x - self.centre) / self.scale
+        q[self.dense] = linalg.blas.dtrsv(self.root, q[self.dense], lower=1)
+        return q
+
+    def pull(self, gradient: Array) -> Array:
+        """A gradient in x as one in q."""
+        gradient = gradient * self.scale
+        gradient[self.dense] = gradient[self.dense] @ self.root
+        return gradient

@@ -1,0 +1,137 @@
+"""Square roots of a term's prior covariance K, which map its weights w to its values u."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from scipy.linalg import blas, lapack
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.core.terms import Term
+from bayes_kfam.kernels.base import leaves_of
+from bayes_kfam.kernels.basis import JITTER
+from bayes_kfam.kernels.gram import Pullback, packed, prepared_gram
+
+#: From a symmetric S, the gradient of ½ tr(S K) in the term's hyperparameters.
+type Slopes = Callable[[Array], Array]
+
+
+def _no_slopes(matrix: Array) -> Array:
+    return np.empty(0)
+
+
+class DiagonalRoot:
+    """u = root · w, for blocks of shape (width, columns)."""
+
+    def __init__(self, root: Array, slopes: Slopes = _no_slopes) -> None:
+        self.root, self.diagonal, self.slopes = root, root, slopes
+
+    def colour(self, weights: Array) -> Array:
+        return weights * self.root
+
+    def whiten(self, u: Array) -> Array:
+        return u / self.root
+
+    pull = whiten
+
+    def precision(self) -> Array:
+        return np.diag(self.root**-2.0)
+
+
+class TriangularRoot:
+    def __init__(self, root: Array, slopes: Slopes = _no_slopes) -> None:
+        self.root, self.diagonal, self.slopes = root, root.diagonal(), slopes
+
+    def colour(self, weights: Array) -> Array:
+        return weights @ self.root.T
+
+    def whiten(self, u: Array, transposed: int = 0) -> Array:
+        if len(u) == 1:
+            return blas.dtrsv(self.root, u[0], lower=1, trans=transposed)[None]
+        return blas.dtrsm(1.0, self.root, u.T, lower=1, trans_a=transposed).T
+
+    def pull(self, gradient: Array) -> Array:
+        """A gradient in w as one in u."""
+        return self.whiten(gradient, 1)
+
+    def precision(self) -> Array:
+        """Its lower triangle."""
+        return lapack.dlauum(_inverse(self.root), lower=1, overwrite_c=1)[0]
+
+
+def _inverse(lower: Array) -> Array:
+    """By halves, which is twice as fast as LAPACK's way for a few hundred rows."""
+    if (half := len(lower) // 2) < 40:
+        return lapack.dtrtri(lower, lower=1)[0]
+    inverse = np.zeros(lower.shape, order="F")
+    inverse[:half, :half] = first = _inverse(lower[:half, :half])
+    inverse[half:, half:] = last = _inverse(lower[half:, half:])
+    corner = blas.dtrmm(-1.0, first, lower[half:, :half], side=1, lower=1)
+    inverse[half:, :half] = blas.dtrmm(1.0, last, corner, lower=1, overwrite_b=1)
+    return inverse
+
+
+type Root = DiagonalRoot | TriangularRoot
+
+
+class TermPrior:
+    """A term's root and prior mean, as functions of its hyperparameters laid end to end."""
+
+    def __init__(self, term: Term) -> None:
+        self.term, places, self.count = term, {}, 0
+        for free in term.hyperparameters:
+            places[free.name] = (
+                slice(self.count, self.count + free.size) if free.labels else self.count
+            )
+            self.count += free.size
+        self.sigma_at = places.get(f"sigma{term.suffix}")
+        self.level_at = places.get(term.latent.level[0]) if term.latent.level else None
+        self._fixed = term.at(np.ones(self.count))
+        #: The prior mean, but for a free level.
+        self.mean = self._fixed.prior_mean
+        self._varies = np.arange(term.shape[1]) < term.rank
+        if term.kernel is not None and term.reference is not None:
+            slots = term.kernel_slots
+            by_leaf = (
+                {name: places[free.name] for number, name, free in slots if number == leaf}
+                for leaf in range(len(leaves_of(term.kernel)))
+            )
+            self._gram = prepared_gram(term.kernel, term.pivots, by_leaf)
+            self._diagonal = np.cumsum([0, *range(term.rank, 1, -1)])
+
+    def root(self, values: Array) -> Root:
+        term, (rank, size) = self.term, (self.term.rank, self.term.shape[1])
+        sigma = self._fixed.sigma if self.sigma_at is None else values[self.sigma_at]
+        if term.reference is None:
+            root = np.where(self._varies, sigma, term.intercept_unit)
+            return DiagonalRoot(root, partial(self._scale_slopes, sigma))
+        triangle, pullback = self._gram(values)
+        covariance = np.multiply(triangle, sigma**2, out=np.empty(rank * (rank + 1) // 2))
+        covariance[self._diagonal] = covariance[self._diagonal] * (1 + JITTER * rank) + 1e-300
+        square = lapack.dtpttr(rank, covariance, uplo="L")[0]
+        root, failure = lapack.dpotrf(square, lower=1, overwrite_a=1)
+        if failure:
+            raise np.linalg.LinAlgError("The kernel is not positive definite.")
+        if size > rank:
+            root, own = np.zeros((size, size), order="F"), root
+            root[:rank, :rank], root[rank, rank] = own, term.intercept_unit
+        return TriangularRoot(root, partial(self._slopes, sigma, covariance, pullback))
+
+    def _scale_slopes(self, sigma: float, matrix: Array) -> Array:
+        gradient = np.zeros(self.count)
+        if self.sigma_at is not None:
+            gradient[self.sigma_at] = sigma * matrix.diagonal()[: self.term.rank].sum()
+        return gradient
+
+    def _slopes(
+        self, sigma: float, covariance: Array, pullback: Pullback | None, matrix: Array
+    ) -> Array:
+        rank, gradient = self.term.rank, np.zeros(self.count)
+        weights = packed(matrix[:rank, :rank])
+        weights[self._diagonal] /= 2
+        if self.sigma_at is not None:
+            gradient[self.sigma_at] = 2 * (weights @ covariance) / sigma
+        weights[self._diagonal] *= 1 + JITTER * rank
+        if pullback:
+            pullback(sigma**2 * weights, gradient)
+        return gradient

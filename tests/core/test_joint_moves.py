@@ -1,0 +1,173 @@
+"""The sampler for many hyperparameters: its gradient, and its draws against exact answers."""
+
+import numpy as np
+import pandas as pd
+import preliz as pz
+import pytest
+from scipy import special, stats
+from sklearn.gaussian_process import kernels as sk
+
+import bayes_kfam as bk
+from bayes_kfam.inference import mcmc
+from bayes_kfam.inference.sampler.frames import log_posterior
+from bayes_kfam.inference.sampler.joint import JointChain
+from bayes_kfam.inference.sampler.problem_space import ProblemSpace
+from bayes_kfam.inference.sampler.space import Visit
+from bayes_kfam.inference.sampler.transport import Section, Transport
+from bayes_kfam.kernels import RBF, Group, Laplacian, Linear, Matern32, Periodic
+from bayes_kfam.model import problem_of
+from tests.core.test_samplers import PAPER, assert_has_mean
+
+
+def table(rows=14):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.normal(size=(rows, 3)), columns=list("abc"))
+    X["kind"] = rng.choice(list("xyz"), rows)
+    X.loc[2, "b"] = np.nan
+    return X, X["a"].to_numpy() + rng.normal(0, 0.5, rows)
+
+
+EACH = {"per_column": True}
+MODELS = {
+    "bernoulli": ("bernoulli", None, lambda y: y > 0),
+    "categorical": ("categorical", None, lambda y: pd.qcut(y, 3, labels=False)),
+    "normal": ("normal", None, lambda y: y),
+    "student_t": ("student_t", RBF(**EACH) * Laplacian(columns=["a", "c"]), lambda y: y),
+    "counts": (
+        "negative_binomial",
+        Matern32(pz.Uniform(0.5, 4), **EACH) + Group(columns="kind") * Linear(columns="a"),
+        lambda y: np.exp(y).round(),
+    ),
+    "periodic": ("poisson", Periodic(pz.Gamma(9, 3), **EACH), lambda y: np.exp(y).round()),
+}
+
+
+@pytest.fixture(params=MODELS)
+def space_and_visits(request):
+    family, kernel, response = MODELS[request.param]
+    (X, y), rng = table(), np.random.default_rng(1)
+    problem = problem_of(bk.KernelModel(family, kernel=kernel), X, response(y), "keep")
+    middle = problem.prior_quantile(0.5)
+    space, visits = ProblemSpace(problem.with_pivots(middle[None], 1e-6, 12, np.ones(1))), []
+    for _ in range(40):
+        prior = space.prior(problem.unconstrain(middle) + rng.normal(0, 0.4, len(middle)))
+        visits.append(Visit.of(prior, space.values(prior, rng.normal(size=len(space.precision)))))
+    return space, visits
+
+
+def test_the_prepared_kernel_gives_the_model_its_own_prior(space_and_visits):
+    space, visits = space_and_visits
+    prior = space.prior(visits[0].point)
+    for bound, root, mean in zip(
+        space.problem.bind(prior.values), prior.roots, prior.means, strict=True
+    ):
+        assert mean == pytest.approx(bound.prior_mean)
+        if rank := bound.term.rank:
+            own = root.root[:rank, :rank]
+            np.testing.assert_allclose(own, bound.sigma * bound.basis.factor, atol=1e-9)
+
+
+def test_the_gradient_and_the_jacobian_match_differences(space_and_visits):
+    space, visits = space_and_visits
+    transport = Transport(space, visits)
+
+    def weights_and_density(x):
+        section = Section(transport, x)
+        u, log_volume = section.values(x)
+        weights = space.weights(section.prior, u)
+        return np.append(weights, log_posterior(space, section.prior, u, weights)[0] + log_volume)
+
+    def differences(x):
+        steps = 1e-5 * np.eye(len(x))
+        return (
+            np.array([weights_and_density(x + h) - weights_and_density(x - h) for h in steps])
+            / 2e-5
+        )
+
+    x = transport.coordinates(visits[0])
+    other = x + 0.5 * (np.arange(len(x)) >= transport.fast.start)
+    section, (here, there) = Section(transport, x), map(differences, (x, other))
+    slopes = [section.slope(x), section.slope(other)]
+    close = {"rtol": 2e-3, "atol": 2e-3}
+    np.testing.assert_allclose(slopes[0].by_z.ravel(), here[transport.fast, -1], **close)
+    mean = (here + there)[transport.slow, -1] / 2
+    np.testing.assert_allclose(section.slow_gradient(slopes)[transport.slow], mean, **close)
+    stretches = np.linalg.svd(here[transport.outer :, :-1], compute_uv=False)
+    assert section.values(x)[1] == pytest.approx(np.log(stretches).sum(), abs=1e-3)
+    np.testing.assert_allclose(
+        transport.coordinates(Visit.of(section.prior, section.values(x)[0])), x, atol=1e-6
+    )
+
+
+@pytest.fixture
+def joint_only(monkeypatch):
+    chain_of = mcmc.chain_of
+
+    def checked(guide, walker):
+        assert isinstance(chain := chain_of(guide, walker), JointChain)
+        return chain
+
+    monkeypatch.setattr(mcmc, "chain_of", checked)
+
+
+def from_prior(x, count, rng):
+    """Log length scales, log σ and roots of the covariance, under standard log-normal priors."""
+    lengths, sigma = rng.normal(size=(count, x.shape[1])), rng.normal(size=count)
+    squared = (x[:, None] - x) ** 2 @ np.exp(-2 * lengths).T
+    covariance = (np.exp(2 * sigma) * np.exp(-squared / 2)).T + 1e-9 * np.eye(len(x))
+    return lengths, sigma, covariance
+
+
+def assert_has_weighted_moments(pairs, log_weights):
+    weights = special.softmax(log_weights)
+    assert 1 / (weights @ weights) > 8000  # so that the reference's own error is negligible
+    for draws, reference in pairs:
+        for power in (1, 2):
+            assert_has_mean(np.asarray(draws) ** power, weights @ reference**power)
+
+
+@pytest.mark.filterwarnings("ignore:.*only one member")
+@pytest.mark.usefixtures("joint_only")
+def test_classes_follow_importance_sampling_from_the_prior():
+    rng, y, prior = np.random.default_rng(0), [0, 1, 2, 0], pz.LogNormal(0, 1)
+    x = rng.normal(size=(4, 3))
+    model = bk.KernelModel("categorical", kernel=RBF(prior, **EACH), sigma=prior, **PAPER)
+    posterior = model.fit(x, y, chains=2, random_seed=0).idata["posterior"]
+    lengths, sigma, covariance = from_prior(x, 200_000, rng)
+    theta = np.linalg.cholesky(covariance) @ rng.normal(size=(len(sigma), 4, 3))
+    pairs = [
+        (np.log(posterior["sigma"]), sigma),
+        (np.log(posterior["lengthscale"][..., 1]), lengths[:, 1]),
+        (np.arcsinh(posterior["theta"][:, :, 0, 0]), np.arcsinh(theta[:, 0, 0])),
+        (np.arcsinh(posterior["theta"][:, :, 1].sum("class")), np.arcsinh(theta[:, 1].sum(axis=1))),
+    ]
+    assert_has_weighted_moments(pairs, special.log_softmax(theta, 2)[:, range(4), y].sum(axis=1))
+
+
+@pytest.mark.calibration
+@pytest.mark.usefixtures("joint_only")
+def test_varying_noise_follows_importance_sampling_with_the_mean_integrated_out():
+    rng, prior, count = np.random.default_rng(1), pz.LogNormal(0, 1), 300_000
+    x = rng.normal(size=(7, 3))
+    y = np.sin(x[:, 0]) + rng.normal(0, 0.2, 7)
+    model = bk.KernelModel(
+        bk.families.Normal(noise=pz.LogNormal(-1, 1)),
+        kernel=(RBF(prior, **EACH), RBF(2.0)),
+        sigma=(prior, pz.LogNormal(0, 0.5)),
+        **PAPER,
+    )
+    posterior = model.fit(x, y, draws=2000, random_seed=0).idata["posterior"]
+    lengths, sigma, covariance = from_prior(x, count, rng)
+    noise, variation = rng.normal(-1, 1, count), rng.normal(0, 0.5, count)
+    shape = stats.multivariate_normal(cov=sk.RBF(2.0)(x)).rvs(count, random_state=rng)
+    log_variance = 2 * noise[:, None] + np.exp(variation)[:, None] * shape
+    covariance += np.exp(log_variance)[:, None] * np.eye(7)
+    fit_term = np.linalg.solve(covariance, y) @ y
+    pairs = [
+        (np.log(posterior["sigma_mean"]), sigma),
+        (np.log(posterior["lengthscale_mean"][..., 0]), lengths[:, 0]),
+        (np.log(posterior["noise"]), noise),
+        (np.log(posterior["sigma_log_variance"]), variation),
+        (posterior["theta"][:, :, 0, 1], log_variance[:, 0]),
+    ]
+    assert_has_weighted_moments(pairs, -(np.linalg.slogdet(covariance)[1] + fit_term) / 2)
