@@ -57,11 +57,10 @@ def assemble(
         scale = FromPyMC.of(sigmas.get(latent.name), "sigma")
         if level := latent.level:
             latent = replace(latent, level=(level[0], FromPyMC.of(level[1], level[0])))
-        if columns and latent.name in kernels:
-            own = (tabular.for_the_noise if latent.smooth else tabular.for_the_mean)(
-                inputs, columns
-            )
-            most_rank = _SMOOTH_RANK if latent.smooth else None
+        if columns and latent.name in kernels and latent.smooth:
+            own, most_rank = tabular.for_the_noise(inputs, columns), _SMOOTH_RANK
+        elif columns and latent.name in kernels:
+            own = tabular.for_the_mean(inputs, columns, labels=family.schema.has_classes)
         elif latent.name in kernels:
             own = own or default
             if latent.smooth and isinstance(kernel, Kernel) and groups_in(kernel):

@@ -19,7 +19,7 @@ from bayes_kfam.families.base import Family
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.integrated import IntegratedFamily
 from bayes_kfam.kernels.groups import groups_in, memberships
-from bayes_kfam.kernels.priors import Hyperparameter, LogNormal
+from bayes_kfam.kernels.priors import Hyperparameter, LogNormal, PenalisedLogNormal
 from bayes_kfam.storage.registry import stored
 
 #: With more groups than this, a subsample takes whole ones, or this many rows of each.
@@ -92,34 +92,32 @@ class Problem:
         """`constrain` and `log_prior`, in few calls for the defaults, as each draw needs them."""
         if self._log_normal is None:
             return self.constrain(point), self.log_prior(point)
-        mu, sigma, lower, constant = self._log_normal
+        (mu, sigma, lower, penalty), constant = self._log_normal
         values = np.exp(point) + lower
         logs = np.log(values)
-        return values, (point - logs - 0.5 * ((logs - mu) / sigma) ** 2).sum() + constant
+        terms = point - logs - 0.5 * ((logs - mu) / sigma) ** 2 - penalty / values
+        return values, terms.sum() + constant
 
     def unconstrained_slopes(self, point: Array) -> tuple[Array, Array]:
         """The derivatives of `constrain` and of `log_prior`."""
         if self._log_normal is None:
             stretch = (self.constrain(point + 1e-6) - self.constrain(point - 1e-6)) / 2e-6
             return stretch, self.log_prior_gradient(point)
-        mu, sigma, lower, _ = self._log_normal
+        mu, sigma, lower, penalty = self._log_normal[0]
         values = (stretch := np.exp(point)) + lower
-        return stretch, 1 - stretch / values * (1 + (np.log(values) - mu) / sigma**2)
+        by_log = penalty / values - 1 - (np.log(values) - mu) / sigma**2
+        return stretch, 1 + stretch / values * by_log
 
     @cached_property
-    def _log_normal(self) -> tuple[Array, Array, Array, float] | None:
-        rows, constant = [np.empty((3, 0))], 0.0
+    def _log_normal(self) -> tuple[tuple[Array, ...], float] | None:
+        rows, constant = [np.empty((4, 0))], 0.0
         for free, _ in self.hyperparameters:
-            if not isinstance(prior := free.prior, LogNormal):
+            if not isinstance(prior := free.prior, LogNormal | PenalisedLogNormal):
                 return None
-            rows.append(
-                np.array(
-                    np.broadcast_arrays(prior.mu, prior.sigma, prior.lower, np.ones(free.size))[:3]
-                )
-            )
+            settings = prior.mu, prior.sigma, prior.support[0], getattr(prior, "penalty", 0.0)
+            rows.append(np.array([np.broadcast_to(each, free.size) for each in settings]))
             constant -= np.broadcast_to(prior.log_normaliser, free.size).sum()
-        mu, sigma, lower = np.hstack(rows)
-        return mu, sigma, lower, constant
+        return tuple(np.hstack(rows)), constant
 
     def log_prior_gradient(self, point: Array) -> Array:
         """The entries are independent, so one difference serves them all."""

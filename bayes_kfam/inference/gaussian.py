@@ -16,7 +16,10 @@ def cholesky(matrix: Array) -> Array:
     """The lower factor, in place. LAPACK is called directly, since SciPy's checks cost as much."""
     factor, failure = lapack.dpotrf(matrix.T, lower=1, overwrite_a=1)
     if failure or not np.isfinite(factor[-1, -1]):
-        raise np.linalg.LinAlgError("The information matrix is not positive definite.")
+        raise np.linalg.LinAlgError(
+            "The information matrix is not positive definite in floating point: the data pins θ "
+            "down too closely beside its prior. If you fixed a tiny noise or a vast σ, leave it out."
+        )
     return factor
 
 

@@ -19,6 +19,7 @@ from bayes_kfam.inference.nuts import sample_nuts
 from bayes_kfam.inference.pace import Pace
 from bayes_kfam.inference.point import PointEstimate, solve_point
 from bayes_kfam.inference.sampler.frames import Guide
+from bayes_kfam.inference.sampler.joint import can_move_jointly, must_move_jointly
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.space import Visit
 from bayes_kfam.inference.sampler.walker import STATISTICS, Walker
@@ -59,22 +60,41 @@ def sample_posterior(
 ) -> Iterator[tuple[PointEstimate, xr.Dataset, xr.Dataset]]:
     """The MAP in the chains' basis, the free variables' draws and the sampler's statistics.
 
-    Each later item, if the caller asks for one, is from chains twice as long, thinned to as many
-    draws as before.
+    Each later item, if the caller asks for one, has as many draws from chains that should mix
+    better: twice as long and thinned, or else begun anew with joint moves.
     """
     if sampling.sampler == "nuts":
         yield _by_nuts(start, sampling)
         return
     rngs = np.random.default_rng(sampling.seed).spawn(sampling.chains)
+    estimates = _estimates(start)
+    if not can_move_jointly(estimates[0]):
+        yield from _rounds(start, estimates, rngs, sampling, pace, jointly=False)
+        return
+    if not must_move_jointly(estimates[0].problem):
+        brief = replace(sampling, doublings=min(sampling.doublings, 1))
+        yield from _rounds(start, estimates, rngs, brief, pace, jointly=False)
+        if not sampling.doublings:
+            return
+    yield from _rounds(start, estimates, rngs, sampling, pace, jointly=True)
+
+
+def _rounds(
+    start: Start,
+    estimates: list[PointEstimate],
+    rngs: list[np.random.Generator],
+    sampling: Sampling,
+    pace: Pace,
+    jointly: bool,
+) -> Iterator[tuple[PointEstimate, xr.Dataset, xr.Dataset]]:
     for restarts in range(_MOST_RESTARTS + 1):
-        estimates = _estimates(start)
         space = ProblemSpace(estimates[0].problem)
-        guide, walkers = first_chains(space, estimates, start.mixture, rngs)
+        guide, walkers = first_chains(space, estimates, start.mixture, rngs, jointly)
         outcome = _warm_up(
             guide, walkers, start if restarts < _MOST_RESTARTS else None, sampling, pace
         )
         if isinstance(outcome, Start):
-            start = outcome
+            start, estimates = outcome, _estimates(outcome)
             continue
         guide, seconds = outcome
         break

@@ -14,7 +14,8 @@ from bayes_kfam._util.arrays import Array, softmax, spread_indices
 from bayes_kfam.checks import Check
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.inference.evidence import Peak, Surface
-from bayes_kfam.kernels.base import Kernel, active_columns, leaves_of
+from bayes_kfam.inference.leftovers import fine_structure
+from bayes_kfam.kernels.base import Kernel, active_columns, leaves_of, mixed_columns
 from bayes_kfam.kernels.priors import Hyperparameter
 from bayes_kfam.kernels.stationary import Periodic
 
@@ -22,7 +23,7 @@ _ENOUGH = 1e-3  # of log evidence left to gain
 _CONTENDER = 12.0  # how far below the best a peak's mass is still worked out
 _LEAST_SHARE = 0.003
 _RIVAL_SHARE = 0.15
-_MOST_LADDERS = 3
+_MOST_LADDERS = _MOST_LEADS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +73,12 @@ def find_peaks(surface: Surface) -> list[Peak]:
         raise surface.failure or np.linalg.LinAlgError(
             "θ has no mode at the hyperparameters' prior medians. Fix them, or change their priors."
         )
+    for slot in (slot for slot in lengths if slot.free.size > 1 and not slot.term):
+        for _ in range(_MOST_LEADS):
+            best = peaks[0]
+            climb_from(_lead(surface, best, middle, covariance, slot))
+            if peaks[0].height < best.height + 1:
+                break
     return peaks
 
 
@@ -81,12 +88,12 @@ def _is_resolved(surface: Surface, peak: Peak) -> bool:
 
 def _first_guess(problem: Problem) -> Array:
     """Of the posterior's covariance. A noise level is pinned down by every row."""
+    return np.diag(np.where(_is_level(problem), 0.5 / len(problem.data), 0.15))
+
+
+def _is_level(problem: Problem) -> Array:
     levels = [term.latent.level[0] for term in problem.terms if term.latent.level]
-    variances = [
-        np.full(free.size, 0.5 / len(problem.data) if free.name in levels else 0.15)
-        for free, _ in problem.hyperparameters
-    ]
-    return np.diag(np.concatenate(variances))
+    return np.concatenate([[f.name in levels] * f.size for f, _ in problem.hyperparameters])
 
 
 def _scan(surface: Surface, point: Array, covariance: Array, slot: _Slot) -> Iterator[Peak | None]:
@@ -128,6 +135,28 @@ def _descend(surface: Surface, point: Array, covariance: Array, ladder: list[_Sl
             break
         lengths = np.maximum(lengths / 2, finest * 1.05)
     return rungs
+
+
+def _lead(
+    surface: Surface, peak: Peak, middle: Array, covariance: Array, slot: _Slot
+) -> Iterator[Peak]:
+    """A start with short length scales for the columns in which the peak's residuals vary."""
+    problem = surface.problem
+    x, mixed = active_columns(slot.leaf, problem.sites), mixed_columns(slot.leaf)
+    if mixed:
+        x = np.where(mixed.categories > 0, x, mixed.numbers(x))
+    if not (widths := fine_structure(np.nan_to_num(x), peak.near.gradient[0])):
+        return
+    lengths = problem.constrain(peak.point)[slot.place]
+    lengths[list(widths)] = np.minimum(lengths[list(widths)], [*widths.values()])
+    own = np.arange(len(middle)) < len(problem.terms[0].is_lengthscale)
+    point = np.where(own, middle, peak.point)
+    point[slot.place] = slot.free.unconstrain(np.maximum(lengths, slot.free.quantile(1e-9)))
+    # The noise level falls first, or else the noise's σ would grow to take up the slack.
+    held = _entries([slot], len(point)) | ~(own | _is_level(problem))
+    surface.near = peak.near
+    if start := surface.at(point, covariance):
+        yield surface.climb(start, 0.3, 6, held)
 
 
 def _entries(ladder: list[_Slot], size: int) -> Array:

@@ -4,15 +4,15 @@ The default priors are defined here because PreliZ takes seconds to import. They
 PreliZ's interface that the package uses, so the rest of the code treats both kinds alike.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol, TypeGuard, cast
 
 import numpy as np
 from scipy import special
 
-from bayes_kfam._util.arrays import Array, Tensor
+from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.storage.registry import is_preliz, stored
 
 # PreliZ's own conversion fails for others, or gives PyMC parameters that it reads differently.
@@ -91,6 +91,70 @@ class LogNormal:
         return f"LogNormal(median {median}, log sd {self.sigma:g}{floor})"
 
 
+@stored("penalised_log_normal")
+@dataclass(frozen=True)
+class PenalisedLogNormal:
+    """A log-normal density times exp(−penalty / x), which all but rules out very small values."""
+
+    mu: float
+    sigma: float
+    penalty: float
+
+    @property
+    def support(self) -> tuple[float, float]:
+        return 0.0, np.inf
+
+    def _log_kernel(self, log_x: Tensor, xp: Namespace = np) -> Tensor:
+        return -0.5 * ((log_x - self.mu) / self.sigma) ** 2 - self.penalty * xp.exp(-log_x)
+
+    @cached_property
+    def _cumulative(self) -> tuple[Array, Array]:
+        """Values of log x, and the unnormalised mass below each."""
+        knots, step = np.linspace(-8, 8, _KNOTS, retstep=True)
+        knots = self.mu + self.sigma * knots
+        density = np.exp(self._log_kernel(knots))
+        return knots, (density.cumsum() - density / 2) * step * self.sigma
+
+    @cached_property
+    def log_normaliser(self) -> float:
+        return np.log(self._cumulative[1][-1])
+
+    def logpdf(self, x: Tensor, xp: Namespace = np) -> Tensor:
+        return self._log_kernel(xp.log(x), xp) - xp.log(x) - self.log_normaliser
+
+    def ppf(self, q: Array | float) -> Array:
+        knots, below = self._cumulative
+        return np.exp(np.interp(q, below / below[-1], knots))
+
+    def to_pymc(self, name: str, **options: object) -> Tensor:
+        import pytensor.tensor as pt
+
+        return _by_density(name, self, self.ppf(0.5), partial(self.logpdf, xp=pt), options)
+
+    def __str__(self) -> str:
+        plain = LogNormal(self.mu, self.sigma)
+        return f"{plain} × exp(−{self.penalty:.3g} / value)"
+
+
+def _by_density(
+    name: str,
+    prior: Prior,
+    middle: Array,
+    logp: Callable[[Tensor], Tensor],
+    options: dict[str, object],
+) -> Tensor:
+    import pymc as pm
+
+    return pm.CustomDist(
+        name,
+        middle,
+        logp=lambda value, _: logp(value),
+        random=lambda _, rng, size: prior.ppf(rng.random(size)),
+        support_point=lambda variable, *_: variable.zeros_like() + middle,
+        **options,
+    )
+
+
 @stored("log_uniform")
 @dataclass(frozen=True)
 class LogUniform:
@@ -163,7 +227,7 @@ def is_symbolic(value: object) -> bool:
 
 
 def is_prior(value: object) -> TypeGuard[Prior]:
-    return isinstance(value, LogNormal | LogUniform) or is_preliz(value)
+    return isinstance(value, LogNormal | PenalisedLogNormal | LogUniform) or is_preliz(value)
 
 
 def describe(value: Tensor) -> str:
@@ -281,7 +345,6 @@ class Hyperparameter:
 
     def _tabulated(self, **options: object) -> Tensor:
         """A PyMC variable for any prior, by a fine table of its unconstrained log density."""
-        import pymc as pm
         import pytensor.tensor as pt
 
         (lower, upper), entries = self.bounds, np.arange(self.size)
@@ -292,7 +355,7 @@ class Hyperparameter:
             knots, step = np.linspace(first, last, _KNOTS, retstep=True)
             table = np.array([self.log_density(knot) for knot in knots]).clip(-1e3)
 
-        def logp(value: Tensor, _: Tensor) -> Tensor:
+        def logp(value: Tensor) -> Tensor:
             above, below = pt.log(value - lower), pt.log(upper - value) if self._bounded else 0.0
             place = pt.atleast_1d((above - below - first) / step)
             cell = pt.clip(pt.floor(place), 0, _KNOTS - 2).astype("int64")
@@ -300,9 +363,5 @@ class Hyperparameter:
             jacobian = above + below - (np.log(upper - lower) if self._bounded else 0.0)
             return (left + (place - cell) * (right - left) - jacobian).reshape(value.shape)
 
-        def random(_: Array, rng: np.random.Generator, size: tuple[int, ...]) -> Array:
-            return self.prior.ppf(rng.random(size))
-
         middle = self.quantile(0.5) if self.dims else self.quantile(0.5)[0]
-        options["support_point"] = lambda variable, *_: variable.zeros_like() + middle
-        return pm.CustomDist(self.name, middle, logp=logp, random=random, **options)
+        return _by_density(self.name, self.prior, middle, logp, options)

@@ -9,17 +9,20 @@ from bayes_kfam.kernels.base import Constant, Kernel, Sum, resolved
 from bayes_kfam.kernels.dot_product import Linear
 from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.kernels.mixed import MixedColumns
-from bayes_kfam.kernels.priors import LogNormal
+from bayes_kfam.kernels.priors import LogNormal, PenalisedLogNormal, Prior
 from bayes_kfam.kernels.stationary import RBF, Matern52
 
 #: Beyond this, there are too many length scales to choose.
 MOST_COLUMNS = 60
 
 
-def for_the_mean(inputs: Inputs, columns: list[int]) -> Kernel:
+def for_the_mean(inputs: Inputs, columns: list[int], labels: bool) -> Kernel:
     """Columns with long tails reach the Matérn term on an asinh scale, and the linear one as is."""
     count, chosen = len(columns), None if len(columns) == len(inputs.names) else columns
-    curved = Matern52(LogNormal(np.log(2 * np.sqrt(count)), 1.5), columns=chosen, per_column=True)
+    lengths: Prior = LogNormal(np.log(2 * np.sqrt(count)), 1.5)
+    if labels:  # which cannot tell a θ that is mostly white noise from a smaller, smooth one
+        lengths = PenalisedLogNormal(np.log(np.sqrt(count)), 1.5, np.sqrt(count) / 2)
+    curved = Matern52(lengths, columns=chosen, per_column=True)
     straight = Constant(LogNormal(np.log(0.3 / count), 2.0)) * Linear(columns=chosen)
     return Sum([resolved(curved, _warped(inputs)), resolved(straight, inputs)])
 

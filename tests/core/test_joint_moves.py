@@ -101,10 +101,12 @@ def test_the_gradient_and_the_jacobian_match_differences(space_and_visits):
 
 @pytest.fixture
 def joint_only(monkeypatch):
+    monkeypatch.setattr(mcmc, "must_move_jointly", lambda problem: True)
     chain_of = mcmc.chain_of
 
     def checked(guide, walker):
-        assert isinstance(chain := chain_of(guide, walker), JointChain)
+        chain = chain_of(guide, walker)
+        assert isinstance(chain, JointChain)
         return chain
 
     monkeypatch.setattr(mcmc, "chain_of", checked)

@@ -15,6 +15,7 @@ from typing import Self
 import numpy as np
 
 from bayes_kfam._util.arrays import Array, spread_indices
+from bayes_kfam.core.problem import Problem
 from bayes_kfam.families.curvature import RowCurvature
 from bayes_kfam.inference.point import PointEstimate
 from bayes_kfam.inference.sampler.frames import log_posterior
@@ -22,21 +23,23 @@ from bayes_kfam.inference.sampler.hamiltonian import Path, refine
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import Mixture
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
+from bayes_kfam.inference.sampler.pseudo_data import follows_noise
 from bayes_kfam.inference.sampler.space import Visit
 from bayes_kfam.inference.sampler.transport import Section, Transport
 from bayes_kfam.inference.sampler.walker import Draw, Walker
 
-_FEWEST_LENGTHSCALES = 3
+_FEWEST_LENGTHSCALES, _MOST_FOR_METROPOLIS = 3, 12
 _FEWEST_REFITTED, _MOST_REFITTED = 30, 300
 _FAST_STEPS = 4
 _PATH_STEPS = 3
 _MEMORY = 4.0  # the time over which the momentum fades
+_BLOWN_UP = 1e7  # a squared momentum
 _DRIFT = 0.08  # of the uniform variable, for each path
 _LEVEL_SHARE, _SWAP_SHARE = 0.6, 0.3  # of paths, after which each jump is tried
 
 
-def moves_jointly(estimate: PointEstimate) -> bool:
-    """Whether a problem has many length scales, and a likelihood that pseudo-data can stand for."""
+def can_move_jointly(estimate: PointEstimate) -> bool:
+    """Whether there are several length scales, and a likelihood that pseudo-data can stand for."""
     problem = estimate.problem
     return bool(
         problem.is_lengthscale.sum() >= _FEWEST_LENGTHSCALES
@@ -44,6 +47,11 @@ def moves_jointly(estimate: PointEstimate) -> bool:
         and all(term.latent.level for term in problem.terms[1:])
         and isinstance(problem.family.curvature(estimate.mode.theta, problem.data), RowCurvature)
     )
+
+
+def must_move_jointly(problem: Problem) -> bool:
+    """Whether Metropolis moves, which cost a third as much, are not worth a try."""
+    return follows_noise(problem) or len(problem.is_lengthscale) > _MOST_FOR_METROPOLIS
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,10 +123,18 @@ def _follow(
             p += step / inner * (metric.pull(gradient) + q)
         _turn(q[fast], p[fast], step / inner / 2)
         p += step * metric.pull(section.slow_gradient(slopes))
+        if not p @ p < _BLOWN_UP:
+            break
     _turn(q[slow], p[slow], step / 2)
     end = _State(guide, q)
     error = (p @ p - momentum @ momentum) / 2 + start.log_density - end.log_density
     return Path.judged(end, p, error, steps * fineness)
+
+
+def _diverged(path: Path[_State]) -> bool:
+    """To run into the edge of the family's domain at an ordinary speed is a plain rejection."""
+    blown_up = path.momentum @ path.momentum >= _BLOWN_UP
+    return not path.stable and bool(blown_up or path.end.log_density > -np.inf)
 
 
 class JointChain:
@@ -151,8 +167,7 @@ class JointChain:
                         self._state, momentum, uniform = path.end, path.momentum, uniform / ratio
                     else:
                         momentum = -momentum
-                    # To leave the family's domain is a plain rejection.
-                    diverged |= not path.stable and path.end.log_density > -np.inf
+                    diverged |= _diverged(path)
                     taken += path.steps
                     rate += min(ratio, 1) / paths
                     self._jump()

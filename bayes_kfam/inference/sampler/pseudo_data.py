@@ -21,20 +21,34 @@ _FEWEST_FOR_A_SLOPE = 30
 _ROWS_PER_PIVOT, _CHEAP_GRAM = 3, 5e6
 
 
-class Trend(NamedTuple):
-    """The log of the precisions changes by `slopes` for each unit away from the `centre`."""
+class Fading(NamedTuple):
+    """Where classes separate, θ grows with σ and the precisions fall as its square.
+
+    Their log changes by `slopes` for each unit of η away from the `centre`.
+    """
 
     slopes: Array
     centre: Array
 
 
+class Following(NamedTuple):
+    """Each site's variance has a part that is exponential in the second latent, as noise is."""
+
+    slopes: Array
+    centre: Array
+    #: That part's share of the variance at the centre.
+    share: Array
+
+    def at(self, second: Array) -> tuple[Array, Array]:
+        """The factor on the precisions, and the derivative of its log."""
+        varying = self.share * np.exp(self.slopes * (second[:, 0] - self.centre))
+        scale = 1 / (1 - self.share + varying)
+        return scale, -self.slopes * varying * scale
+
+
 @dataclass(frozen=True, eq=False)
 class PseudoData:
-    """`targets` has a row for each contrast, and all rows share the sites' `precisions`.
-
-    A `fading` trend is in η: where classes separate, θ grows with σ and the precisions fall as its
-    square. A `following` trend is in the second latent at each site, which sets the noise.
-    """
+    """`targets` has a row for each contrast, and all rows share the sites' `precisions`."""
 
     #: With its columns reversed, as the factorisation wants them.
     design: Array
@@ -44,8 +58,8 @@ class PseudoData:
     targets: Array
     #: The prior mean from which the targets are measured.
     mean: Array | float
-    fading: Trend | None
-    following: Trend | None
+    fading: Fading | None
+    following: Following | None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -99,13 +113,14 @@ def _fitted(
         return cast(RowCurvature, linear.curvature(theta)).blocks[:, own, own]
 
     centre = [np.mean(each, axis=0) for each in zip(*draws, strict=True)]
-    ignores_sum = widths[term] > 1 and np.allclose(blocks(centre).sum(axis=2), 0)
+    typical = blocks(centre)
+    ignores_sum = len(widths) == 1 and abs(typical.sum(axis=2)).max() < 1e-10 * abs(typical).max()
     contrasts = linalg.helmert(widths[term]) if ignores_sum else np.eye(widths[term])
     scales, fading, following = np.ones((len(draws), 1)), None, None
     if term == 0 and follows_noise(space.problem):
-        change = blocks([centre[0], centre[1] + 0.01, *centre[2:]]) / blocks(centre)
-        following = Trend(np.nan_to_num(np.log(change[:, 0, 0])) / 0.01, centre[1][:, 0])
-        scales = np.exp(following.slopes * [(theta[1] - centre[1])[:, 0] for theta in draws])
+        sides = (blocks([centre[0], centre[1] + step, *centre[2:]]) for step in (-1, 1))
+        following = _following(centre[1][:, 0], *((typical / side)[:, 0, 0] for side in sides))
+        scales = np.array([following.at(theta[1])[0] for theta in draws])
     elif len(widths) == 1 and space.priors[0].sigma_at is not None:
         fading = _fading(points, [(theta[0] - middle.means[0]) @ contrasts.T for theta in draws])
         scales = np.exp((points - fading.centre) @ fading.slopes)[:, None]
@@ -119,11 +134,20 @@ def _fitted(
     return PseudoData(design, contrasts, precisions, targets, middle.means[term], fading, following)
 
 
-def _fading(points: Array, latents: list[Array]) -> Trend:
+@np.errstate(all="ignore")
+def _following(centre: Array, below: Array, above: Array) -> Following:
+    """From the variances one unit to either side, as multiples of that at the centre."""
+    growth = (above - 1) / (1 - below)
+    slopes, share = np.log(growth), (above - 1) / (growth - 1)
+    usable = np.isfinite(slopes) & np.isfinite(share)
+    return Following(np.where(usable, slopes, 0), centre, np.where(usable, share, 0).clip(0, 1))
+
+
+def _fading(points: Array, latents: list[Array]) -> Fading:
     """By a ridge regression of the latent's log size on η."""
     centre = points.mean(axis=0)
     if len(np.unique(points, axis=0)) < _FEWEST_FOR_A_SLOPE:
-        return Trend(0 * centre, centre)
+        return Fading(0 * centre, centre)
     gaps, sizes = points - centre, np.log([np.abs(each).mean() for each in latents])
     scatter = gaps.T @ gaps * (1 + 0.1 * np.eye(len(centre)))
-    return Trend(-2 * np.linalg.solve(scatter, gaps.T @ sizes), centre)
+    return Fading(-2 * np.linalg.solve(scatter, gaps.T @ sizes), centre)

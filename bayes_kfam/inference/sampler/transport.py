@@ -119,7 +119,7 @@ class Section:
                 if block.data.fading:
                     gradient[: transport.outer] += by_scale * block.data.fading.slopes
                 if block.data.following:
-                    by_theta[1] = by_theta[1] + (by_sites * block.data.following.slopes)[:, None]
+                    by_theta[1] = by_theta[1] + (by_sites * block.by_second)[:, None]
             if own.level_at is not None:
                 by_values[at][own.level_at] += 2 * by_mean / values[at][own.level_at]
         stretch, by_prior = space.problem.unconstrained_slopes(self.prior.point)
@@ -142,13 +142,12 @@ class _Block:
         self.data, self.root, self._own = data, prior.roots[term], space.priors[term]
         self._values = prior.values[space.own_values[term]]
         self.precisions, self.targets, gram = data.precisions, data.targets, data.gram
-        if trend := data.following:
-            self.precisions = data.precisions * np.exp(
-                trend.slopes * (theta[1][:, 0] - trend.centre)
-            )
+        if data.following:
+            scale, self.by_second = data.following.at(theta[1])
+            self.precisions = data.precisions * scale
             gram = data.gram_at(self.precisions)
-        elif trend := data.fading:
-            scale = np.exp(trend.slopes @ (prior.point - trend.centre))
+        elif data.fading:
+            scale = np.exp(data.fading.slopes @ (prior.point - data.fading.centre))
             self.precisions, self.targets = scale * data.precisions, data.targets / scale**0.5
             gram = scale * gram
         self._shift = 0.0 if self._own.level_at is None else prior.means[term] - data.mean

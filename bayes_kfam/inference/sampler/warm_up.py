@@ -12,7 +12,7 @@ from bayes_kfam._util.arrays import spread_indices
 from bayes_kfam.inference.point import PointEstimate
 from bayes_kfam.inference.sampler.chain import Chain
 from bayes_kfam.inference.sampler.frames import Guide
-from bayes_kfam.inference.sampler.joint import JointChain, JointGuide, moves_jointly
+from bayes_kfam.inference.sampler.joint import JointChain, JointGuide
 from bayes_kfam.inference.sampler.mixture import Mixture
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.space import Visit
@@ -36,13 +36,14 @@ def first_chains(
     estimates: Sequence[PointEstimate],
     mixture: Mixture,
     rngs: Sequence[np.random.Generator],
+    jointly: bool,
 ) -> tuple[AnyGuide, list[Walker]]:
     """With the expansion at each mode's MAP, and the chains shared among the modes."""
     homes = []
     for estimate, point in zip(estimates, mixture.centres, strict=True):
         prior = space.prior(point)
         homes.append(Visit.of(prior, space.values(prior, estimate.mode.weights)))
-    if moves_jointly(estimates[0]):
+    if jointly:
         guide = JointGuide.first(space, homes, mixture)
         return guide, [Walker(rng, i % len(homes), step_size=0.3) for i, rng in enumerate(rngs)]
     stand_ins = [StandIn.at_mode(space, home) for home in homes]

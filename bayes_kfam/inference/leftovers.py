@@ -1,0 +1,54 @@
+"""Which column, or pair of columns, has fine structure left in a fit's residuals.
+
+The evidence is flat until those columns' length scales, and no others, are short, so no climb
+would find it.
+"""
+
+from itertools import combinations
+
+import numpy as np
+from scipy import special
+
+from bayes_kfam._util.arrays import Array
+
+_BINS_ALONE, _BINS_IN_PAIRS = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96), (3, 4, 6, 8, 12, 16)
+_FEWEST_IN_A_CELL = 2.5
+_LEVEL = 0.2  # a false lead costs only a climb
+
+
+def fine_structure(x: Array, residuals: Array) -> dict[int, float]:
+    """The bin width for each column of the grid whose cells' sums are furthest from zero.
+
+    It is empty if no grid is significant, by a χ² test with Bonferroni's correction.
+    """
+    rows, columns = x.shape[0], range(x.shape[1])
+    shares = np.column_stack([np.searchsorted(np.sort(each), each) for each in x.T]) / rows
+    grids = [
+        (chosen, bins)
+        for size, counts in ((1, _BINS_ALONE), (2, _BINS_IN_PAIRS))
+        for bins in counts
+        if bins**size * _FEWEST_IN_A_CELL <= rows
+        for chosen in combinations(columns, size)
+    ]
+    scores = [
+        _score((shares[:, chosen] * bins).astype(int) @ bins ** np.arange(len(chosen)), residuals)
+        for chosen, bins in grids
+    ]
+    if not grids or special.ndtr(-max(scores)) * len(grids) > _LEVEL:
+        return {}
+    chosen, bins = grids[np.argmax(scores)]
+    spans = {column: np.ptp(np.quantile(x[:, column], [0.05, 0.95])) / 0.9 for column in chosen}
+    return {column: span / bins for column, span in spans.items() if span > 0}
+
+
+def _score(cells: Array, residuals: Array) -> float:
+    """As a normal deviate (Wilson and Hilferty), since the p-values can underflow."""
+    sums, squares = (
+        np.concatenate([np.bincount(cells, each**power) for each in residuals.T])
+        for power in (1, 2)
+    )
+    ratios = sums[squares > 0] ** 2 / squares[squares > 0]
+    if not len(ratios):
+        return -np.inf
+    variance = 2 / 9 / len(ratios)
+    return (np.cbrt(ratios.mean()) - 1 + variance) / np.sqrt(variance)
