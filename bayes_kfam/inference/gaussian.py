@@ -17,8 +17,8 @@ def cholesky(matrix: Array) -> Array:
     factor, failure = lapack.dpotrf(matrix.T, lower=1, overwrite_a=1)
     if failure or not np.isfinite(factor[-1, -1]):
         raise np.linalg.LinAlgError(
-            "The information matrix is not positive definite in floating point: the data pins θ "
-            "down too closely beside its prior. If you fixed a tiny noise or a vast σ, leave it out."
+            "The information matrix is not positive definite, since the data pins θ down more "
+            "closely than floating point allows. If you set a tiny noise or a vast σ, leave it out."
         )
     return factor
 

@@ -18,10 +18,12 @@ from bayes_kfam.inference.limits import basis_limits
 from bayes_kfam.inference.modes import shares_of
 from bayes_kfam.inference.pace import Pace
 from bayes_kfam.inference.point import Choice, choose_hyperparameters, rank_within, solve_point
+from bayes_kfam.inference.sampler.joint import can_move_jointly
 from bayes_kfam.inference.sampler.mixture import Mixture
 from bayes_kfam.inference.sampler.problem_space import has_many_classes
 
 _SAMPLED_RANK, _SAMPLED_CLASS_RANK, _SAMPLED_WEIGHTS = 500, 300, 1500
+_SAMPLED_TABLE_WEIGHTS = 600
 _LOOSEST_TOLERANCE = 2e-4
 _FEW_SITES = 60  # which say little of the length scale, and whose whole basis is cheap
 _WORTH_HOLDING = 10.0  # log evidence that a larger basis must add
@@ -94,9 +96,9 @@ def plan_start(
     best = solve_point(problem.with_pivots(values, allowed, cap), values, dense=True, near=near)
     if tolerance is None and len(problem.sites) > _FEW_SITES:
         allowed = np.minimum(5 * affordable_tolerance(best.problem, best.mode), _LOOSEST_TOLERANCE)
-    # Where classes separate, so many length scales would take hours to mix.
-    many = problem.family.schema.has_classes and problem.widths[0] > 2
-    held = any_rank and many and problem.terms[0].tabular
+    # Where classes separate, so many length scales mix too slowly for all but small tables.
+    large = len(best.mode.weights) > _SAMPLED_TABLE_WEIGHTS or not can_move_jointly(best)
+    held = any_rank and has_many_classes(problem) and problem.terms[0].tabular and large
     if not held and cap < max_rank and best.problem.basis_error(values) > 1e-3:
         larger = problem.with_pivots(values, allowed, max_rank)
         gain = solve_point(larger, values, dense=True, near=near).mode.log_evidence

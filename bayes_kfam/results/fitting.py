@@ -116,8 +116,8 @@ def _sample_until_converged(
             break
     if held:
         detail = (
-            "sampling them would take hours here, so they are held at their best values and their "
-            "uncertainty is left out; set `max_rank` to sample them"
+            "sampling them would take many times as long, so they are held at their best values "
+            "and their uncertainty is left out; set `max_rank` to sample them"
         )
         checks.append(Check("sampled hyperparameters", False, detail, convergence=False))
     return estimate, idata, checks

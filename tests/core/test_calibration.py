@@ -32,6 +32,9 @@ NAMES = [
 
 def template(name):
     """A problem whose scaling and default priors, which depend on data, are now fixed."""
+    if name == "table":  # whose length scales move jointly with θ
+        X = np.random.default_rng(0).normal(size=(18, 3))
+        return problem_of(bk.KernelModel("categorical"), X, np.arange(18) % 3)
     model, X, y = CASES[name]()
     if name == "natural_normal":  # the default spans seven decades, mostly outside the domain
         model = bk.KernelModel(name, sigma=LogNormal(0.0, 0.7))
@@ -46,7 +49,8 @@ def simulate(problem, rng):
     """The true values, θ as a function, and data from them. Refused draws are redrawn whole."""
     family, data = for_sampling(problem.family), problem.data
     while True:
-        values = np.array([free.prior.ppf(rng.uniform()) for free, _ in problem.hyperparameters])
+        drawn = [free.prior.ppf(rng.uniform(size=free.size)) for free, _ in problem.hyperparameters]
+        values = np.concatenate([[], *drawn])
         truth = problem.with_pivots(values, 1e-9, 1000)
         weights = rng.normal(size=len(truth.precision))
         theta = truth.theta_at(family.sites(data), values, weights)
@@ -108,7 +112,7 @@ def ranks(problem, rng):
     "runs",
     [pytest.param(40, marks=pytest.mark.calibration), pytest.param(200, marks=pytest.mark.slow)],
 )
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "table"])
 def test_ranks_are_uniform(name, runs):
     problem, rng = template(name), np.random.default_rng(0)
     with warnings.catch_warnings(action="ignore"):

@@ -9,11 +9,17 @@ from sklearn.gaussian_process import kernels as sk
 
 import bayes_kfam as bk
 from bayes_kfam.inference import mcmc
+from bayes_kfam.inference.pace import Pace
+from bayes_kfam.inference.point import choose_hyperparameters
+from bayes_kfam.inference.sampler.chain import Chain
 from bayes_kfam.inference.sampler.frames import log_posterior
-from bayes_kfam.inference.sampler.joint import JointChain
+from bayes_kfam.inference.sampler.joint import JointChain, JointGuide
+from bayes_kfam.inference.sampler.mixture import Mixture
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.space import Visit
 from bayes_kfam.inference.sampler.transport import Section, Transport
+from bayes_kfam.inference.sampler.walker import Walker
+from bayes_kfam.inference.start import plan_start
 from bayes_kfam.kernels import RBF, Group, Laplacian, Linear, Matern32, Periodic
 from bayes_kfam.model import problem_of
 from tests.core.test_samplers import PAPER, assert_has_mean
@@ -99,17 +105,70 @@ def test_the_gradient_and_the_jacobian_match_differences(space_and_visits):
     )
 
 
-@pytest.fixture
-def joint_only(monkeypatch):
-    monkeypatch.setattr(mcmc, "must_move_jointly", lambda problem: True)
-    chain_of = mcmc.chain_of
+def test_a_path_that_blows_up_is_reported_as_a_divergence(space_and_visits):
+    space, visits = space_and_visits
+    point = visits[0].point
+    mixture = Mixture(np.ones(1), point[None], np.eye(len(point))[None] * 1e8, np.zeros(1, int))
+    walker = Walker(np.random.default_rng(0), sweeps=3, last=visits[0])
+    draws = JointChain(JointGuide.first(space, visits, mixture), walker).run(10, tuning=False)
+    assert any(draw.statistics[0] for draw in draws)
 
-    def checked(guide, walker):
+
+@pytest.fixture
+def kinds_of_chain(monkeypatch):
+    """The class of each chain that is run, in order."""
+    kinds, chain_of = [], mcmc.chain_of
+
+    def noted(guide, walker):
         chain = chain_of(guide, walker)
-        assert isinstance(chain, JointChain)
+        kinds.append(type(chain))
         return chain
 
-    monkeypatch.setattr(mcmc, "chain_of", checked)
+    monkeypatch.setattr(mcmc, "chain_of", noted)
+    return kinds
+
+
+@pytest.fixture
+def joint_only(kinds_of_chain):
+    yield
+    assert set(kinds_of_chain) == {JointChain}
+
+
+def test_chains_that_keep_failing_their_checks_begin_anew_with_joint_moves(kinds_of_chain):
+    X, y = table()
+    problem, pace = problem_of(bk.KernelModel("bernoulli"), X, y > 0, "keep"), Pace("mcmc", False)
+    choice = choose_hyperparameters(problem, 1e-6, 50, pace, curvature=True)
+    start = plan_start(problem, choice, None, 50, any_rank=True)
+    sampling = mcmc.Sampling("transport", 20, 30, 1, None, 0, False, doublings=2)
+    rounds = [
+        (kinds_of_chain[-1], posterior.sizes["draw"])
+        for _, posterior, _ in mcmc.sample_posterior(start, sampling, pace)
+    ]
+    assert rounds == [(Chain, 20)] * 2 + [(JointChain, 20)] * 3
+
+
+@pytest.mark.calibration
+@pytest.mark.usefixtures("joint_only")
+def test_a_table_with_no_noise_converges():
+    X, new = np.random.default_rng(2).uniform(-2, 2, (2, 40, 3))
+    fit = bk.KernelModel("normal").fit(X, np.sin(X[:, 0]) + X[:, 1] ** 2, random_seed=0)
+    errors = fit.predict(new, average=True) - np.sin(new[:, 0]) - new[:, 1] ** 2
+    assert fit.converged
+    assert np.median(np.abs(errors)) < 0.05
+
+
+@pytest.mark.calibration
+@pytest.mark.usefixtures("joint_only")
+def test_two_columns_that_explain_y_equally_well_share_the_posterior():
+    rng = np.random.default_rng(0)
+    a, b, c = rng.uniform(-2, 2, (3, 12))
+    # Swapping two columns only reorders the rows, so each is as likely to be the shorter.
+    X = np.vstack([np.c_[a, a + b / 6, c], np.c_[a + b / 6, a, c]])
+    y = np.tile(np.sin(2 * a) + rng.normal(0, 0.05, 12), 2)
+    lengths = (
+        bk.KernelModel("normal").fit(X, y, random_seed=0).idata["posterior"]["lengthscale_mean"]
+    )
+    assert_has_mean(1.0 * (lengths[..., 0].to_numpy() < lengths[..., 1].to_numpy()), 0.5)
 
 
 def from_prior(x, count, rng):

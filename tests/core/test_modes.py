@@ -16,6 +16,7 @@ from bayes_kfam._util.parallel import progress
 from bayes_kfam.families.protocols import Likelihood
 from bayes_kfam.inference import pace
 from bayes_kfam.inference.evidence import Surface
+from bayes_kfam.inference.leftovers import fine_structure
 from bayes_kfam.model import problem_of
 from tests.contract.cases import CASES
 
@@ -103,6 +104,31 @@ def test_a_fast_oscillation_and_a_free_period_are_found(cycles, kernel):
     y = np.random.default_rng(3).normal(truth, 0.15)
     fit = bk.KernelModel(CONSTANT_NOISE, kernel=kernel).fit(x, y, method="map")
     assert np.std(fit.predict(x).to_numpy() - truth) < 0.1
+
+
+FINE = {
+    "wave": lambda X: np.sin(7 * X[:, 3]),
+    "chequers": lambda X: np.sin(3 * X[:, 1]) * np.sin(3 * X[:, 4]),
+}
+
+
+@pytest.mark.parametrize("family", ["bernoulli", "normal"])
+@pytest.mark.parametrize("shape", FINE)
+def test_fine_structure_in_a_few_columns_of_a_table_is_found(family, shape):
+    rng = np.random.default_rng(0)
+    X, new = rng.uniform(-1.7, 1.7, (2, 260, 6))
+    y = rng.normal(FINE[shape](X), 0.25)
+    fit = bk.KernelModel(family).fit(X, y > 0 if family == "bernoulli" else y, method="map")
+    latent = fit.theta(new).to_numpy().reshape(len(new), -1)[:, 0]
+    assert np.corrcoef(latent, FINE[shape](new))[0, 1] > 0.8
+
+
+def test_plain_noise_seldom_gives_the_search_a_lead():
+    rng = np.random.default_rng(0)
+    leads = [
+        fine_structure(rng.normal(size=(150, 5)), rng.normal(size=(150, 1))) for _ in range(100)
+    ]
+    assert sum(map(bool, leads)) < 20
 
 
 def test_laplace_expects_as_many_rare_events_as_were_seen():

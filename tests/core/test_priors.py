@@ -4,9 +4,11 @@ import numpy as np
 import preliz as pz
 import pymc as pm
 import pytest
+from scipy import integrate, stats
 
 import bayes_kfam as bk
-from bayes_kfam.kernels.priors import Hyperparameter
+from bayes_kfam.kernels.priors import Hyperparameter, PenalisedLogNormal
+from bayes_kfam.model import problem_of
 from tests.contract.test_contract import INTERPRETED
 
 PRIORS = [
@@ -40,6 +42,7 @@ PRIORS = [
     pz.Frechet(3, 2),
     pz.Truncated(pz.Laplace(1, 2), 0.1, 5),
     pz.Mixture([pz.Gamma(2, 3), pz.LogLogistic(4, 5)], [0.3, 0.7]),
+    PenalisedLogNormal(0.5, 1.5, 0.8),
 ]
 
 
@@ -64,3 +67,30 @@ def test_a_prior_that_pymc_lacks_can_be_drawn_from_for_each_column():
         )
     np.testing.assert_allclose(np.median(draws, axis=0), [1, 10], rtol=0.15)
     assert np.isfinite(model.compile_dlogp(mode=INTERPRETED)(model.initial_point())).all()
+
+
+@pytest.mark.parametrize("columns", [1, 7, 60])
+def test_the_penalised_log_normal_is_a_density_with_its_own_quantiles(columns):
+    median, penalty = columns**0.5, columns**0.5 / 2
+    prior = PenalisedLogNormal(np.log(median), 1.5, penalty)
+
+    def density(x):
+        return stats.lognorm(1.5, scale=median).pdf(x) * np.exp(-penalty / x)
+
+    total = integrate.quad(density, 0, np.inf)[0]
+    for q in (1e-4, 0.3, 0.99):
+        x = prior.ppf(q)
+        assert integrate.quad(density, 0, x)[0] / total == pytest.approx(q, rel=1e-3)
+        assert np.exp(prior.logpdf(x)) == pytest.approx(density(x) / total, rel=1e-6)
+
+
+@pytest.mark.parametrize("family", ["bernoulli", "student_t"])
+def test_the_samplers_short_cut_gives_the_default_priors(family):
+    rng = np.random.default_rng(0)
+    problem = problem_of(bk.KernelModel(family), rng.normal(size=(20, 3)), np.arange(20) % 2)
+    point = rng.normal(size=len(problem.is_lengthscale))
+    values, log_density = problem.constrained_with_prior(point)
+    np.testing.assert_allclose(values, problem.constrain(point))
+    assert log_density == pytest.approx(problem.log_prior(point))
+    slopes = problem.unconstrained_slopes(point)[1]
+    np.testing.assert_allclose(slopes, problem.log_prior_gradient(point), atol=1e-6)

@@ -222,7 +222,8 @@ def test_the_factor_by_classes_is_a_root_of_the_whole_precision():
     np.testing.assert_allclose(factor.pull(z), colour.T @ z)
 
 
-def test_many_classes_in_a_table_hold_their_length_scales_and_say_so():
+def test_many_classes_in_a_large_table_hold_their_length_scales_and_say_so(monkeypatch):
+    monkeypatch.setattr("bayes_kfam.inference.start._SAMPLED_TABLE_WEIGHTS", 20)
     _, X, y = CASES["categorical"]()
     with pytest.warns(UserWarning, match="held at their best values"):
         fit = bk.KernelModel("categorical").fit(X.assign(c=X["b"] ** 2), y, random_seed=0)

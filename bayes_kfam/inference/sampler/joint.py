@@ -22,13 +22,14 @@ from bayes_kfam.inference.sampler.frames import log_posterior
 from bayes_kfam.inference.sampler.hamiltonian import Path, refine
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import Mixture
-from bayes_kfam.inference.sampler.problem_space import ProblemSpace
+from bayes_kfam.inference.sampler.problem_space import ProblemSpace, has_many_classes
 from bayes_kfam.inference.sampler.pseudo_data import follows_noise
 from bayes_kfam.inference.sampler.space import Visit
 from bayes_kfam.inference.sampler.transport import Section, Transport
 from bayes_kfam.inference.sampler.walker import Draw, Walker
 
 _FEWEST_LENGTHSCALES, _MOST_FOR_METROPOLIS = 3, 12
+_WIDE_CLASSES = 600  # weights
 _FEWEST_REFITTED, _MOST_REFITTED = 30, 300
 _FAST_STEPS = 4
 _PATH_STEPS = 3
@@ -41,8 +42,10 @@ _LEVEL_SHARE, _SWAP_SHARE = 0.6, 0.3  # of paths, after which each jump is tried
 def can_move_jointly(estimate: PointEstimate) -> bool:
     """Whether there are several length scales, and a likelihood that pseudo-data can stand for."""
     problem = estimate.problem
+    # Many classes share one factorisation here, which pays even for one length scale.
+    wide = has_many_classes(problem) and len(problem.precision) > _WIDE_CLASSES
     return bool(
-        problem.is_lengthscale.sum() >= _FEWEST_LENGTHSCALES
+        problem.is_lengthscale.sum() >= (1 if wide else _FEWEST_LENGTHSCALES)
         and problem.precision.all()
         and all(term.latent.level for term in problem.terms[1:])
         and isinstance(problem.family.curvature(estimate.mode.theta, problem.data), RowCurvature)
@@ -51,7 +54,8 @@ def can_move_jointly(estimate: PointEstimate) -> bool:
 
 def must_move_jointly(problem: Problem) -> bool:
     """Whether Metropolis moves, which cost a third as much, are not worth a try."""
-    return follows_noise(problem) or len(problem.is_lengthscale) > _MOST_FOR_METROPOLIS
+    many = len(problem.is_lengthscale) > _MOST_FOR_METROPOLIS
+    return many or follows_noise(problem) or has_many_classes(problem)
 
 
 @dataclass(frozen=True, eq=False)
