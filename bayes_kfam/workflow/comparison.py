@@ -46,8 +46,8 @@ class Moments:
         return float(_ratio(rms(self.mean - reference.mean), rms(reference.sd)))
 
     def sd_ratio(self, reference: "Moments") -> float:
-        varies = reference.sd > 0
-        return float(np.median(self.sd[varies] / reference.sd[varies])) if varies.any() else 1.0
+        """Pooled too: the sd of such a row rests on a few draws in a thousand."""
+        return rms(self.sd) / rms(reference.sd) if reference.sd.any() else 1.0
 
 
 def rms(values: Array) -> float:

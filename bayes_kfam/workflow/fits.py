@@ -55,14 +55,8 @@ def compare_fits(
         and (data.y is not None or not family.schema.conditional)
         and isinstance(family, Predictive)
     )
-    # Held-out scores use every draw, so that they agree with each fit's `log_density`.
     predicted = {
-        method: at_rows.predict(
-            solution_of(fit) if scored else solution_of(fit).thinned(at_rows.DRAWS),
-            data,
-            scored=scored,
-            rng=rng,
-        )
+        method: at_rows.predict(solution_of(fit), data, scored=scored, rng=rng)
         for method, fit in fits.items()
     }
     losses = _expected_losses(fits, predicted, data, rng)

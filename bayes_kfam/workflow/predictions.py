@@ -17,7 +17,8 @@ from bayes_kfam.results.solution import Solution
 from bayes_kfam.workflow.comparison import Moments
 
 #: Enough for a mean to within 0.05 posterior sd. Each draw of the hyperparameters costs a basis.
-DRAWS = 500
+_DRAWS = 500
+_MOST_DRAWS, _MOST_VALUES = 4000, 2_000_000
 _REPLICATES = 400
 _SIMULATED_ROWS = 1000
 _SIMULATED_SITES = 6000
@@ -34,7 +35,11 @@ class Predictions:
 
 
 def predict(fit: Solution, data: Data, *, scored: bool, rng: np.random.Generator) -> Predictions:
+    """Scores use every draw, so that they agree with the fit's `log_density`."""
     family, parts = cast(Predictive, fit.family), defaultdict(list)
+    if not scored:  # a probability near 0 or 1 has a long tail, so its sd needs many draws
+        affordable = _MOST_VALUES // len(fit.family.sites(data))
+        fit = fit.thinned(min(max(affordable, _DRAWS), _MOST_DRAWS))
     wants_pit = scored and isinstance(family.schema.response, Numbers)
     for theta, chunk in fit.draws().chunks(data, family):
         for name, function in ("theta", family.theta_at_rows), ("mean", family.expectation):
@@ -73,7 +78,7 @@ def _pit(family: Predictive, theta: Latents, data: Data, rng: np.random.Generato
 def log_density(fit: Solution, data: Data) -> Array:
     family = cast(Predictive, fit.family)
     return (
-        fit.thinned(DRAWS)
+        fit.thinned(_DRAWS)
         .draws()
         .over_rows(lambda t, rows: _mixed(family.log_probability(t, rows)), data, family, axis=0)
     )
@@ -89,7 +94,7 @@ def simulate(fit: Solution, data: Data, rng: np.random.Generator) -> Data:
         draws = family.replicate(theta, chunk, rng)
         return draws[rng.integers(len(draws), size=len(chunk)), np.arange(len(chunk))]
 
-    values = fit.thinned(DRAWS // 2).draws().over_rows(one_each, rows, family, axis=0)
+    values = fit.thinned(_DRAWS // 2).draws().over_rows(one_each, rows, family, axis=0)
     if family.schema.conditional:
         response = family.schema.response
         y = response.encode(values, size) if isinstance(response, Numbers) else values

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy import special
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF
 
@@ -87,13 +88,21 @@ def test_coverage_shows_a_point_estimate_to_be_overconfident():
     assert coverage["map"] < coverage["laplace"] - 0.05
 
 
-def test_laplace_is_not_enough_for_separable_classes():
+@pytest.mark.parametrize("seed", range(4))
+def test_laplace_is_not_enough_for_separable_classes(seed):
     x = np.r_[np.linspace(-2, -1, 15), np.linspace(1, 2, 15)]
     separable = bk.KernelModel("bernoulli", kernel=bk.kernels.RBF(1.0), sigma=10.0)
-    fits = [separable.fit(x, x > 0, method=m, random_seed=0) for m in ("laplace", "mcmc")]
+    fits = [separable.fit(x, x > 0, method=m, random_seed=seed) for m in ("laplace", "mcmc")]
     comparison = bk.compare(*fits)
     assert comparison.enough == {"laplace": False}
-    assert comparison.table.at["predictions: ratio of sds", "laplace"] > 2
+    # The exact posterior, by importance sampling from the prior. The log odds are 2θ.
+    covariance = 100 * np.exp(-((x[:, None] - x) ** 2) / x.var() / 2) + 1.25**2
+    theta = np.random.default_rng(0).multivariate_normal(0 * x, covariance, 200_000, tol=1e-6)
+    right = special.expit(2 * theta * np.sign(x))
+    exact = np.cov(right.T, aweights=right.prod(axis=1)).trace()
+    ratio = np.sqrt(fits[0].predict(x)[..., 1].var(["chain", "draw"]).sum() / exact).item()
+    assert ratio > 1.25
+    assert comparison.table.at["predictions: ratio of sds", "laplace"] == pytest.approx(ratio, 0.2)
     assert comparison.table.at["Pareto k", "laplace"] > 0.3
 
 

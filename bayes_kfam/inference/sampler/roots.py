@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import numpy as np
 from scipy.linalg import blas, lapack
@@ -101,7 +102,7 @@ class TermPrior:
 
     def root(self, values: Array) -> Root:
         term, (rank, size) = self.term, (self.term.rank, self.term.shape[1])
-        sigma = self._fixed.sigma if self.sigma_at is None else values[self.sigma_at]
+        sigma = self._fixed.sigma if self.sigma_at is None else cast(float, values[self.sigma_at])
         if term.reference is None:
             root = np.where(self._varies, sigma, term.intercept_unit)
             return DiagonalRoot(root, partial(self._scale_slopes, sigma))
