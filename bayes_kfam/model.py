@@ -243,7 +243,7 @@ class KernelModel[R: Fit]:
             For each chain. By default 250 for Laplace and 1,000 for MCMC, where chains that fail
             their checks are also run up to eight times as long, and thinned.
         tune, chains : int
-            Warm-up draws for each chain, and the number of chains.
+            The most warm-up draws for each chain, and the number of chains.
         sampler : {"transport", "nuts"}
             The package's own sampler, or nutpie's NUTS, which is the slower reference.
         n_jobs : int, optional

@@ -37,7 +37,7 @@ def sample(
         For each chain. By default 1,000, and our own chains that fail their checks are also run up
         to eight times as long, and thinned.
     tune : int, optional
-        Warm-up draws for each chain: by default 300, or 1,000 for `pm.sample`.
+        The most warm-up draws for each chain: by default 300, or 1,000 for `pm.sample`.
     chains : int
     model : pymc.Model, optional
         By default the one in whose context this is called.

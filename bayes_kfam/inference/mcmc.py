@@ -37,6 +37,7 @@ from bayes_kfam.inference.start import Start
 _KEPT_VALUES = 20_000_000
 _MOST_RESTARTS = 2
 _SLOW_START = 15.0  # seconds
+_MIXING, _FEWEST_TO_JUDGE = 0.35, 250  # a correlation between successive draws, and draws
 
 #: Names the draws (chain, draw, ...) of the hyperparameters, the weights and u, given their means.
 type Naming = Callable[[Array, Array, Array, Sequence], xr.Dataset]
@@ -181,8 +182,9 @@ def _warm_up(
     """The guide and the seconds that a sweep of all chains takes, or a wider `start` to try."""
     lengths, seconds = stage_lengths(sampling.tune), 0.0
     recent: list[list[Visit]] = [[] for _ in walkers]
-    for stage, length in enumerate(lengths):
-        left, began, sweeps = len(lengths) - 1 - stage, time.perf_counter(), walkers[0].sweeps
+    while lengths:
+        length, first = lengths.pop(0), not seconds
+        left, began, sweeps = len(lengths), time.perf_counter(), walkers[0].sweeps
         results = _on_each(partial(warm, guide, length), walkers, "Warming up", sampling)
         walkers[:], visits = zip(*results, strict=True)
         seconds = (time.perf_counter() - began) / length / sweeps
@@ -201,9 +203,11 @@ def _warm_up(
             if left:  # the last stage is too short to judge, and only fits the step sizes
                 for walker in walkers:
                     walker.sweeps = sweeps_needed(correlation, sweeps, last=left == 1)
+            if sweeps == 1 and correlation < _MIXING and len(pooled) >= _FEWEST_TO_JUDGE:
+                del lengths[:-1]  # further refits could gain little
         # The first few draws are mostly start-up, unless they are very slow.
-        if stage or seconds * length > _SLOW_START:
-            pace.expect(seconds * walkers[0].sweeps * (sum(lengths[stage + 1 :]) + sampling.draws))
+        if not first or seconds * length > _SLOW_START:
+            pace.expect(seconds * walkers[0].sweeps * (sum(lengths) + sampling.draws))
     return guide, seconds
 
 
