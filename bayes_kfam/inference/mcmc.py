@@ -123,18 +123,20 @@ def _draw(
     sampling: Sampling,
     pace: Pace,
 ) -> Iterator[tuple[xr.Dataset, xr.Dataset]]:
-    posterior, statistics = _advance(guide, walkers, name, sampling.draws, sampling)
+    posterior, statistics, visits = _advance(guide, walkers, name, sampling.draws, sampling)
     yield posterior, statistics
     for _ in range(sampling.doublings):
+        if isinstance(guide, Guide):  # chains stick in the tails that the warm-up did not reach
+            guide = guide.refitted(list(itertools.chain(*visits)), stickiness(visits))
         for walker in walkers:
             walker.sweeps *= 2
         pace.expect(seconds * walkers[0].sweeps * sampling.draws / 2)
-        more, more_statistics = _advance(guide, walkers, name, sampling.draws // 2, sampling)
+        more, more_stats, visits = _advance(guide, walkers, name, sampling.draws // 2, sampling)
         # A divergence in a draw that is thinned away is still reported.
         statistics["diverging"] |= statistics["diverging"].shift(draw=-1, fill_value=False)
         posterior, statistics = (
             _joined([old.isel(draw=slice(None, None, 2)), new], "draw")
-            for old, new in ((posterior, more), (statistics, more_statistics))
+            for old, new in ((posterior, more), (statistics, more_stats))
         )
         yield posterior, statistics
 
@@ -220,16 +222,18 @@ def _on_each[R](
 
 def _advance(
     guide: AnyGuide, walkers: list[Walker], name: Naming, draws: int, sampling: Sampling
-) -> tuple[xr.Dataset, xr.Dataset]:
-    """The next draws and their statistics."""
+) -> tuple[xr.Dataset, xr.Dataset, Sequence[Sequence[Visit]]]:
+    """The next draws, their statistics, and the same draws as a guide is fitted to them."""
     task = partial(_sample_chain, guide, draws, sampling.progressbar)
     walkers[:], *parts = zip(*_on_each(task, walkers, "Chains", sampling), strict=True)
-    values, weights, u, means, table = parts
+    values, weights, visits, table = parts
+    u = np.array([[visit.u for visit in chain] for chain in visits])
+    means = [[visit.means for visit in chain] for chain in visits]
     columns = zip(STATISTICS, np.moveaxis(np.array(table), -1, 0), strict=True)
     statistics = xr.Dataset({key: labelled(each, ("chain", "draw"), {}) for key, each in columns})
     for key, kind in ("diverging", bool), ("n_steps", int):
         statistics[key] = statistics[key].astype(kind)
-    return name(np.array(values), np.array(weights), np.array(u), means), statistics
+    return name(np.array(values), np.array(weights), u, means), statistics, visits
 
 
 def _named(
@@ -258,8 +262,8 @@ def _joined(parts: list[xr.Dataset], dim: str) -> xr.Dataset:
 
 
 def _sample_chain(guide: AnyGuide, draws: int, progressbar: bool, walker: Walker) -> tuple:
-    """The walker as it then stands, and its draws of values, weights, u, means and statistics."""
+    """The walker as it then stands, and its draws of values, weights, visits and statistics."""
     chain = chain_of(guide, walker)
     run = progress(chain.run(draws, tuning=False), "Sampling", progressbar, total=draws)
-    rows = [(prior.values, weights, u, prior.means, stats) for prior, u, weights, stats in run]
+    rows = [(prior.values, weights, Visit.of(prior, u), stats) for prior, u, weights, stats in run]
     return walker, *zip(*rows, strict=True)

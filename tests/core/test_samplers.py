@@ -155,6 +155,44 @@ def test_a_flat_intercept_never_has_the_zero_gradient_that_crashes_nutpie():
     assert 0 < abs(slope.item()) < 1e-12
 
 
+class Toy:
+    """A state and its frame: N(0, 1), times a factor that is given with its log's slope."""
+
+    def __init__(self, factor, z):
+        self.frame, self.factor, self.z = self, factor, z
+        log, slope = factor(z[0])
+        self.log_density, self.force = log - z[0] ** 2 / 2, lambda: np.array([slope])
+
+    def state(self, z):
+        return Toy(self.factor, z)
+
+
+def toy_chain(factor, count):
+    rng, state, draws, divergences = np.random.default_rng(0), Toy(factor, np.zeros(1)), [], 0
+    for _ in range(count):
+        path, diverged = hamiltonian.propose(state, 1.2, rng)
+        state = path.end if -path.energy_error > -rng.exponential() else state
+        draws.append(state.z[0])
+        divergences += diverged
+    return np.array(draws), divergences
+
+
+def test_the_edge_of_the_domain_is_no_divergence_and_no_bias():
+    def root(z):  # as a normal likelihood vanishes with its precision
+        return (np.log(0.5 - z) / 2, -0.5 / (0.5 - z)) if z < 0.5 else (-np.inf, 0.0)
+
+    draws, divergences = toy_chain(root, 8000)
+    assert divergences == 0
+    mass, moment = (
+        stats.norm.expect(lambda z, k=k: z**k * np.sqrt(0.5 - z), ub=0.5) for k in (0, 1)
+    )
+    assert_has_mean(draws.reshape(4, -1), moment / mass)
+
+
+def test_a_steep_wall_inside_the_domain_is_a_divergence():
+    assert toy_chain(lambda z: (-1e6 * max(z - 0.5, 0) ** 2, -2e6 * max(z - 0.5, 0)), 50)[1] > 5
+
+
 def test_short_chains_warn_and_flag_the_fit():
     model, X, y = CASES["bernoulli"]()
     with pytest.warns(bk.ConvergenceWarning) as caught:

@@ -61,9 +61,11 @@ def propose(state: State, step_size: float, rng: np.random.Generator) -> tuple[P
     path = refine(partial(_follow, step, steps), state, rng.standard_normal(len(state.z)))
     if path.stable:
         return path, False
-    # To run into the edge of the family's domain is a plain rejection, whatever the step size.
-    ahead = state.frame.state(path.end.z + 2 * step / _REFINEMENTS[-1] * path.momentum)
-    return path, min(path.end.log_density, ahead.log_density) > -np.inf
+    # No step is fine enough at the edge of the family's domain. To run into it is a plain
+    # rejection, and so is the same path in reverse, which is flung back from it.
+    reach = 2 * step / _REFINEMENTS[-1] * path.momentum
+    around = path.end, *(state.frame.state(path.end.z + side * reach) for side in (1, -1))
+    return path, min(each.log_density for each in around) > -np.inf
 
 
 def _follow(step: float, steps: int, state: State, momentum: Array, fineness: int) -> Path[State]:

@@ -1,7 +1,4 @@
-"""The warm-up, in stages after each of which the chains pool their draws to refit the guide.
-
-All adaptation ends with it.
-"""
+"""The warm-up, in stages after each of which the chains pool their draws to refit the guide."""
 
 import math
 from collections.abc import Sequence
