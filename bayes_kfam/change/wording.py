@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from bayes_kfam._util.arrays import Array, spread
+from bayes_kfam._util.text import figure
 from bayes_kfam.checks import Check
 
 INTERVAL = 0.9
@@ -12,12 +13,6 @@ INTERVAL = 0.9
 
 def percent(share: float) -> str:
     return f"{100 * share:.3g}%"
-
-
-def figure(value: float, digits: int = 3, sign: str = "-") -> str:
-    """To that many digits, but with no exponent for an everyday large number."""
-    whole = 10**digits - 0.5 <= abs(value) < 1e12
-    return f"{value:{sign},.0f}" if whole else f"{value:{sign},.{digits}g}"
 
 
 def from_to(first: float, second: float, moved: float = 0.0) -> str:

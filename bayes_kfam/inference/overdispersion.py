@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from bayes_kfam._util.text import figure
 from bayes_kfam.checks import Check
 from bayes_kfam.core.terms import Term
 from bayes_kfam.families.negative_binomial import NegativeBinomial
@@ -28,7 +29,9 @@ def overdispersion_check(estimate: PointEstimate, tolerance: float, max_rank: in
     ratio = data.total(squares) / max(rows - used, 1)
     error = np.sqrt(data.total(data.weighted(2 + 1 / (mean + 0.2)))) / max(rows - used, 1)
     failed = ratio > max(_TOLERATED, 1 + 3.5 * error)
-    detail = f"the counts vary {ratio:.2g} times as much about the fit as Poisson counts would"
+    detail = (
+        f"the counts vary {figure(ratio, 2)} times as much about the fit as Poisson counts would"
+    )
     wiggly = problem.hyperparameters and used > rows / 10 and 15 <= rows <= _REFITTED_ROWS
     if wiggly and not failed and (gain := _rival_gain(estimate, tolerance, max_rank)) > _DECISIVE:
         failed = True

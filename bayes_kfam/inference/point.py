@@ -7,6 +7,7 @@ import numpy as np
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam._util.parallel import progress
+from bayes_kfam._util.text import figure
 from bayes_kfam.checks import Check
 from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import FEW_GROUPS, GROUP_ROWS, Problem
@@ -84,7 +85,7 @@ def choose_hyperparameters(
             surface = larger
         peaks = by_mass(surface, peaks, curvature)
     gain = peaks[0].gain_left
-    detail = f"a further step would add {gain:.2g} to the log evidence"
+    detail = f"a further step would add {figure(gain, 2)} to the log evidence"
     checks = [Check("hyperparameter search", gain < 0.25 + 4 * enough, detail)]
     return Choice(problem.constrain(peaks[0].point), peaks, checks + rival_checks(problem, peaks))
 

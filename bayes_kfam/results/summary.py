@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from bayes_kfam._util.arrays import Array, scalars, spread_indices
+from bayes_kfam._util.text import figure
 from bayes_kfam.checks import Check
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.data.responses import LabelSets
@@ -28,7 +29,7 @@ def finding(problem: Problem, method: str, seconds: float, checks: Sequence[Chec
     family = problem.family
     text = (
         f"The {family.name} model was fitted to {len(problem.data):,} observations by "
-        f"{METHOD_NAMES[method]} in {seconds:.2g} s."
+        f"{METHOD_NAMES[method]} in {figure(seconds, 2)} s."
     )
     if dropped := family.schema.dropped:
         text += f" Another {dropped:,} had missing values, and were dropped."

@@ -10,6 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from bayes_kfam._util.arrays import Array, scalars
+from bayes_kfam._util.text import figure
 from bayes_kfam.change.ratio import Ratio
 from bayes_kfam.change.signals import Signals
 from bayes_kfam.change.two_windows import verdict
@@ -18,7 +19,7 @@ from bayes_kfam.change.two_windows.conditional import Conditional
 from bayes_kfam.change.two_windows.permutation import Calibration, Shuffling
 from bayes_kfam.change.two_windows.reading import Windows
 from bayes_kfam.change.two_windows.support import Supports
-from bayes_kfam.change.wording import INTERVAL, caveats, checks_as_dicts, figure, percent
+from bayes_kfam.change.wording import INTERVAL, caveats, checks_as_dicts, percent
 from bayes_kfam.checks import Check
 from bayes_kfam.data.tables import TableLike, read_table, refuse_rows, row_labels
 from bayes_kfam.plots.change_test import (
@@ -337,7 +338,7 @@ class ChangeTest(Reportable):
             "log Bayes factor": self.log_bayes_factor,
         }
         settings = self._model.settings | {
-            "inference": f"{METHOD_NAMES[self.method]}, in {self.seconds:.2g} s",
+            "inference": f"{METHOD_NAMES[self.method]}, in {figure(self.seconds, 2)} s",
             "permutations": f"{len(self.null_distribution):,}",
         }
         ends = {"low": percent((1 - INTERVAL) / 2), "high": percent((1 + INTERVAL) / 2)}

@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 
 from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.text import figure
 from bayes_kfam.change.two_windows.permutation import Calibration
-from bayes_kfam.change.wording import INTERVAL, dependence_note, figure, percent
+from bayes_kfam.change.wording import INTERVAL, dependence_note, percent
 
 MOST_DESCRIBED = 6  # columns
 _FEW_ROWS = 20  # below which a bound on the size would come from the prior
