@@ -29,9 +29,8 @@ def overdispersion_check(estimate: PointEstimate, tolerance: float, max_rank: in
     ratio = data.total(squares) / max(rows - used, 1)
     error = np.sqrt(data.total(data.weighted(2 + 1 / (mean + 0.2)))) / max(rows - used, 1)
     failed = ratio > max(_TOLERATED, 1 + 3.5 * error)
-    detail = (
-        f"the counts vary {figure(ratio, 2)} times as much about the fit as Poisson counts would"
-    )
+    times = figure(ratio, 2)
+    detail = f"the counts vary {times} times as much about the fit as Poisson counts would"
     wiggly = problem.hyperparameters and used > rows / 10 and 15 <= rows <= _REFITTED_ROWS
     if wiggly and not failed and (gain := _rival_gain(estimate, tolerance, max_rank)) > _DECISIVE:
         failed = True

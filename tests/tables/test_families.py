@@ -116,6 +116,16 @@ def test_only_overdispersed_counts_get_the_warning(level, columns):
     assert any("negative_binomial" in str(each.message) for each in caught)
 
 
+def test_the_warning_gives_pearsons_ratio_as_a_plain_number():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=300), rng.poisson(500 * rng.gamma(2, 0.5, 300))
+    model = bk.KernelModel("poisson", kernel=bk.kernels.RBF(100.0), sigma=0.01)
+    with pytest.warns(UserWarning, match=r"vary \d{3} times") as caught:
+        model.fit(x, y, method="map")
+    ratio = int(str(caught[0].message).split("vary ")[1][:3])
+    assert ratio == pytest.approx(y.var(ddof=1) / y.mean(), rel=0.01)
+
+
 def test_rows_of_little_weight_do_not_make_counts_overdispersed():
     rng = np.random.default_rng(0)
     x, wild = rng.normal(size=300), np.arange(300) < 60
