@@ -52,8 +52,9 @@ def find_peaks(surface: Surface) -> list[Peak]:
 
     enough = min(_ENOUGH * max(len(middle) / 3, 1) ** 2, 0.03)  # flat directions multiply
 
-    def climb_from(starts: Iterator[Peak | None]) -> None:
-        peaks.extend(surface.climb(start, enough) for start in list(starts) if start)
+    def climb_from(starts: Iterator[Peak | None], floor: float = -np.inf) -> None:
+        tops = [surface.climb(start, enough) for start in list(starts) if start]
+        peaks.extend(top for top in tops if top.height > floor)
         peaks[:] = distinct([peak for peak in peaks if _is_resolved(surface, peak)])
 
     for slot in slots:
@@ -75,8 +76,8 @@ def find_peaks(surface: Surface) -> list[Peak]:
         )
     for slot in (slot for slot in lengths if slot.free.size > 1 and not slot.term):
         for _ in range(_MOST_LEADS):
-            best = peaks[0]
-            climb_from(_lead(surface, best, middle, covariance, slot))
+            best = peaks[0]  # a false lead is dropped, since its basis is large and slow to refine
+            climb_from(_lead(surface, best, middle, covariance, slot), best.height - _CONTENDER)
             if peaks[0].height < best.height + 1:
                 break
     return peaks
