@@ -22,6 +22,7 @@ MAX_ITERATIONS = 100
 _DIFFERENCE = 1e-4
 _LONGEST_STEP = 1.5
 _RUNAWAY = 3.0
+_AFFORDABLE = 0.01  # of log likelihood
 
 
 def affordable_tolerance(problem: Problem, mode: Mode) -> Array:
@@ -32,7 +33,7 @@ def affordable_tolerance(problem: Problem, mode: Mode) -> Array:
     information = (mode.laplace.factor**2).sum(axis=1) - problem.precision
     blocks = zip(problem.terms, problem.split(information), strict=True)
     traces = np.array([block[:, : term.rank].sum() for term, block in blocks])
-    return np.maximum(0.02 / np.maximum(traces, 1.0), 1e-11)
+    return np.maximum(2 * _AFFORDABLE / np.maximum(traces, 1.0), 1e-11)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +72,14 @@ class Surface:
     def capped(self) -> bool:
         """Whether the last basis was cut short."""
         return any(term.rank >= self.max_rank for term in self.problem.terms)
+
+    def cost_of_cap(self, peak: Peak) -> float:
+        """Roughly how far what the basis leaves out moves the log likelihood there."""
+        self.near = peak.near
+        if not (solved := self._solve(peak.point, pivot=True)) or not self.capped:
+            return 0.0
+        errors = self.problem.basis_errors(self.problem.constrain(peak.point))
+        return float(_AFFORDABLE * (errors / affordable_tolerance(self.problem, solved[1])).sum())
 
     def unseen_height(self, theta: Latents) -> float:
         """With a vast σ, θ can spike between quadrature nodes, and the evidence has no bound."""

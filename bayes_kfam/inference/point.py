@@ -26,7 +26,8 @@ from bayes_kfam.inference.pace import Pace
 _FIRST_ROWS, _FIRST_RANK, _FIRST_WEIGHTS = 3000, 300, 1500
 _MOST_ROWS = 100_000
 _MOST_WORK = 3e10  # sites × weights², for one Hessian
-_SEARCH_ERROR = 1e-3  # the basis error above which the cap has held the search back
+# The cap has held the search back above this basis error, or this cost in log likelihood.
+_SEARCH_ERROR, _SEARCH_COST = 1e-3, 5.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +98,9 @@ def _next_surface(problem: Problem, surface: Surface, peak: Peak, max_rank: int)
     room = _MOST_WORK / (len(now.sites) * len(now.precision) ** 2)
     room /= max(len(values) / 5, 1)  # more hyperparameters take more steps
     largest = min(rank * min(np.sqrt(room), 3), rank_within(problem, max_rank, DENSE_LIMIT))
-    if min(largest, len(now.basis_sites)) > 1.2 * rank and now.basis_error(values) > _SEARCH_ERROR:
+    if min(largest, len(now.basis_sites)) > 1.2 * rank and (
+        now.basis_error(values) > _SEARCH_ERROR or surface.cost_of_cap(peak) > _SEARCH_COST
+    ):
         return Surface(now, surface.tolerance, int(largest), surface.bar)
     growth = min(room / 3, 10)
     if problem.group_count > FEW_GROUPS:  # more groups need more features too

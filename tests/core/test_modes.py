@@ -9,6 +9,7 @@ import numpy as np
 import preliz as pz
 import pytest
 from scipy import optimize, special
+from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
 
 import bayes_kfam as bk
@@ -104,6 +105,18 @@ def test_a_fast_oscillation_and_a_free_period_are_found(cycles, kernel):
     y = np.random.default_rng(3).normal(truth, 0.15)
     fit = bk.KernelModel(CONSTANT_NOISE, kernel=kernel).fit(x, y, method="map")
     assert np.std(fit.predict(x).to_numpy() - truth) < 0.1
+
+
+def test_precise_data_gets_the_noise_of_the_exact_gp_though_the_first_basis_is_capped():
+    rng = np.random.default_rng(2)
+    X, kernel = (
+        rng.uniform(size=(600, 2)),
+        1.0 * sk.Matern(nu=1.5) + sk.WhiteKernel(4e-6, (1e-9, 1)),
+    )
+    y = np.linalg.cholesky(kernel(X)) @ rng.normal(size=600)
+    exact = GaussianProcessRegressor(kernel).fit(X, y).kernel_.k2.noise_level ** 0.5
+    fit = bk.KernelModel(CONSTANT_NOISE, kernel=bk.kernels.Matern32()).fit(X, y, method="map")
+    assert fit.summary().iloc[:, 0]["noise"] == pytest.approx(exact, rel=0.2)
 
 
 FINE = {
