@@ -195,7 +195,8 @@ def test_an_extension_agrees_with_pm_sample():
     fit = model.fit(X, y, extend=pull_down, **QUIET)
     with model.build(X, y) as built:
         pull_down(built)
-        plain = pm.sample(2000, chains=2, cores=1, target_accept=0.95, **QUIET)
+        # With longer steps NUTS sticks where σ is large, and is too rough a reference.
+        plain = pm.sample(4000, chains=2, cores=1, target_accept=0.99, **QUIET)
     assert_same_posterior(fit.idata, plain, ["lengthscale", "sigma", "level", "theta"])
 
 
