@@ -209,7 +209,9 @@ def _warm_up(
                 del lengths[:-1]  # further refits could gain little
         # The first few draws are mostly start-up, unless they are very slow.
         if not first or seconds * length > _SLOW_START:
-            pace.expect(seconds * walkers[0].sweeps * (sum(lengths) + sampling.draws))
+            # Until the last refit, extra sweeps mostly make up for a guide that will improve.
+            lasting_sweeps = walkers[0].sweeps if len(lengths) <= 1 else 1
+            pace.expect(seconds * lasting_sweeps * (sum(lengths) + sampling.draws))
     return guide, seconds
 
 

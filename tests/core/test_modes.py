@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import preliz as pz
@@ -15,7 +16,7 @@ from sklearn.gaussian_process import kernels as sk
 import bayes_kfam as bk
 from bayes_kfam._util.parallel import progress
 from bayes_kfam.families.protocols import Likelihood
-from bayes_kfam.inference import pace
+from bayes_kfam.inference import mcmc, pace
 from bayes_kfam.inference.evidence import Surface
 from bayes_kfam.inference.leftovers import fine_structure
 from bayes_kfam.model import problem_of
@@ -157,6 +158,25 @@ def test_a_long_fit_says_so_and_names_a_quicker_method(monkeypatch):
     with pytest.warns(UserWarning) as caught:
         model.fit(X, y, draws=10, tune=10, chains=1)
     assert any("more minute. method='laplace'" in str(each.message) for each in caught)
+
+
+@pytest.mark.filterwarnings("ignore::bayes_kfam.ConvergenceWarning")
+@pytest.mark.parametrize("lasting", [1, 2])
+def test_a_slow_spell_in_the_warm_up_does_not_inflate_the_forecast(monkeypatch, lasting):
+    """On a clock that counts sweeps, the longest forecast is the work that is really left."""
+    done, forecasts, warm = [], [], mcmc.warm
+
+    def counted(guide, count, walker):
+        done.append(count * walker.sweeps)
+        return warm(guide, count, walker)
+
+    monkeypatch.setattr(mcmc, "warm", counted)
+    monkeypatch.setattr(mcmc, "time", SimpleNamespace(perf_counter=lambda: sum(done)))
+    monkeypatch.setattr(mcmc, "sweeps_needed", lambda *_, last: lasting if last else 3)
+    monkeypatch.setattr(pace.Pace, "expect", lambda _, left: forecasts.append(sum(done) + left))
+    model, X, y = CASES["bernoulli"]()
+    model.fit(X, y, draws=200, tune=100, chains=1, random_seed=0)
+    assert max(forecasts) == pytest.approx(sum(done) + 200 * lasting)
 
 
 def test_an_interrupt_is_not_swallowed():
