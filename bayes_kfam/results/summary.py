@@ -107,7 +107,7 @@ def model_table(fit: Solution, standardize: bool) -> pd.DataFrame:
             rows[term.intercept_name] = "flat" if term.flat_intercept else normal
     rows["standardised"] = "no"
     if standardize:
-        rows["standardised"] = "yes, so length scales are in standard deviations of the columns"
+        rows["standardised"] = "yes, so this table's length scales are in sds of the columns"
     return pd.DataFrame({"setting or prior": rows})
 
 
