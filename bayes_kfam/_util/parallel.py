@@ -34,8 +34,8 @@ def blas_threads(limit: int | None) -> AbstractContextManager[object]:
     return _thread_pools().limit(limits=limit, user_api="blas")
 
 
-def has_idle_cores() -> bool:
-    """Whether work may take all the cores unasked: not in a worker, or under joblib's settings."""
+def may_start_workers() -> bool:
+    """Whether this is the main process, and the user has not configured joblib."""
     from joblib.parallel import get_active_backend
 
     backend, n_jobs = get_active_backend()

@@ -20,7 +20,7 @@ from joblib import effective_n_jobs
 from tqdm import tqdm
 
 from bayes_kfam._util.arrays import Array, labelled, spread_indices
-from bayes_kfam._util.parallel import blas_threads, has_idle_cores, progress, run_tasks
+from bayes_kfam._util.parallel import blas_threads, may_start_workers, progress, run_tasks
 from bayes_kfam.inference.diagnostics import SamplerOutput, Watch
 from bayes_kfam.inference.options import RunOptions
 from bayes_kfam.inference.sampler.chain import STATISTICS, Chain, ChainState, Sampler, Transition
@@ -169,7 +169,7 @@ class Chains:
         """With this many more iterations ahead, move a long run to workers, or tell the user."""
         seconds = self._seconds * iterations
         if self._in_workers is None and seconds > _LONG_RUN:
-            self._in_workers = self.options.n_jobs is None and has_idle_cores()
+            self._in_workers = self.options.n_jobs is None and may_start_workers()
             announce = announce and not self._in_workers
         if announce:
             self.timer.expect(seconds)

@@ -118,7 +118,7 @@ def plan_sampling(problem: Problem, choice: Choice, budget: Budget) -> SamplingP
     if not budget.tolerance_is_set and len(problem.sites) > _FEW_SITES:
         allowed = np.minimum(5 * affordable_tolerance(best.problem, best.mode), _LOOSEST_TOLERANCE)
     held = False
-    if cap < max_rank and best.problem.basis_error(values) > 1e-3:
+    if cap < max_rank and best.problem.basis_error(values) > TRUSTED_ERROR:
         larger = problem.with_pivots(values, allowed, max_rank)
         gain = solve_point(larger, values, dense=True, near=near).mode.log_evidence
         held = gain - best.mode.log_evidence > _WORTH_HOLDING

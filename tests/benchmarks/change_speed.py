@@ -37,7 +37,7 @@ def small_test(rng):
 def large_test(rng):
     before, after = rng.normal(size=(2, 50_000, 5))
     after[:, 0] += 0.3
-    test, wall, cpu = timed(bk.change_test, before, after, random_seed=0)
+    test, wall, cpu = timed(bk.change_test, before, after, random_seed=0, n_jobs=1)
     kl = test.summary().loc["kl"]
     return (
         f"MCMC test, 50,000 + 50,000 rows x 5 (target 120 s, 2 GB): {wall:.0f} s, CPU {cpu:.0f} s; "

@@ -23,7 +23,7 @@ from tests.structure.cases import every_set
 
 def timed(model, *data, **options):
     start = time.process_time()
-    fit = model.fit(*data, random_seed=0, **options)
+    fit = model.fit(*data, random_seed=0, n_jobs=1, **options)
     return fit, time.process_time() - start
 
 

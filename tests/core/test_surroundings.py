@@ -78,13 +78,13 @@ def test_free_memory_does_not_choose_the_solver(monkeypatch):
 def test_a_bad_numba_cache_costs_only_time(tmp_path, monkeypatch, fault):
     from numba import config
 
-    from bayes_kfam.change.search.recursions import _compiled
+    from bayes_kfam._util.compiled import compiled
 
     def double(x):
         return 2 * x
 
     monkeypatch.setattr(config, "CACHE_DIR", str(tmp_path))
-    assert _compiled(double)(1.5) == 3
+    assert compiled(double)(1.5) == 3
     (path,) = tmp_path.rglob("*.nbc" if fault == "unwritable" else "*.nbi")
     path.unlink()
     if fault == "damaged":
@@ -93,4 +93,4 @@ def test_a_bad_numba_cache_costs_only_time(tmp_path, monkeypatch, fault):
         path.mkdir()  # which no user can read or write as a file
     if fault == "unwritable":
         next(tmp_path.rglob("*.nbi")).unlink()
-    assert _compiled(double)(2.5) == 5
+    assert compiled(double)(2.5) == 5

@@ -204,9 +204,6 @@ class Processes:
         """Without those whose weight is too small to matter."""
         return self.where(self.weights > 1e-7)
 
-    def __len__(self) -> int:
-        return len(self.weights)
-
     def where(self, kept: Array) -> "Processes":
         """The posterior given that the process is one of those flagged."""
         weights = self.weights[kept] / self.weights[kept].sum()

@@ -5,12 +5,11 @@ from row t − 1 to row t, `move` holds the transition matrices, and `gain` the 
 """
 
 import math
-from collections.abc import Callable
-from functools import cache, wraps
 
 import numpy as np
 
 from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.compiled import compiled
 
 # The lengths of `INNOVATIONS` and `PROCESSES` in `processes.py`. As constants they let the compiler
 # vectorise, and they stand here because its cache watches only this file.
@@ -27,27 +26,7 @@ _T_CONSTANTS = np.array(
 )
 
 
-def _compiled[**P, R](function: Callable[P, R]) -> Callable[P, R]:
-    """Compile a function when it is first called, without the disk cache if that fails."""
-
-    @cache
-    def build(on_disk: bool) -> Callable[P, R]:
-        from numba import njit
-
-        fast = {"contract", "reassoc", "arcp", "nsz"}
-        return njit(function, cache=on_disk, fastmath=fast, error_model="numpy")
-
-    @wraps(function)
-    def call(*arguments: P.args, **options: P.kwargs) -> R:
-        try:
-            return build(True)(*arguments, **options)
-        except Exception:  # a damaged cache can raise anything; the loop's own errors recur
-            return build(False)(*arguments, **options)
-
-    return call
-
-
-@_compiled
+@compiled
 def sum_over_segmentations(
     y: Array,
     gap: Array,
@@ -255,7 +234,7 @@ def sum_over_segmentations(
     return whole, total, parent, posterior / posterior.sum(), exact / posterior.sum()
 
 
-@_compiled
+@compiled
 def backward_pass(
     innovations: Array, gap: Array, move: Array, gain: Array, variance: Array
 ) -> Array:
@@ -292,7 +271,7 @@ def backward_pass(
     return result[:n]
 
 
-@_compiled
+@compiled
 def shock_scores(
     y: Array, gap: Array, move: Array, gain: Array, variance: Array, width: Array, floor: float
 ) -> Array:
@@ -329,7 +308,7 @@ def shock_scores(
     return result
 
 
-@_compiled
+@compiled
 def covariances(gap: Array, move: Array, disturbance: Array, initial: Array, noise: float) -> Array:
     """For one process, the states' covariance at each row, given the rows before it."""
     result, left = np.zeros((len(gap), 3, 3)), np.zeros((3, 3))
@@ -349,7 +328,7 @@ def covariances(gap: Array, move: Array, disturbance: Array, initial: Array, noi
     return result
 
 
-@_compiled
+@compiled
 def run_filter(x: Array, gap: Array, move: Array, gain: Array, inverse: bool) -> Array:
     """Each column's errors of prediction; or, if `inverse`, the columns that have these errors."""
     result, mean = np.zeros(x.shape), np.zeros((3, x.shape[1]))
@@ -365,7 +344,7 @@ def run_filter(x: Array, gap: Array, move: Array, gain: Array, inverse: bool) ->
     return result
 
 
-@_compiled
+@compiled
 def predicted_means(errors: Array, gap: Array, move: Array, gain: Array) -> Array:
     """The states' means at each row, given the rows before it."""
     result = np.zeros((len(gap), 3))
@@ -377,7 +356,7 @@ def predicted_means(errors: Array, gap: Array, move: Array, gain: Array) -> Arra
     return result
 
 
-@_compiled
+@compiled
 def cluster_volatility(z: Array, arch: float, persistence: float) -> Array:
     """GARCH(1, 1) with unit variance, α = `arch` and β = `persistence`, from its innovations z."""
     result, variance = np.zeros(len(z)), 1.0

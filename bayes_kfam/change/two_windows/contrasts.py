@@ -266,7 +266,7 @@ class ColumnContrasts:
         for kind in self._changes:
             kinds = dict.fromkeys(["step", kind])
             rivals = [self._estimators(*kinds)[:, -1]]
-            if slow:
+            if slow.weights.size:
                 design = self._design(*kinds)
                 rivals.append(estimators(design, slow.whitening(), self._bounds[::2])[:, -1])
             variances = np.array([self._variances(each) * self._noisier(each) for each in rivals])

@@ -32,7 +32,12 @@ _ACCEPTED, _ACCEPTED_ALONE = 0.84, 0.9
 _COSTLY = 250
 
 
-def choose_sampler(space: Space, starts: Sequence[Draw], mixture: StudentMixture) -> Sampler:
+def choose_sampler(
+    space: Space,
+    starts: Sequence[Draw],
+    mixture: StudentMixture,
+    approximations: Sequence[GaussianApproximation] = (),
+) -> Sampler:
     """The sampler for a model, before its warm-up.
 
     Parameters
@@ -42,6 +47,8 @@ def choose_sampler(space: Space, starts: Sequence[Draw], mixture: StudentMixture
         The mode of the weights at each mode of the hyperparameters, the best first.
     mixture : StudentMixture
         With a component at each of those.
+    approximations : Sequence[GaussianApproximation]
+        About each of the `starts`, if the search for them has left any.
 
     Returns
     -------
@@ -53,7 +60,7 @@ def choose_sampler(space: Space, starts: Sequence[Draw], mixture: StudentMixture
     if len(space.is_lengthscale):
         every = [moves.move_latents, moves.move_hyperparameters, moves.move_at_fixed_weights]
         cycle = [every, *cycle] if len(space.precision) > _COSTLY else [every]
-    approximations = [GaussianApproximation.fitted(space, [start]) for start in starts]
+    approximations = approximations or [GaussianApproximation.fitted(space, [s]) for s in starts]
     return Sampler(space, cycle, starts, mixture, approximations)
 
 

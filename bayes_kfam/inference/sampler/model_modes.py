@@ -75,7 +75,7 @@ class _HeldEvidence(SearchCriterion[GaussianApproximation]):
 @np.errstate(all="ignore")
 def find_modes(
     space: Space, points: Sequence[Array], weights: Array
-) -> tuple[list[Draw], StudentMixture]:
+) -> tuple[list[Draw], StudentMixture, list[GaussianApproximation]]:
     """Find the modes of η, and the mode of u at each.
 
     Parameters
@@ -92,6 +92,8 @@ def find_modes(
         The best first.
     StudentMixture
         With a component at each.
+    list of GaussianApproximation
+        About each.
     """
     evidence, guess = _HeldEvidence(space), 0.5 * np.eye(len(points[0]))
     first = _optimum(evidence, points[0], space.values(space.prior(points[0]), weights), guess)
@@ -115,7 +117,7 @@ def find_modes(
         Draw.of(space.prior(each.point), cast(Expansions, each.warm_start.main).centre)
         for each in optima
     ]
-    return starts, StudentMixture.at_optima(optima)
+    return starts, StudentMixture.at_optima(optima), [each.warm_start for each in optima]
 
 
 def _optimum(

@@ -20,6 +20,7 @@ import numpy as np
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.chain import Chain
 from bayes_kfam.inference.sampler.hamiltonian import propose
+from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.whitening import Position, log_posterior
 
@@ -101,8 +102,7 @@ def move_noise_level(chain: Chain) -> None:
     """
     sampler, old = chain.sampler, chain.position
     at = cast(ProblemSpace, sampler.space).level_places[0]
-    sd = sampler.metric.sd(at) if sampler.metric else _LEVEL_JUMP
-    if chain.rng.random() < min(sd + 0.05, _LEVEL_SHARE):
+    if chain.rng.random() < min(cast(Metric, sampler.metric).sd(at) + 0.05, _LEVEL_SHARE):
         point = old.whitening.prior.point.copy()
         point[at] += _LEVEL_JUMP * chain.rng.normal()
         with suppress(np.linalg.LinAlgError):

@@ -114,9 +114,7 @@ class KernelRoot(TriangularRoot):
     @cached_property
     def root(self) -> Array:  # type: ignore[override]
         rank, size = self._term.rank, self._term.shape[1]
-        root, failure = lapack.dpotrf(self.covariance(), lower=1, overwrite_a=1)
-        if failure:
-            raise np.linalg.LinAlgError("The kernel is not positive definite.")
+        root = cholesky(self.covariance().T)
         if size > rank:
             root, own = np.zeros((size, size), order="F"), root
             root[:rank, :rank], root[rank, rank] = own, self._term.intercept_unit

@@ -1,7 +1,7 @@
 """The one optimiser of hyperparameters: a local search from each of several starts.
 
 It maximises any `SearchCriterion` over a vector η: the evidence of one of our models
-(`evidence.py`) or of a PyMC model (`sampler/first_proposal.py`), a held-out likelihood or a
+(`evidence.py`) or of a PyMC model (`sampler/model_modes.py`), a held-out likelihood or a
 cross-validated loss (`validation.py`).
 
 A smooth criterion is maximised by BFGS (Nocedal and Wright 2006, chapter 6). With gradient g and C
