@@ -11,6 +11,7 @@ from bayes_kfam._util.arguments import check_count, check_fraction, choose
 from bayes_kfam._util.arrays import Array, Tensor
 from bayes_kfam._util.memory import require_memory
 from bayes_kfam.checks import Check, warn_of_failures
+from bayes_kfam.core.additions import sparse_parts
 from bayes_kfam.core.assembly import default_sigma
 from bayes_kfam.core.budget import CHEAP_RANK, SAMPLED
 from bayes_kfam.core.terms import Term
@@ -54,7 +55,8 @@ class Latent:
         The share of the variance, averaged over the prior, that the basis may leave out at a row.
     max_rank : int, optional
         The number of features, where length scales are free and the rows need that many. By default
-        as many as the prior needs, from 64 to 500, and one more for each group of a `Group`.
+        as many as the prior needs, from 64 to 500, and one more for each group of a `Group`. Where
+        that would be too few, a summand gets a sparse precision instead, unless this is set.
 
     Examples
     --------
@@ -121,7 +123,7 @@ class Latent:
             if own.labels and not isinstance(own.prior, FromPyMC):
                 model.add_coord(own.dims[0], list(own.labels))
             values[free.name] = own.to_pymc()
-        varying = Varying(term, pm.Normal(f"{name}_weights", shape=term.rank), values, data.x)
+        varying = Varying(term, pm.Normal(f"{name}_weights", shape=term.size), values, data.x)
         self._given = model, schema, varying
         rows = Rows([X], [np.asarray(table)], partial(_sites, schema)) if is_symbolic(X) else None
         return _named(name, varying.fitted(rows)[:, 0], dims, len(data))
@@ -192,7 +194,11 @@ class Latent:
         kernel = resolved(with_group_variances(self.kernel) if free_scale else self.kernel, inputs)
         sigma = default_sigma(own, kernel, x) if sigma is None else sigma
         term = Term(own, "", kernel, sigma, False, inputs.names, x[:0])
-        groups = sum(int(memberships(group, x).max()) + 1 for group in groups_in(kernel))
+        if not self.max_rank:
+            short = term.at(_quantiles(term, 0.2, 0.5)).kernel
+            term = replace(term, sparse=sparse_parts(term, x, short))
+        dense = groups_in(term.low_rank(kernel)) if term.low_rank_summands else []
+        groups = sum(int(memberships(group, x).max()) + 1 for group in dense)
         rank = min(self.max_rank or SAMPLED.rank + groups, len(x))
         require_memory(4 * rank * len(x), f"A basis of rank {rank:,}", "Lower `max_rank`.")
         shaped = any(attribute != "lengthscale" for _, attribute, _ in term.kernel_slots)
@@ -200,6 +206,8 @@ class Latent:
         bound = [term.at(_quantiles(term, short, other)) for short, other, _ in served]
         shares = np.array(served)[:, 2]
         term = term.with_pivots(bound, x, self.tolerance, rank, shares)
+        if term.sparse:
+            return term
         # Features that are cheap, or were asked for, go to length scales that the prior doubts.
         wanted, shorter = min(self.max_rank or CHEAP_RANK, rank), _quantiles(term, 0.025, 0.5)
         for _ in range(6):

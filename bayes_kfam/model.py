@@ -12,6 +12,7 @@ from bayes_kfam import families
 from bayes_kfam._util.arguments import check_count, check_flag, check_fraction, choose, quoted
 from bayes_kfam._util.arrays import Seed
 from bayes_kfam.checks import warn_of_failures
+from bayes_kfam.core.additions import with_sparse_parts
 from bayes_kfam.core.assembly import Kernels, Sigmas, assemble
 from bayes_kfam.core.budget import Budget
 from bayes_kfam.core.copies import with_plausible_weights
@@ -214,7 +215,7 @@ class KernelModel[R: Fit]:
 
         rows = {"weights": weights, "exposure": exposure, "trials": trials}
         problem = with_plausible_weights(_assembled(self, X, y, missing, rows))
-        budget = Budget.of(problem, "mcmc", self.tolerance, self.max_rank)
+        problem, budget = _budgeted(self, problem, "mcmc", adapts=True)
         return build_model(for_any_sampler(problem, budget, progressbar=True)[0], name=name)
 
     def fit(
@@ -297,7 +298,7 @@ class KernelModel[R: Fit]:
                 "methods never evaluate that model, and would ignore what it adds."
             )
         problem = problem_of(self, X, y, missing, weights=weights, exposure=exposure, trials=trials)
-        fit = fit_problem(self, with_plausible_weights(problem), options, extend)
+        fit = fit_problem(self, with_plausible_weights(problem), options, extend, adapts=True)
         warn_of_failures(fit.checks)
         return replace(fit, seconds=time.perf_counter() - started)
 
@@ -368,20 +369,34 @@ class KernelModel[R: Fit]:
 
 
 def fit_problem[R: Fit](
-    model: KernelModel[R], problem: Problem, options: RunOptions, extend: Extend | None = None
+    model: KernelModel[R],
+    problem: Problem,
+    options: RunOptions,
+    extend: Extend | None = None,
+    *,
+    adapts: bool = False,
 ) -> R:
     """Fit the `problem_of` this model, and warn of nothing.
 
     It is for callers that judge the result's `checks` themselves. inference/pipeline.py does the
-    work.
+    work. Unless it `adapts`, it is of the model as given, on a low-rank basis alone.
     """
-    budget, extension = Budget.of(problem, options.method, model.tolerance, model.max_rank), None
+    (problem, budget), extension = _budgeted(model, problem, options.method, adapts), None
     if extend is None:
         found = infer(problem, budget, options)
         idata = build_tree(found.estimate, found.posterior, found.statistics, options.seed)
     else:
         found, idata, extension = infer_extended(problem, extend, budget, options)
     return cast(R, new_fit(fit_class(problem.family), model, options, found, idata, extension))
+
+
+def _budgeted(
+    model: KernelModel, problem: Problem, method: str, adapts: bool
+) -> tuple[Problem, Budget]:
+    """The problem with the sparse parts that it needs at any hyperparameters, and its budget."""
+    problem = with_sparse_parts(problem) if adapts and not model.max_rank else problem
+    budget = Budget.of(problem, method, model.tolerance, model.max_rank)
+    return problem, replace(budget, adapts=adapts)
 
 
 def problem_of(

@@ -179,7 +179,7 @@ class LaplaceGrid:
 
     def kl_draws(self, later: Array, count: int, rng: np.random.Generator) -> Array:
         """`count` draws of the KL divergence, from the best fit's Laplace approximation."""
-        weights, design = self.mode.laplace.draw(count, rng), self.objective.designs[0]
+        weights, design = self.mode.laplace.draw(count, rng), self.objective.dense_designs[0]
         chunks = (
             (weights @ design[start : start + 4096].T, later[start : start + 4096])
             for start in range(0, len(later), 4096)
@@ -195,8 +195,8 @@ def grid_check(converged: bool) -> Check:
 
 def _with_sigma(unit: Objective, sigma: float) -> Objective:
     """The objective at another σ, from that at σ = 1. The intercept's prior stays."""
-    design = sigma * unit.designs[0]
-    design[:, -1] = unit.designs[0][:, -1]  # the intercept
+    design = sigma * unit.dense_designs[0]
+    design[:, -1] = unit.dense_designs[0][:, -1]  # the intercept
     return replace(unit, designs=[design])
 
 

@@ -63,13 +63,16 @@ def assemble(
     for latent in latents:
         alone = latent.name == "theta" or sum(not each.shared for each in latents) == 1
         own, most_rank = kernels.get(latent.name), None
+        unset = latent.name in kernels and (own is None or (latent.smooth and own is kernel))
         scale = FromPyMC.of(sigmas.get(latent.name), "sigma")
         if level := latent.level:
             latent = replace(latent, level=(level[0], FromPyMC.of(level[1], level[0])))
         if columns and latent.name in kernels and latent.smooth:
             own, most_rank = tabular.for_the_noise(inputs, columns), NOISE_RANK
         elif columns and latent.name in kernels:
-            own = tabular.for_the_mean(inputs, columns, labels=family.schema.has_classes)
+            own = tabular.for_the_mean(
+                inputs, columns, family.schema.has_classes, family.has_log_link
+            )
         elif latent.name in kernels:
             own = own or family.default_kernel()
             if latent.smooth and isinstance(kernel, Kernel) and groups_in(kernel):
@@ -83,7 +86,7 @@ def assemble(
         constant = latent.shared or (bool(intercept) and latent.intercept_sd > 0)
         suffix = "" if alone else f"_{latent.name}"
         term = Term(latent, suffix, own, scale, constant, inputs.names, inputs.x[:0])
-        terms.append(replace(term, most_rank=most_rank, tabular=bool(columns)))
+        terms.append(replace(term, most_rank=most_rank, tabular=bool(columns), is_default=unset))
     return Problem(family, data, tuple(terms))
 
 

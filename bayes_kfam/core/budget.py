@@ -7,7 +7,7 @@ and no cap exceeds the fit's own.
 """
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -20,6 +20,9 @@ DENSE_LIMIT = 4000
 #: The default cap on the rank, and on the numbers in all the designs (400 MB). The latter never
 #: takes the rank under 200. Higher caps follow finer detail, for more time and memory.
 _MAX_RANK, _MAX_DESIGN = 2000, 50_000_000
+#: Beside a local term, that floor is lower, and the default tolerance higher. A finer basis would
+#: take memory that a long series lacks.
+_LEAST_BESIDE_SPARSE, _TOLERANCE_BESIDE_SPARSE = 20, 1e-6
 #: The default rank of a noise latent. More follows sharper changes in the noise, and at length lets
 #: it fit single rows.
 NOISE_RANK = 60
@@ -58,6 +61,8 @@ class Budget:
     tolerance_is_set: bool
     rank_is_set: bool
     functions: int
+    #: Whether the fit may look at its residuals, add to a default kernel, and use sparse parts.
+    adapts: bool = True
 
     @classmethod
     def of(
@@ -82,11 +87,15 @@ class Budget:
         functions, cap = max(sum(widths), 1), max_rank
         needs_hessian = method != "map" or not problem.family.is_smooth
         if cap is None:
-            most = _MAX_RANK + sum(each.max() + 1 for each in problem.memberships) // 2
+            groups = 0 if problem.is_sparse else sum(g.max() + 1 for g in problem.memberships)
+            most = _MAX_RANK + groups // 2
             affordable = np.clip(_MAX_DESIGN // (sites * max(len(widths), 1)), 200, most)
             dense = max(DENSE_LIMIT // functions - 1, 50) if needs_hessian else np.inf
             cap = int(min(affordable, dense, problem.family.largest_rank))
-        rank = min(cap, sites)
+        usual = 1e-8 if sites <= 5000 and method != "mcmc" else 1e-6
+        budget = cls(tolerance or usual, cap, bool(tolerance), bool(max_rank), functions)
+        budget = budget.beside_sparse_parts(problem)
+        rank = min(budget.max_rank, sites)
         size = rank * sum(widths)
         require_memory(
             sites * ((3 if sites < 200_000 else 1.3) * rank * len(widths) + 3 * sum(widths) ** 2)
@@ -94,8 +103,16 @@ class Budget:
             f"Fitting {len(problem.data):,} rows with up to {rank:,} features",
             "Lower the model's `max_rank`, or fit a subsample.",
         )
-        usual = 1e-8 if sites <= 5000 and method != "mcmc" else 1e-6
-        return cls(tolerance or usual, cap, bool(tolerance), bool(max_rank), functions)
+        return budget
+
+    def beside_sparse_parts(self, problem: Problem) -> Self:
+        """With a coarser basis if the problem has a local term, which holds the detail."""
+        bases = sum(term.latent.width for term in problem.terms if term.low_rank_summands)
+        affordable = max(_MAX_DESIGN // (len(problem.sites) * max(bases, 1)), _LEAST_BESIDE_SPARSE)
+        if not problem.has_local_term:
+            return self
+        tolerance = self.tolerance if self.tolerance_is_set else _TOLERANCE_BESIDE_SPARSE
+        return replace(self, max_rank=min(self.max_rank, affordable), tolerance=tolerance)
 
     def rank(self, cap: Cap) -> int:
         """The largest rank under this cap. Its limit on the weights never takes that under 50."""

@@ -59,7 +59,7 @@ class ModelKernel(JointKernel):
         return np.add.reduceat(sites, right.layout.starts, axis=1) + variance * pairs
 
     def __repr__(self) -> str:
-        kernels = ", ".join(repr(bound.basis.kernel) for bound in self._terms if bound.term.kernel)
+        kernels = ", ".join(repr(bound.kernel) for bound in self._terms if bound.term.kernel)
         return f"JointKernel({self._family.name}: {kernels})"
 
 
@@ -68,5 +68,5 @@ def _gram(bound: BoundTerm, x: Array, z: Array, scaled: bool) -> Array:
     term = bound.term
     if term.latent.shared:
         return np.full((len(x), len(z)), term.intercept_unit**2 if scaled else 1.0)
-    gram = kernel_matrix(bound.basis.kernel, x, z) if term.kernel else np.zeros((len(x), len(z)))
+    gram = kernel_matrix(bound.kernel, x, z) if term.kernel else np.zeros((len(x), len(z)))
     return bound.sigma**2 * gram + term.intercept * term.intercept_unit**2 if scaled else gram

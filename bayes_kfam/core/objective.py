@@ -8,6 +8,7 @@ import numpy as np
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.core.problem import Problem
+from bayes_kfam.core.sparsity import Design, SparseDesign, dense
 from bayes_kfam.families.curvature import Curvature, Latents
 
 
@@ -19,7 +20,7 @@ class Objective:
     """
 
     problem: Problem
-    designs: list[Array]
+    designs: list[Design]
     prior_means: list[Array | float]
 
     @classmethod
@@ -27,8 +28,16 @@ class Objective:
         """The objective of a problem that has its pivots, at these hyperparameters."""
         bound = problem.bind(values)
         pairs = zip(bound, problem.interpolators, strict=True)
-        designs = [term.design(problem.sites, interpolator) for term, interpolator in pairs]
+        designs: list[Design] = [term.design(problem.sites, link) for term, link in pairs]
+        for i, term in enumerate(bound):
+            if term.term.sparse:
+                designs[i] = SparseDesign(problem.sparsity.loadings[i], dense(designs[i]), term)
         return cls(problem, designs, [term.prior_mean for term in bound])
+
+    @property
+    def dense_designs(self) -> list[Array]:
+        """The designs, without the columns of any knots."""
+        return list(map(dense, self.designs))
 
     def push(self, weights: Array) -> Latents:
         """D w: from the flat weights to each term's (sites, width), without the prior mean."""
@@ -49,12 +58,12 @@ class Objective:
         ]
 
     def weights_near(self, theta: Latents, penalties: Sequence[float] = ()) -> Array:
-        """Flat weights that give about this θ, by ridge regression on each term's design.
+        """Flat weights that give about this θ, by ridge regression on each term's dense design.
 
         `penalties` has one for each term. The default is 1, or 0 for a term with a single site.
         """
         blocks = []
-        for i, (design, mean) in enumerate(zip(self.designs, self.prior_means, strict=True)):
+        for i, (design, mean) in enumerate(zip(self.dense_designs, self.prior_means, strict=True)):
             ridge = (penalties[i] if penalties else len(design) > 1) * np.eye(design.shape[1])
             blocks.append(np.linalg.solve(design.T @ design + ridge, design.T @ (theta[i] - mean)))
         return np.concatenate([block.T.ravel() for block in blocks])
@@ -80,7 +89,7 @@ class Objective:
         return value if value < np.inf else -np.inf, self.pull(gradient) - shrinkage, theta
 
     def information(self, curvature: Curvature) -> Array:
-        """The prior precision plus Dᵀ W D."""
-        matrix = curvature.gram(self.designs, self.problem.widths)
+        """The prior precision plus Dᵀ W D, for a problem with no sparse part."""
+        matrix = curvature.gram(self.dense_designs, self.problem.widths)
         matrix.reshape(-1)[:: len(matrix) + 1] += self.problem.precision
         return matrix

@@ -7,13 +7,16 @@ The PyMC model and every solver are built from one `Problem`, so they cannot dri
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy.spatial import KDTree
 
 from bayes_kfam._util.arrays import Array, Coords, labelled
+from bayes_kfam.core.sparsity import Sparsity, whole_design
 from bayes_kfam.core.terms import BoundTerm, Term
 from bayes_kfam.data.observations import Data
 from bayes_kfam.data.weights import shuffled_rows
@@ -27,6 +30,9 @@ from bayes_kfam.storage.registry import stored
 #: the second number of rows from each. More rows from each tell the noise from a group's effect
 #: better, and leave room for fewer groups.
 FEW_GROUPS, GROUP_ROWS = 100, 20
+#: With a local term, this share of a subsample lies in so many patches. More patches see more of
+#: the region, and each sees shorter distances only.
+_IN_PATCHES, _PATCHES = 0.75, 16
 
 
 @stored("problem")
@@ -43,6 +49,8 @@ class Problem:
     terms: tuple[Term, ...]
     #: The factor by which the row weights as given were multiplied; see `core/copies.py`.
     weight_scale: float = 1.0
+    #: What the fit has added to the default model, in words.
+    additions: tuple[str, ...] = ()
 
     @property
     def row_counts(self) -> Array:
@@ -64,6 +72,21 @@ class Problem:
         """Each term's matrix from its pivots to the sites, if it has a `reference` kernel."""
         return [term.interpolator(self.sites) for term in self.terms]
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether any term has a part with a sparse precision."""
+        return any(term.sparse for term in self.terms)
+
+    @property
+    def has_local_term(self) -> bool:
+        """Whether a sparse part varies along columns of numbers, and so holds the fine detail."""
+        return any(part.columns for term in self.terms for part in term.sparse)
+
+    @cached_property
+    def sparsity(self) -> Sparsity:
+        """How the sites and the priors couple the values at the knots."""
+        return Sparsity(self.terms, self.sites)
+
     @cached_property
     def widths(self) -> list[int]:
         """The number of functions in each term."""
@@ -78,6 +101,12 @@ class Problem:
                 placed.append((free, slice(start, start + free.size)))
                 start += free.size
         return placed
+
+    @cached_property
+    def own_values(self) -> list[slice]:
+        """Each term's part of the flat hyperparameters."""
+        ends = np.cumsum([0, *(len(term.is_lengthscale) for term in self.terms)]).tolist()
+        return [slice(*pair) for pair in pairwise(ends)]
 
     @cached_property
     def is_lengthscale(self) -> Array:
@@ -158,7 +187,7 @@ class Problem:
     def with_pivots(
         self, values: Array, tolerance: float | Array, max_rank: int, shares: Array | None = None
     ) -> Self:
-        """Choose each term's pivots, by a pivoted Cholesky factorisation of its kernel.
+        """Choose each term's pivots by a pivoted Cholesky factorisation, and place any knots.
 
         Parameters
         ----------
@@ -182,7 +211,10 @@ class Problem:
         allowances = np.broadcast_to(tolerance, len(self.terms))
         for term, bound, allowed in zip(self.terms, bound_terms, allowances, strict=True):
             terms.append(term.with_pivots(bound, sites, allowed, max_rank, shares))
-        return replace(self, terms=tuple(terms))
+        placed = replace(self, terms=tuple(terms))
+        if "sparsity" in vars(self):  # which is slow to find, and the same for any pivots
+            vars(placed)["sparsity"] = self.sparsity
+        return placed
 
     def shuffled_rows(self) -> Array:
         """The rows' positions in a random order that is fixed, whatever order they came in."""
@@ -193,10 +225,14 @@ class Problem:
         if rows >= len(self.data):
             return self
         order = self.shuffled_rows()  # evenly spaced ones could fall in step with a pattern
-        if self.group_count > FEW_GROUPS:  # lone rows would say little about how groups differ
+        local = [part for term in self.terms for part in term.sparse if part.columns]
+        if local:
+            order = _in_patches(local[0].coordinates(self.data.x), order, rows)
+        elif self.group_count > FEW_GROUPS:  # lone rows would say little about how groups differ
             groups = pd.Series(pd.factorize(max(self.memberships, key=np.max)[order])[0])
             order = order[np.lexsort((groups, groups.groupby(groups).cumcount() // GROUP_ROWS))]
-        return replace(self, data=self.data.take(order[:rows]))
+        terms = tuple(term.unplaced() for term in self.terms)
+        return replace(self, data=self.data.take(order[:rows]), terms=terms)
 
     @cached_property
     def memberships(self) -> list[Array]:
@@ -215,7 +251,7 @@ class Problem:
         for bound in self.bind(values):
             term, level = bound.term, bound.term.latent.level
             level = level and (level[0], named.get(level[0], level[1]))
-            kernel = term.kernel and bound.basis.kernel
+            kernel = term.kernel and bound.kernel
             latent = replace(term.latent, level=level)
             terms.append(replace(term, latent=latent, kernel=kernel, sigma=bound.sigma))
         return replace(self, terms=tuple(terms))
@@ -245,7 +281,7 @@ class Problem:
             bound.prior_mean
             + np.vstack(
                 [
-                    bound.design(x) @ block.T
+                    whole_design(bound, x) @ block.T
                     for x in ([sites] if bound.term.latent.shared else chunks)
                 ]
             )
@@ -265,8 +301,15 @@ class Problem:
         """The weights' prior precision: 1, or 0 for a flat intercept."""
         precision = np.ones(self.weight_places[-1][0].stop)
         for term, block in zip(self.terms, self.split(precision), strict=True):
-            block[:, term.rank :] = not term.flat_intercept
+            block[:, term.size :] = not term.flat_intercept
         return precision
+
+    def knots_and_dense(self, terms: int | None = None) -> tuple[Array, Array]:
+        """The positions of the first terms' weights that belong to knots, and of their others."""
+        at_knots = np.concatenate(
+            [np.tile(np.arange(t.shape[1]) < t.knots, t.shape[0]) for t in self.terms[:terms]]
+        )
+        return np.flatnonzero(at_knots), np.flatnonzero(~at_knots)
 
     def split(self, weights: Array) -> list[Array]:
         """Views of each term's weights, with shape (..., width, columns)."""
@@ -287,8 +330,8 @@ class Problem:
         }
         for term in self.terms:
             coords |= term.latent.coords
-            if term.rank:
-                coords[f"basis{term.suffix}"] = np.arange(term.rank)
+            if term.size:
+                coords[f"basis{term.suffix}"] = np.arange(term.size)
         return coords
 
     @cached_property
@@ -298,7 +341,7 @@ class Problem:
         for term in self.terms:
             if term.intercept:
                 dims[term.intercept_name] = tuple(term.latent.coords)
-            if term.rank:
+            if term.size:
                 dims[term.weights_name] = (*term.latent.coords, f"basis{term.suffix}")
         return dims
 
@@ -310,8 +353,8 @@ class Problem:
             if term.intercept:
                 intercept = term.latent.intercept_mean + term.intercept_unit * block[..., -1]
                 named[term.intercept_name] = intercept
-            if term.rank:
-                named[term.weights_name] = block[..., : term.rank]
+            if term.size:
+                named[term.weights_name] = block[..., : term.size]
         return named
 
     def variables(self, named: Mapping[str, Array], leading: tuple[str, ...] = ()) -> xr.Dataset:
@@ -338,8 +381,19 @@ class Problem:
             if term.intercept:
                 intercept = np.asarray(named[term.intercept_name]).reshape(count, -1)
                 block[..., -1] = (intercept - term.latent.intercept_mean) / term.intercept_unit
-            if term.rank:
-                block[..., : term.rank] = np.asarray(named[term.weights_name]).reshape(
-                    count, -1, term.rank
+            if term.size:
+                block[..., : term.size] = np.asarray(named[term.weights_name]).reshape(
+                    count, -1, term.size
                 )
         return weights
+
+
+def _in_patches(points: Array, shuffled: Array, rows: int) -> Array:
+    """An order of the rows whose first `rows` are mostly whole patches, and else scattered.
+
+    A random subsample would lose the short distances, and patches alone the long ones.
+    """
+    along = shuffled[KDTree(points[shuffled]).indices]
+    length = int(_IN_PATCHES * rows / _PATCHES)
+    starts = ((np.arange(_PATCHES) + 0.5) * len(along) / _PATCHES - length / 2).astype(int)
+    return pd.unique(np.append(along[np.add.outer(starts, np.arange(length))], shuffled))

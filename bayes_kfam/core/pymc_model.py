@@ -181,7 +181,7 @@ def _latent(
 
     if term.intercept:
         theta += _intercept(term, **options(term.intercept_name))
-    if term.rank:
+    if term.size:
         weights = pm.Normal(term.weights_name, **options(term.weights_name))
         theta += Varying(term, weights, values, problem.sites).fitted(rows)
     return theta

@@ -1,12 +1,13 @@
 """A low-rank Gaussian process, σ φ(x) · w, inside a PyTensor graph. Importing this is slow.
 
 `Varying` builds it. `AtPivots` marks it in the graph, so that the default sampler can find it in
-any PyMC model. `AtRows` evaluates it in NumPy at inputs that `pm.set_data` may replace.
+any PyMC model. `AtKnots` adds any sparse parts. `AtRows` evaluates it in NumPy at inputs that `pm.set_data` may replace.
 """
 
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 import pytensor.tensor as pt
@@ -18,6 +19,7 @@ from pytensor.tensor.rewriting.basic import register_canonicalize, register_spec
 from bayes_kfam._util.arrays import Array, Tensor
 from bayes_kfam._util.tensors import NumPyOp, Storage
 from bayes_kfam.checks import warn
+from bayes_kfam.core.sparsity import Design, whole_design
 from bayes_kfam.core.terms import BoundTerm, Term
 from bayes_kfam.kernels.base import kernel_diagonal, kernel_matrix
 from bayes_kfam.kernels.basis import TRUSTED_ERROR
@@ -65,6 +67,46 @@ def _unmarked(_: object, node: Apply) -> list[Tensor]:
 def marked_terms(graphs: Iterable[Tensor]) -> list[Apply]:
     """The `AtPivots` nodes on which these graphs depend: one for each of our terms."""
     return [v.owner for v in ancestors(graphs) if v.owner and isinstance(v.owner.op, AtPivots)]
+
+
+class AtKnots(NumPyOp):
+    """A term's sparse parts at its knots (knots, width), by the triangular solve u = U⁻¹ w.
+
+    The inputs are their weights (width, knots), and the vector of free hyperparameters. With a
+    cotangent of u as a third, it gives the gradients in those two instead.
+    """
+
+    def __init__(self, term: Term) -> None:
+        self.term = term
+
+    def make_node(self, *inputs: Tensor) -> Apply:
+        if len(inputs) > 2:
+            return Apply(self, inputs, [each.type() for each in inputs[:2]])
+        return Apply(self, inputs, [pt.tensor(shape=(self.term.knots, self.term.latent.width))])
+
+    def perform(self, node: Apply, inputs: Sequence[Array], output_storage: Storage) -> None:
+        weights, values, *cotangent = inputs
+        try:
+            bound = self.term.at(values)
+            results = [u := bound.sparse_root(weights.T, inverse=True)]
+            if cotangent:
+                pulled = bound.sparse_root(cotangent[0], inverse=True, transposed=True)
+                by_entries = [
+                    -np.vecdot(pulled[at, None], u[at][part.neighbourhoods.members])
+                    * (part.neighbourhoods.members >= 0)
+                    for part, at in zip(self.term.sparse, self.term.knot_places, strict=True)
+                ]
+                results = [
+                    np.ascontiguousarray(pulled.T),
+                    bound.sparse_gradient(values, by_entries),
+                ]
+        except np.linalg.LinAlgError:  # a sampler takes NaN for a divergence
+            results = [np.nan * weights, np.nan * values] if cotangent else [np.nan * weights.T]
+        for storage, result in zip(output_storage, results, strict=True):
+            storage[0] = result
+
+    def pullback(self, inputs: Tensor, outputs: Tensor, cotangents: Tensor) -> list[Tensor]:
+        return cast(list[Tensor], self(*inputs, cotangents[0]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,16 +160,20 @@ class AtRows(NumPyOp):
             self.check(bound, self.fitted_sites, "the length scales drawn. Raise `max_rank`")
         self._calls += 1
         if (lacking := JOINT_RANK + len(sites) - len(normals)) > 0:
-            rng = np.random.default_rng(zlib.crc32(weights.tobytes() + normals.tobytes()))
-            more = rng.standard_normal((lacking, len(weights)))
+            more = _generator(weights, normals).standard_normal((lacking, len(weights)))
             normals = np.vstack([normals, more]) if normals.size else more
-        features = bound.basis.features(sites)
-        left_out = _left_out(bound, sites, features, normals)
-        output_storage[0][0] = bound.sigma * (features @ weights.T + left_out)
+        theta = _without_intercept(bound, sites) @ weights.T
+        if self.term.rank:
+            theta += bound.sigma * _left_out(bound, sites, bound.basis.features(sites), normals)
+        if self.term.sparse:
+            theta += _kriging_errors(bound, sites, _generator(weights, normals))
+        output_storage[0][0] = theta
 
     def check(self, bound: BoundTerm, sites: Array, cause: str) -> None:
         """Warn, once, if the basis is far too coarse at these sites."""
-        if not self._warned and (error := bound.basis.error(sites)) > 10 * TRUSTED_ERROR:
+        if self._warned or not self.term.rank:
+            return
+        if (error := bound.basis.error(sites)) > 10 * TRUSTED_ERROR:
             self._warned = True
             warn(f"The basis leaves out {error:.0%} of the prior variance for {cause}.")
 
@@ -166,8 +212,7 @@ class _AtRowsPullback(NumPyOp):
             self.op.check(term.at(values), sites, "these rows. To sample, build the model on them")
 
             def by_weights(at: Array) -> Array:
-                bound = term.at(at)
-                return cotangent.T @ bound.basis.features(sites, scale=bound.sigma)
+                return cotangent.T @ _without_intercept(term.at(at), sites)
 
             try:
                 slopes[1] = by_weights(values)
@@ -178,6 +223,26 @@ class _AtRowsPullback(NumPyOp):
                 slopes[2] += np.nan
         for storage, slope in zip(output_storage, slopes, strict=True):
             storage[0] = slope
+
+
+def _without_intercept(bound: BoundTerm, sites: Array) -> Design:
+    return whole_design(replace(bound, term=replace(bound.term, intercept=False)), sites)
+
+
+def _generator(*arrays: Array) -> np.random.Generator:
+    return np.random.default_rng(zlib.crc32(b"".join(each.tobytes() for each in arrays)))
+
+
+def _kriging_errors(bound: BoundTerm, sites: Array, rng: np.random.Generator) -> Array:
+    """A draw (sites, width) of the sparse parts about their mean given the knots."""
+    krigings, errors = bound.term.krigings(sites), np.zeros((len(sites), bound.term.latent.width))
+    for kriging, summand, sds in zip(
+        krigings, bound.sparse_summands, bound.kriged(krigings)[1], strict=True
+    ):
+        if count := len(kriging.new_places):
+            normals = rng.standard_normal((count, errors.shape[1]))
+            errors += sds[:, None] * kriging.correlated_normals(summand, normals)[kriging.which]
+    return errors
 
 
 def _left_out(bound: BoundTerm, sites: Array, features: Array, normals: Array) -> Array:
@@ -221,16 +286,25 @@ class Varying:
     def fitted(self, rows: Rows | None = None) -> Tensor:
         """With shape (sites, width), at the training sites or at whatever the `rows` hold."""
         term, (weights, values) = self.term, self._inputs()
-        bound, mark = term.bind(self.values, pt), AtPivots(term, self.sites)
+        varying = self._low_rank(weights[:, term.knots :] if term.sparse else weights, values)
+        if term.sparse:
+            at_knots: Tensor = AtKnots(term)(weights[:, : term.knots], values)
+            for part, at in zip(term.sparse, term.knot_places, strict=True):
+                knots = at.start + part.nearest_knots(part.coordinates(self.sites))
+                varying += part.multipliers(self.sites)[:, None] * at_knots[knots]
+        return varying if rows is None else self.at(rows, varying, np.empty((0, 0)))
+
+    def _low_rank(self, weights: Tensor, values: Tensor) -> Tensor:
+        """The basis's part at the training sites. It is marked even where there is no basis."""
+        term, bound = self.term, self.term.bind(self.values, pt)
         if (design := term.interpolator(self.sites)) is not None:
             weights = weights @ bound.basis.symbolic_factor(pt).T
-        elif term.kernel_slots:
+        elif term.low_rank_slots:
             design = bound.basis.symbolic_features(self.sites, pt)
         else:
-            design = bound.basis.features(self.sites)
-        marked: Tensor = mark(bound.sigma * weights, self.weights, values)
-        varying = pt.as_tensor(design) @ marked.T
-        return varying if rows is None else self.at(rows, varying, np.empty((0, 0)))
+            design = bound.basis.features(self.sites) if term.rank else self.sites[:, :0]
+        marked: Tensor = AtPivots(term, self.sites)(bound.sigma * weights, self.weights, values)
+        return pt.as_tensor(design) @ marked.T
 
     def at(self, rows: Rows, fitted: Tensor, normals: Tensor) -> Tensor:
         """With shape (sites, width), at the `rows`. `fitted` and `normals` are as for `AtRows`."""

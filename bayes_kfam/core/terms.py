@@ -4,27 +4,37 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
 from scipy.linalg import blas
+from scipy.sparse import csr_array, hstack
 
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.families.latent import LatentFunction
 from bayes_kfam.kernels.base import (
     Average,
     Kernel,
+    Sum,
     active_columns,
     free_parameters,
     kernel_diagonal,
     kernel_matrix,
     leaves_of,
+    name_of,
+    same_values,
+    summands_of,
     with_values,
 )
 from bayes_kfam.kernels.basis import Basis, choose_pivots
 from bayes_kfam.kernels.priors import Hyper, Hyperparameter, is_prior
+from bayes_kfam.kernels.sparse import Kriging, SparsePart, conditionals
+from bayes_kfam.kernels.vecchia import Conditionals
 from bayes_kfam.storage.registry import stored
 
+#: The relative step of a forward difference. A smaller one has less bias, and more rounding error.
+_STEP = 1e-7
 #: Names in the PyMC model. A user's kernel with such a hyperparameter has it prefixed.
 _TAKEN_NAMES = (
     "sigma",
@@ -46,7 +56,8 @@ class Term:
     """A latent with its resolved kernel (None if it has none), σ and pivot rows.
 
     `suffix` tells apart the variables of a family's several latents. The weights of a term have
-    shape (width, rank + intercept), with the intercept last and in units of its prior sd.
+    shape (width, knots + rank + intercept). The first belong to its `sparse` parts, and the next to
+    the basis of the kernel's other summands. The intercept is in units of its prior sd.
 
     With a `reference` kernel k₀, the latent at a training site x is k₀(x, Z) k₀(Z, Z)⁻¹ u, where u
     holds its values at the pivots Z. Only the prior of u then depends on the kernel's
@@ -65,16 +76,48 @@ class Term:
     most_rank: int | None = None
     #: Whether the kernel is the default for tables.
     tabular: bool = False
+    #: Whether the user gave this latent no kernel of its own, so that the fit may change it.
+    is_default: bool = False
+    sparse: tuple[SparsePart, ...] = ()
 
     @cached_property
     def rank(self) -> int:
-        """The number of features."""
+        """The number of features in its basis."""
         return len(self.pivots)
+
+    @cached_property
+    def knots(self) -> int:
+        """The number of knots in all its sparse parts."""
+        return sum(len(part.knots) for part in self.sparse)
+
+    @cached_property
+    def knot_places(self) -> list[slice]:
+        """Each sparse part's place among the weights."""
+        ends = np.cumsum([0, *(len(part.knots) for part in self.sparse)]).tolist()
+        return [slice(*pair) for pair in pairwise(ends)]
+
+    @cached_property
+    def size(self) -> int:
+        """The number of weights of each function, but for the intercept."""
+        return self.knots + self.rank
 
     @cached_property
     def shape(self) -> tuple[int, int]:
         """The shape of its weights."""
-        return self.latent.width, self.rank + self.intercept
+        return self.latent.width, self.size + self.intercept
+
+    @cached_property
+    def low_rank_summands(self) -> list[int]:
+        """The positions of the kernel's summands that the basis serves."""
+        count = len(summands_of(self.kernel)) if self.kernel else 0
+        return sorted(set(range(count)) - {part.summand for part in self.sparse})
+
+    def low_rank(self, kernel: Kernel) -> Kernel:
+        """Those summands of its kernel, or of that kernel at some hyperparameters."""
+        if not self.sparse:
+            return kernel
+        parts = [summands_of(kernel)[i] for i in self.low_rank_summands]
+        return parts[0] if len(parts) == 1 else Sum(parts)
 
     @property
     def weights_name(self) -> str:
@@ -112,7 +155,8 @@ class Term:
         if self.kernel is None:
             return []
         free, leaves = free_parameters(self.kernel), leaves_of(self.kernel)
-        uses = Counter(attribute for _, attribute, _ in free)
+        uses = Counter(attribute for number, attribute, _ in free if not name_of(leaves[number]))
+        numbers = np.cumsum([not name_of(leaf) for leaf in leaves])
         slots = []
         for number, attribute, prior in free:
             leaf, size = leaves[number], np.size(prior.ppf(0.5))
@@ -124,9 +168,27 @@ class Term:
             elif np.ndim(prior.ppf(0.5)):
                 labels = columns if size == len(columns) else tuple(map(str, range(size)))
             name = f"kernel_{attribute}" if attribute in _TAKEN_NAMES else attribute
-            name += f"_{number + 1}" if uses[attribute] > 1 else ""
+            if name_of(leaf) or uses[attribute] > 1:
+                name += f"_{name_of(leaf) or numbers[number]}"
             slots.append((number, attribute, Hyperparameter(name + self.suffix, prior, labels)))
         return slots
+
+    @cached_property
+    def summand_of_leaf(self) -> list[int]:
+        """For each leaf of the kernel, the position of its summand."""
+        summands = summands_of(self.kernel) if self.kernel else ()
+        return [i for i, summand in enumerate(summands) for _ in leaves_of(summand)]
+
+    @cached_property
+    def low_rank_leaves(self) -> list[int]:
+        """The numbers of the leaves in the low-rank summands."""
+        return [leaf for leaf, i in enumerate(self.summand_of_leaf) if i in self.low_rank_summands]
+
+    @cached_property
+    def low_rank_slots(self) -> list[tuple[int, str, Hyperparameter]]:
+        """The `kernel_slots` of those leaves, which are numbered among themselves."""
+        own = self.low_rank_leaves
+        return [(own.index(leaf), a, free) for leaf, a, free in self.kernel_slots if leaf in own]
 
     @cached_property
     def scales(self) -> dict[str, Hyper]:
@@ -163,7 +225,7 @@ class Term:
         kernel = with_values(
             self.kernel, [(n, a, values[free.name]) for n, a, free in self.kernel_slots]
         )
-        return BoundTerm(self, Basis(kernel, self.pivots), scales[f"sigma{self.suffix}"], offset)
+        return BoundTerm(self, kernel, scales[f"sigma{self.suffix}"], offset)
 
     def at(self, values: Array) -> "BoundTerm":
         """`bind`, for its own free hyperparameters laid end to end."""
@@ -182,15 +244,30 @@ class Term:
         shares: Array | None,
     ) -> Self:
         """As `Problem.with_pivots`, given the term at each row of hyperparameters."""
-        if self.kernel is None:
+        if self.sparse and not self.knots:
+            summands = summands_of(bound[0].kernel)
+            placed = tuple(part.placed(summands[part.summand], sites) for part in self.sparse)
+            return replace(self, sparse=placed).with_pivots(
+                bound, sites, tolerance, max_rank, shares
+            )
+        if not self.low_rank_summands:
             return self
         kernel, reference = bound[0].basis.kernel, None
-        if shares is not None and self.kernel_slots:
+        if shares is not None and self.low_rank_slots:
             weights = shares * [(each.sigma / bound[0].sigma) ** 2 for each in bound]
             kernel = reference = Average([each.basis.kernel for each in bound], weights)
         most = min(max_rank, self.most_rank or max_rank)
         rows = choose_pivots(kernel, sites, tolerance=tolerance, max_rank=most)
         return replace(self, pivots=sites[rows], reference=reference)
+
+    def unplaced(self) -> Self:
+        """With no pivots or knots, for other sites."""
+        sparse = tuple(part.unplaced() for part in self.sparse)
+        return replace(self, pivots=self.pivots[:0], reference=None, sparse=sparse)
+
+    def krigings(self, sites: Array, snap: bool = False) -> list[Kriging]:
+        """What takes each sparse part from its knots to these sites."""
+        return [Kriging(part, sites, snap) for part in self.sparse]
 
     def interpolator(self, sites: Array) -> Array | None:
         """The matrix from values at the pivots to values at the sites, given a `reference`."""
@@ -206,15 +283,60 @@ class BoundTerm:
     """A term at given hyperparameters. `offset` is its prior mean without the intercept's."""
 
     term: Term
-    _basis: Basis | None
+    _kernel: Kernel | None
     sigma: Tensor
     offset: Tensor
 
     @property
+    def kernel(self) -> Kernel:
+        """Its kernel at these hyperparameters."""
+        assert self._kernel is not None, "the term has no kernel"
+        return self._kernel
+
+    @cached_property
     def basis(self) -> Basis:
-        """Its kernel at these hyperparameters, with the pivots."""
-        assert self._basis is not None, "only a term with a kernel has a basis"
-        return self._basis
+        """The low-rank summands of that, with the pivots."""
+        return Basis(self.term.low_rank(self.kernel), self.term.pivots)
+
+    @property
+    def sparse_summands(self) -> list[Kernel]:
+        """The summand of each sparse part."""
+        return [summands_of(self.kernel)[part.summand] for part in self.term.sparse]
+
+    @cached_property
+    def sparse_priors(self) -> list[Conditionals]:
+        """The prior of each sparse part's values at its knots."""
+        pairs = zip(self.term.sparse, self.sparse_summands, strict=True)
+        return [conditionals(part.neighbourhoods, summand, self.sigma) for part, summand in pairs]
+
+    def sparse_root(self, x: Array, *, inverse: bool = False, transposed: bool = False) -> Array:
+        """U x for x (knots, c), where U takes values at the knots to their weights."""
+        pairs = zip(self.sparse_priors, self.term.knot_places, strict=True)
+        parts = [prior.apply(x[at], inverse=inverse, transposed=transposed) for prior, at in pairs]
+        return parts[0] if len(parts) == 1 else np.vstack(parts)
+
+    def kriged(self, krigings: Sequence[Kriging]) -> tuple[csr_array, list[Array]]:
+        """The matrix (sites, knots) for the sparse parts' mean, and each one's sd about that."""
+        pairs = zip(krigings, self.sparse_summands, strict=True)
+        means, sds = zip(
+            *(each.moments(summand, self.sigma) for each, summand in pairs), strict=True
+        )
+        return means[0] if len(means) == 1 else hstack(means, "csr"), list(sds)
+
+    def sparse_gradient(self, values: Array, by_entries: Sequence[Array]) -> Array:
+        """A gradient in the entries of each part's U, as one in the term's own hyperparameters.
+
+        `values` are those. The kernel's own derivatives are forward differences.
+        """
+        term, gradient = self.term, np.zeros(len(values))
+        by_pairs = [p.pullback(g) for p, g in zip(self.sparse_priors, by_entries, strict=True)]
+        for i, step in enumerate(np.diag(_STEP * values)):
+            moved = term.at(values + step)
+            for j, summand in enumerate(moved.sparse_summands):
+                if moved.sigma != self.sigma or not same_values(summand, self.sparse_summands[j]):
+                    change = moved.sparse_priors[j].covariances - self.sparse_priors[j].covariances
+                    gradient[i] += by_pairs[j] @ change / step[i]
+        return gradient
 
     @property
     def prior_mean(self) -> Tensor:
@@ -222,25 +344,25 @@ class BoundTerm:
         return self.offset + (self.term.latent.intercept_mean if self.term.intercept else 0.0)
 
     def design(self, sites: Array, interpolator: Array | None = None) -> Array:
-        """The matrix D such that θ = prior_mean + D wᵀ."""
+        """The dense part of the matrix D in θ = prior_mean + D wᵀ: all but the knots' columns."""
         term = self.term
-        design = np.empty((1 if term.latent.shared else len(sites), term.shape[1]))
+        design = np.empty((1 if term.latent.shared else len(sites), term.rank + term.intercept))
         if interpolator is not None:
             design[:, : term.rank] = interpolator @ (self.sigma * self.basis.factor)
-        elif term.kernel is not None:
+        elif term.rank:
             self.basis.features(sites, scale=self.sigma, out=design[:, : term.rank])
         design[:, term.rank :] = term.intercept_unit
         return design
 
     def values(self, sites: Array, weights: Array) -> Array:
-        """θ (sites, width) for one set of weights, without forming the design."""
+        """D wᵀ (sites, width) for one set of dense weights, without forming the design."""
         term, basis = self.term, self.basis
         solved = blas.dtrsm(self.sigma, basis.factor, weights[:, : term.rank].T, lower=1, trans_a=1)
-        constant = self.prior_mean + (term.intercept_unit * weights[:, term.rank :]).sum(axis=1)
+        constant = (term.intercept_unit * weights[:, term.rank :]).sum(axis=1)
         return kernel_matrix(basis.kernel, sites, term.pivots) @ solved + constant
 
     def at_pivots(self, weights: Array) -> Array:
-        """σ L w: θ at the pivots less its mean and intercept, for weights (..., width, columns)."""
+        """σ L w: θ at the pivots less its mean and intercept, for any dense weights."""
         return self.sigma * weights[..., : self.term.rank] @ self.basis.factor.T
 
     def residual_variance(self, sites: Array, design: Array) -> Array:

@@ -72,5 +72,6 @@ def expanded(values: Array, weights: Array | None) -> Array:
 def distinct_rows(*tables: Array) -> tuple[Array, Array]:
     """The position of the first copy of each distinct row, and which of those each row is."""
     values = np.nan_to_num(np.column_stack(tables), nan=np.inf)
-    _, first, which = np.unique(values, axis=0, return_index=True, return_inverse=True)
-    return first, which
+    if values.shape[1] == 1:  # which is many times as quick
+        return np.unique(values[:, 0], return_index=True, return_inverse=True)[1:]
+    return np.unique(values, axis=0, return_index=True, return_inverse=True)[1:]

@@ -74,6 +74,12 @@ class Family(StoredByName, ABC):
     sums_exponentials: ClassVar[bool] = False
     #: Whether the sites include the nodes of an integral, and so are not just the rows.
     has_quadrature: ClassVar[bool] = False
+    #: Whether the log likelihood is a sum over the sites, so that its curvature is a `RowCurvature`.
+    has_independent_sites: ClassVar[bool] = False
+    #: Whether E[y] is the exponential of the first latent.
+    has_log_link: ClassVar[bool] = False
+    #: What θ is multiplied by to give the log odds, or whatever else the link is.
+    link_scale: ClassVar[float] = 1.0
     #: Whether the first latent is the mean of the standardised y, and so has y's units.
     latent_is_mean: ClassVar[bool] = False
 
@@ -132,6 +138,24 @@ class Family(StoredByName, ABC):
     def surrogate_for_search(self) -> "Family":
         """The family whose evidence chooses the hyperparameters. It has the same latents."""
         return self
+
+    def is_normal(self, data: Data) -> bool:
+        """Whether each y is exactly normal, with the first latent as its mean.
+
+        The second latent then sets its variance.
+        """
+        return False
+
+    def given_constant_noise(self, theta: Latents, data: Data) -> "Family":
+        """The family with anything that it takes from a first fit with constant, normal noise."""
+        return self
+
+    def with_row_noise(self, data: Data) -> "Family | None":
+        """The family with noise of its own in each row, if its variance is otherwise fixed.
+
+        That has the same first latent, and its others are constants.
+        """
+        return None
 
     def for_sampling(self) -> Self:
         """The family with quadrature nodes fine enough to draw from, if it has any."""

@@ -27,6 +27,7 @@ class Bernoulli(LabelFamily, ExponentialFamily):
     """
 
     name = "bernoulli"
+    link_scale = 2.0
 
     def learn(self, data: Data, reading: Reading) -> dict[str, object]:
         require_two_classes(self)

@@ -37,6 +37,7 @@ class Boosting(LabelFamily, Tempered, Separable):
     """
 
     name = "boosting"
+    has_independent_sites, link_scale = True, 2.0
 
     def __init__(self, *, learning_rate: float | None = None) -> None:
         given = learning_rate is not None

@@ -107,6 +107,11 @@ class RowCurvature(Curvature):
     def averaged(self, draws: Iterator[Self], shares: Array) -> Self:
         return replace(self, blocks=_mean((each.blocks for each in draws), shares))
 
+    def semidefinite(self) -> Self:
+        """With each block's negative eigenvalues raised to zero."""
+        values, axes = np.linalg.eigh(self.blocks)
+        return replace(self, blocks=axes * values.clip(0)[:, None] @ axes.mT)
+
     def apply(self, vector: Latents) -> Latents:
         return split_like(np.einsum("ijk,ik->ij", self.blocks, side_by_side(vector)), vector)
 

@@ -34,6 +34,7 @@ class Gamma(Dispersed):
     """
 
     name = "gamma"
+    has_log_link = True
     reader = Reader(Amounts)
     distribution = stats.gamma
 

@@ -56,6 +56,8 @@ class LatentFunction:
         family's domain.
     smooth
         Whether its length scales get a narrower default prior, so that it follows no single row.
+    simple_level
+        A value of the level at which the likelihood is as good as concave, for a first fit.
     law
         A prior on the intercept that the family adds to its own objective. The solvers take the
         intercept's prior to be flat.
@@ -72,6 +74,7 @@ class LatentFunction:
     start: Array | None = None
     smooth: bool = False
     law: InterceptPrior | None = None
+    simple_level: float | None = None
 
     @cached_property
     def width(self) -> int:

@@ -60,6 +60,7 @@ class Mixing:
 class NaturalForm(Likelihood, Separable):
     """A likelihood T(y) · θ − g(θ) of independent rows, whose latents may therefore be mixed."""
 
+    has_independent_sites = True
     _mixing: Mixing | None = None
 
     def with_intercept_prior(self, prior: InterceptPrior) -> Self:

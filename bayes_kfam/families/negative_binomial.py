@@ -37,6 +37,7 @@ class NegativeBinomial(Dispersed):
     """
 
     name = "negative_binomial"
+    has_log_link = True
     reader = Reader(Counts, ("weights", "exposure"))
     distribution = stats.nbinom
 

@@ -5,6 +5,7 @@ is diag(1 / v, 1 / 2). The Hessian also depends on the residual, and can be inde
 """
 
 import math
+from typing import Self
 
 import numpy as np
 
@@ -12,20 +13,26 @@ from bayes_kfam._util.arguments import check_flag
 from bayes_kfam._util.arrays import Namespace, Tensor, is_constant
 from bayes_kfam.data.observations import Data
 from bayes_kfam.data.schema import Reading
+from bayes_kfam.data.weights import distinct_rows
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature
 from bayes_kfam.families.gaussian import GaussianFamily
 from bayes_kfam.families.latent import LatentFunction
 from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper
+from bayes_kfam.storage.registry import with_attributes
 
 #: The floor on the noise, as a share of the sd of y. A lower one would let more precise data show
 #: its precision, and make the fit of exact data worse conditioned.
 _LEAST_NOISE = 3e-4
+#: The floor as a share of the constant noise's sd, if one value of y has this share of the rows, at
+#: so many places. A lower floor narrows the intervals at those rows, and bends the mean elsewhere.
+_LEAST_BESIDE_TIES, _TIED_SHARE, _TIED_PLACES = 0.25, 0.1, 5
 
 
 class Normal(GaussianFamily):
     """y ~ N(θ₁(x), exp θ₂(x)): a Gaussian process for the mean, and one for the log variance.
 
-    It is not in natural form and not convex, so its MAP is a local optimum.
+    It is not in natural form and not convex. Its MAP takes the noise with the mean integrated out,
+    and is a local optimum.
 
     Parameters
     ----------
@@ -44,7 +51,7 @@ class Normal(GaussianFamily):
     """
 
     name = "normal"
-    is_concave, latent_is_mean = False, True
+    is_concave, latent_is_mean, has_independent_sites = False, True, True
     #: Added to the variance, which exact data would otherwise drive to zero.
     _floor = 0.0
 
@@ -82,6 +89,23 @@ class Normal(GaussianFamily):
                 level=("noise", noise if self.noise is None else self.noise),
             ),
         ]
+
+    def given_constant_noise(self, theta: Latents, data: Data) -> Self:
+        """Where many rows share a value of y, the noise stays above a share of its constant size.
+
+        It would otherwise vanish there. A smooth mean must then pass through all those rows, and
+        whatever else it misses is taken for noise.
+        """
+        _, which = np.unique(data.y, return_inverse=True)
+        tied, rows = np.bincount(which, data.weights), data.total(np.ones(len(data)))
+        places = len(distinct_rows(data.x[which == tied.argmax()])[0])
+        if not self._floor or tied.max() < _TIED_SHARE * rows or places < _TIED_PLACES:
+            return self
+        floor = _LEAST_BESIDE_TIES**2 * float(np.exp(theta[1].mean()))
+        return with_attributes(self, _floor=max(self._floor, floor))
+
+    def is_normal(self, data: Data) -> bool:
+        return True
 
     def _variance(self, log_variance: Tensor, xp: Namespace = np) -> tuple[Tensor, Tensor]:
         """The variance in model units, and the share of it that is not the floor."""

@@ -77,7 +77,7 @@ class Dispersed(ParametricFamily):
     for derivatives take a list of θ (rows,) and then those values, as numbers.
     """
 
-    is_concave = False
+    is_concave, has_independent_sites = False, True
 
     @abstractmethod
     def slopes(self, theta: list[Array], data: Data) -> list[Array]:

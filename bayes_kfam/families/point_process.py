@@ -81,6 +81,7 @@ class PointProcess(IntegratedFamily, CoupledSites):
     """
 
     name = "point_process"
+    has_independent_sites = True
 
     _corners: Array
     _events: int

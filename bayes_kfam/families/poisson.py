@@ -4,7 +4,6 @@ import numpy as np
 from scipy import special, stats
 
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
-from bayes_kfam._util.text import figure
 from bayes_kfam.checks import Check
 from bayes_kfam.data.observations import Data, Prepared
 from bayes_kfam.data.responses import Counts
@@ -14,23 +13,17 @@ from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.exponential import ExponentialFamily
 from bayes_kfam.families.latent import LatentFunction
 from bayes_kfam.families.negative_binomial import NegativeBinomial
+from bayes_kfam.families.overdispersion import overdispersion_check
 from bayes_kfam.families.parametric import ParametricFamily
 from bayes_kfam.families.rates import LARGEST_LOG_RATE, log_rate
 from bayes_kfam.storage.registry import with_attributes
-
-#: The multiple of the Poisson variance that passes. Intervals are then too narrow by its root.
-_TOLERATED = 1.3
-#: Rows up to which the negative binomial is fitted as a rival, which doubles the time of a fit.
-_REFITTED_ROWS = 3000
-#: The log evidence by which that rival must win. Less would warn of Poisson counts too.
-_DECISIVE = 4.0
 
 
 class Poisson(ExponentialFamily, ParametricFamily):
     """y ~ Poisson(exposure · exp θ(x)), with the joint kernel k(x, x′) y y′.
 
-    Pass `exposure` to `fit` and to the predictions. Where it is left out it is 1. A fit checks that
-    the counts are not overdispersed.
+    Pass `exposure` to `fit` and to the predictions. Where it is left out it is 1. If the counts are
+    overdispersed, the default kernel gains noise in each row, and a fit with your own warns.
 
     Examples
     --------
@@ -41,6 +34,7 @@ class Poisson(ExponentialFamily, ParametricFamily):
     """
 
     name = "poisson"
+    has_log_link = True
     reader = Reader(Counts, ("weights", "exposure"))
     distribution = stats.poisson
     sums_exponentials = True
@@ -81,26 +75,13 @@ class Poisson(ExponentialFamily, ParametricFamily):
     def outside_domain(self, theta: Latents) -> None:
         return None
 
-    def checks(self, fitted: FittedMode) -> list[Check]:
-        """Whether the counts are overdispersed, by Pearson's χ² over its degrees of freedom.
+    def with_row_noise(self, data: Data) -> NegativeBinomial:
+        """Gamma-distributed noise in the rate gives the negative binomial."""
+        return with_attributes(NegativeBinomial(), schema=self.schema)
 
-        A wiggly θ may have absorbed the excess, so it is compared with a negative binomial's too.
-        """
-        data, used = fitted.data, fitted.effective_parameters()
-        rows, mean = data.total(np.ones(len(data))), self.expectation(fitted.theta, data)
-        squares = (data.y - mean) ** 2 / (mean + 0.05)  # one event at a tiny mean says little
-        ratio = data.total(squares) / max(rows - used, 1)
-        error = np.sqrt(data.total(2 + 1 / (mean + 0.2))) / max(rows - used, 1)
-        failed, times = ratio > max(_TOLERATED, 1 + 3.5 * error), figure(ratio, 2)
-        detail = f"the counts vary {times} times as much about the fit as Poisson counts would"
-        if not failed and used > rows / 10 and 15 <= rows <= _REFITTED_ROWS:
-            gain = fitted.evidence_gain(with_attributes(NegativeBinomial(), schema=self.schema))
-            if failed := gain > _DECISIVE:
-                detail = "the fit chases scatter, "
-                detail += f"which overdispersion explains {gain:.0f} nats better"
-        if failed:
-            detail += ", so its intervals are wrong; use the negative_binomial family"
-        return [Check("overdispersion", not failed, detail, convergence=False)]
+    def checks(self, fitted: FittedMode) -> list[Check]:
+        mean = self.expectation(fitted.theta, fitted.data)
+        return [overdispersion_check(self, fitted, mean, "use the negative_binomial family")]
 
     def observe(self, theta: list[Tensor], data: Data) -> Tensor:
         import pymc as pm

@@ -4,6 +4,7 @@ With ν degrees of freedom and the scale s, the Fisher information about θ is (
 The observed information is negative at an outlier, so it is used only where the Hessian is meant.
 """
 
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -68,14 +69,13 @@ class StudentT(Dispersed):
             else max(spread, abs(np.median(expanded(data.y, data.weights))))
         )
         noise = LogNormal(np.log(unit * spread / 2), 1.5, lower=1e-3 * unit * spread)
+        freedom = self.degrees_of_freedom or LogNormal(np.log(6), 1.0, 2.1)
         return [
             LatentFunction(sigma=LogNormal(np.log(spread), 1.0), intercept_sd=size),
             constant(
                 "noise", noise if self.noise is None else self.noise, centre=-2 * np.log(unit)
             ),
-            constant(
-                "degrees_of_freedom", self.degrees_of_freedom or LogNormal(np.log(6), 1.0, 2.1)
-            ),
+            replace(constant("degrees_of_freedom", freedom), simple_level=1e6),
         ]
 
     def pointwise(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:

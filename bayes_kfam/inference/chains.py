@@ -104,7 +104,7 @@ class Chains:
                     self._thin(thinning_needed(correlation, used, *_IN_WARM_UP))
                     thinning = thinning_needed(correlation, used, *_FOR_SET_DRAWS)
                 self._expect(sum(lengths) + self.options.draws, announce=length >= 10)
-        self._thin(1 if self.options.until_converged else thinning)
+        self._thin(1 if self.options.default_draws else thinning)
         self._expect(self.options.draws * self.states[0].thinning)
         return None
 
@@ -129,7 +129,7 @@ class Chains:
         with self._progress("Sampling", count) as bar:
             kept = self._advance(count, bar)
             samples = _output(kept, count, name, watch)
-            while self.options.until_converged and samples.shortfall > 1:
+            while self.options.default_draws and samples.shortfall > 1:
                 length = len(kept[0]) * self.states[0].thinning
                 if length >= _LONGEST * count:
                     break
@@ -160,7 +160,7 @@ class Chains:
             state.thinning = thinning
 
     def _share_step_sizes(self) -> None:
-        for steps in zip(*((s.latent_step, s.hyper_step) for s in self.states), strict=True):
+        for steps in zip(*(state.steps for state in self.states), strict=True):
             mean = geometric_mean(step.value for step in steps)
             for step in steps:
                 step.value = mean

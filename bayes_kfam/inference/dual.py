@@ -23,10 +23,10 @@ import numpy as np
 from scipy.optimize import brentq
 
 from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.linalg import cholesky, solve
 from bayes_kfam.checks import Check
 from bayes_kfam.core.objective import Objective
 from bayes_kfam.families.margin import MarginFamily, Margins
-from bayes_kfam.inference.gaussian import cholesky, solve
 from bayes_kfam.inference.mode import Mode
 
 #: Rounds before giving up. About twenty suffice, so more only prolong a failure.
@@ -149,7 +149,7 @@ def solve_margins(objective: Objective, tolerance: float = 1e-9) -> tuple[Mode, 
     family = problem.family
     assert isinstance(family, MarginFamily)
     margins = family.margins(problem.data)
-    linear = _Pieces(margins, objective.designs[0])
+    linear = _Pieces(margins, objective.dense_designs[0])
     precision = np.append(problem.precision, [] if margins.price is None else [0.0])
     flat = precision == 0
     unknowns = np.zeros(len(precision))

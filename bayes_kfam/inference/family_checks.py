@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayes_kfam._util.arrays import Array
+from bayes_kfam.core.additions import with_family
 from bayes_kfam.core.budget import Budget
-from bayes_kfam.core.terms import Term
 from bayes_kfam.data.observations import Data
 from bayes_kfam.families.base import Family
 from bayes_kfam.families.curvature import Latents
-from bayes_kfam.inference.gaussian import inverse
 from bayes_kfam.inference.point import PointEstimate
 from bayes_kfam.inference.search.choice import choose_hyperparameters
 from bayes_kfam.inference.time_estimate import TimeEstimate
@@ -40,24 +39,18 @@ class ModeForChecks:
 
     def effective_parameters(self) -> float:
         """The effective degrees of freedom, tr(I − the weights' posterior covariance), or 0."""
-        factor = self.estimate.mode.factor  # each weight counts 1 minus its posterior variance
-        return 0.0 if factor is None else (1 - np.diagonal(inverse(factor))).sum()
+        factor = self.estimate.mode.factor
+        return 0.0 if factor is None else factor.effective_parameters()
 
     def evidence_gain(self, rival: Family) -> float:
         """The log Bayes factor of another family over this one, each at its best hyperparameters.
 
-        It includes their log priors, and is −∞ if none is free. The `rival` takes this fit's first
-        kernel, and its other latents are constants.
+        It includes their log priors, and is −∞ if none is free or the search has tried the `rival`
+        already. That takes this fit's first kernel, and its other latents are constants.
         """
         problem, values, mode = self.estimate.problem, self.estimate.values, self.estimate.mode
-        if not problem.hyperparameters:
+        if not problem.hyperparameters or (self.budget.adapts and problem.terms[0].is_default):
             return -np.inf
-        first, *constants = rival.latents(problem.data)
-        own = replace(problem.terms[0], reference=None)
-        if len(problem.terms) > 1:  # a conjugate intercept gives way to a normal one
-            own = replace(own, latent=first, intercept=True)
-        names, none = own.input_names, own.pivots[:0]
-        terms = [Term(each, f"_{each.name}", None, None, False, names, none) for each in constants]
-        other = replace(problem, family=rival, terms=(own, *terms))
-        best = choose_hyperparameters(other, self.budget, TimeEstimate("map", False)).optima[0]
+        other, budget = with_family(problem, rival), replace(self.budget, adapts=False)
+        best = choose_hyperparameters(other, budget, TimeEstimate("map", False)).optima[0]
         return best.value - mode.log_evidence - problem.log_prior(problem.unconstrain(values))

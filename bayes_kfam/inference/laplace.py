@@ -19,18 +19,19 @@ import xarray as xr
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import Check
 from bayes_kfam.core.objective import Objective
+from bayes_kfam.core.sparsity import dense
 from bayes_kfam.families.curvature import (
     Curvature,
     Latents,
     RowCurvature,
     SoftmaxCurvature,
-    site_covariances,
     split_like,
 )
-from bayes_kfam.inference.gaussian import Gaussian, inverse
-from bayes_kfam.inference.mode import Mode, find_mode
+from bayes_kfam.inference.gaussian import Gaussian
+from bayes_kfam.inference.mode import Mode, nearby_maximum
 from bayes_kfam.inference.options import RunOptions
 from bayes_kfam.inference.point import PointEstimate
+from bayes_kfam.inference.varying_noise import has_varying_noise
 
 #: The most batches drawn to replace draws outside the family's domain. More take longer, and leave
 #: fewer gaps to be filled by repeating draws.
@@ -85,13 +86,14 @@ def laplace_gaussian(objective: Objective, mode: Mode) -> Gaussian:
         Centred on the mode after all if it reaches outside the family's domain.
     """
     gaussian, family = mode.laplace, objective.problem.family
+    if family.is_normal(objective.problem.data) and not has_varying_noise(objective.problem):
+        return gaussian  # which is exact
     if family.outside_domain(mode.theta) is not None and _leaves_domain(objective, mode):
         return gaussian
     try:
-        better = find_mode(_averaged(objective, mode), gaussian, dense=True, tolerance=1e-3)
+        return Gaussian(nearby_maximum(_averaged(objective, mode), gaussian), gaussian.factor)
     except np.linalg.LinAlgError:  # the average reaches outside the family's domain
         return gaussian
-    return Gaussian(better.weights, gaussian.factor)
 
 
 def _leaves_domain(objective: Objective, mode: Mode) -> bool:
@@ -110,13 +112,13 @@ def _averaged(objective: Objective, mode: Mode) -> Objective:
     problem, designs, gaussian = objective.problem, objective.designs, mode.laplace
     curvature, rng = objective.curvature(mode.theta), np.random.default_rng(0)
     if isinstance(curvature, SoftmaxCurvature):
-        designs = [curvature.centred(designs[0])]
+        designs = [curvature.centred(objective.dense_designs[0])]
     elif not isinstance(curvature, RowCurvature):
         half = gaussian.draw(16, rng) - gaussian.mean
         joint = [objective.push(weights) for weights in (*half, *-half)]
         shares = np.full(len(joint), 1 / len(joint))
         return _Averaged(problem, designs, objective.prior_means, shares, lambda: iter(joint))
-    variances = site_covariances(designs, problem.widths, inverse(gaussian.factor))
+    variances = gaussian.factor.site_covariances(list(map(dense, designs)), problem.widths)
     if problem.family.sums_exponentials and len(designs) == 1:
         # E exp θ is exp(mean + variance / 2).
         raised = np.zeros_like(mode.theta[0])
@@ -171,8 +173,10 @@ def laplace_draws(estimate: PointEstimate, sampling: RunOptions) -> tuple[xr.Dat
     gaussian = laplace_gaussian(objective, mode)
 
     def mirrored() -> Array:
-        half = gaussian.draw((count + 1) // 2, rng)
-        return np.vstack([half, 2 * gaussian.mean - half])[:count]
+        draws, half = np.empty((count, len(gaussian.mean))), (count + 1) // 2
+        draws[:half] = gaussian.draw(half, rng)
+        np.subtract(2 * gaussian.mean, draws[: count - half], out=draws[half:])
+        return draws
 
     weights, checks = mirrored(), []
     if problem.family.outside_domain(mode.theta) is not None:

@@ -49,12 +49,13 @@ def with_learning_rate(problem: Problem, budget: Budget, timer: TimeEstimate) ->
     if not isinstance(family, Tempered) or family.learning_rate is not None:
         return problem
     pilot, surrogate = problem.subsample(_PILOT_ROWS), family.surrogate()
+    budget = replace(budget, adapts=False)
     pilot = replace(pilot, family=surrogate, data=surrogate.prepare(pilot.data))
     budget = replace(budget, tolerance=_PILOT_TOLERANCE, max_rank=budget.rank(PILOT))
     values = choose_hyperparameters(pilot, budget, timer).values
     objective = Objective.at(pilot.with_pivots(values, budget.tolerance, budget.max_rank), values)
     curvature = family.mean_curvature(find_mode(objective).theta)
-    rate = _matched_rate(objective.designs[0], curvature, pilot.data)
+    rate = _matched_rate(objective.dense_designs[0], curvature, pilot.data)
     return replace(problem, family=with_attributes(family, learning_rate=rate))
 
 

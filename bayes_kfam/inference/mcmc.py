@@ -5,6 +5,7 @@ inaccurate. `sampler/__init__.py` describes the moves.
 """
 
 import itertools
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -34,7 +35,7 @@ _MOST_RESTARTS = 2
 def sample_posterior(
     plan: SamplingPlan, options: RunOptions, timer: TimeEstimate
 ) -> tuple[PointEstimate, SamplerOutput]:
-    """Sample the weights, and the hyperparameters unless the plan holds them fixed.
+    """Sample the weights and the hyperparameters.
 
     Parameters
     ----------
@@ -51,7 +52,7 @@ def sample_posterior(
     """
     estimates = _estimates(plan)
     if options.sampler == "nuts":
-        return _as_reported(plan, estimates[0]), _by_nuts(estimates[0], options)
+        return estimates[0], _by_nuts(estimates[0], options)
     rngs = np.random.default_rng(options.seed).spawn(options.chains)
     for restarts in range(_MOST_RESTARTS + 1):
         space = ProblemSpace(estimates[0].problem)
@@ -64,7 +65,7 @@ def sample_posterior(
             if not (may_restart and (wider := _widened_for(samples.posterior, plan, estimates[0]))):
                 break
         plan, estimates = wider, _estimates(wider)
-    return _as_reported(plan, estimates[0]), samples
+    return estimates[0], samples
 
 
 def _widened_for(
@@ -86,18 +87,11 @@ def at_short_scales(estimate: PointEstimate, drawn: Array) -> Array:
 
 def _estimates(plan: SamplingPlan) -> list[PointEstimate]:
     """The MAP at each mode of the hyperparameters, for the problem that the chains sample."""
-    problem = plan.with_basis.fixed_at(plan.served[0]) if plan.held else plan.with_basis
+    problem = plan.with_basis
     return [
         replace(solve_point(problem, problem.constrain(at), dense=True, near=near), objective=None)
         for at, near in itertools.zip_longest(plan.mixture.centres, plan.near)
     ]
-
-
-def _as_reported(plan: SamplingPlan, estimate: PointEstimate) -> PointEstimate:
-    """The estimate, with any hyperparameters that the plan fixed put back as free ones."""
-    if plan.held:
-        return replace(estimate, problem=plan.with_basis, values=plan.served[0])
-    return estimate
 
 
 def _by_nuts(estimate: PointEstimate, options: RunOptions) -> SamplerOutput:
@@ -121,9 +115,13 @@ def _named(space: ProblemSpace, values: Array, weights: Array, draws: ChainDraws
 
     def latent(term: int, sites: int) -> Array:
         means = np.array([[draw.means[term] for draw in chain] for chain in draws])
-        theta = np.tensordot(problem.split(u)[term], space.linear.designs[term][:sites], (-1, -1))
-        theta += means.reshape(*u.shape[:2], -1, 1)
-        return theta.mT
+        own = problem.split(u)[term]
+        theta = (
+            space.linear.designs[term] @ own.reshape(math.prod(own.shape[:3]), own.shape[3]).T
+        )[:sites]
+        return np.moveaxis(theta.reshape(-1, *own.shape[:3]), 0, 2) + means.reshape(
+            *u.shape[:2], 1, -1
+        )
 
     rows, size = len(problem.data.x), sum(problem.widths) * u.shape[0] * u.shape[1]
     if size * len(problem.sites) <= _KEPT_VALUES:
@@ -132,7 +130,7 @@ def _named(space: ProblemSpace, values: Array, weights: Array, draws: ChainDraws
                 (*leading, f"{name} row", f"{name} column"),
                 latent(i, len(problem.sites)),
             )
-    varying = [i for i, term in enumerate(problem.terms) if term.rank]
+    varying = [i for i, term in enumerate(problem.terms) if term.size]
     if varying and size * rows <= _CHECKED_VALUES:
         theta = np.concatenate([latent(i, rows) for i in varying], axis=-1)
         posterior["theta"] = (*leading, "theta row", "theta column"), theta

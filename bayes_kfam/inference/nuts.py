@@ -12,6 +12,7 @@ from bayes_kfam._util.arrays import Array, Tensor, numbered
 from bayes_kfam._util.interrupts import interruptible
 from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import Problem
+from bayes_kfam.inference.factors import DenseFactor
 from bayes_kfam.inference.gaussian import Gaussian, PseudoLikelihood
 from bayes_kfam.inference.options import RunOptions
 from bayes_kfam.inference.point import PointEstimate
@@ -41,7 +42,9 @@ def _whitenings(problem: Problem, gaussian: Gaussian) -> dict[str, object]:
         def log_jac_det(self, value: Tensor, *inputs: Tensor) -> Tensor:
             return pt.as_tensor(np.log(np.diagonal(self.root)).sum())
 
-    inverse = np.linalg.inv(gaussian.factor)
+    if not isinstance(gaussian.factor, DenseFactor):  # a dense transform would be too large
+        return {}
+    inverse = np.linalg.inv(gaussian.factor.lower)
     positions = problem.split(np.arange(len(gaussian.mean)))
     means = problem.named_weights(gaussian.mean)
     transforms: dict[str, object] = {}

@@ -21,8 +21,8 @@ class RunOptions:
     n_jobs: int | None
     seed: int
     progressbar: bool
-    #: Whether the chains run on until they pass their checks, and are then thinned to `draws`.
-    until_converged: bool = False
+    #: Whether the user left `draws` out. Chains then run on until they pass, and are thinned to it.
+    default_draws: bool = False
     #: Whether MAP and Laplace fail a check when they ignore a second mode of the hyperparameters.
     check_modes: bool = True
 
@@ -41,11 +41,11 @@ class RunOptions:
         check_modes: bool = True,
     ) -> Self:
         """From the arguments of `KernelModel.fit`. Only with no `draws` are chains lengthened."""
-        default_draws = 1000 if method == "mcmc" else 250
+        usual = 1000 if method == "mcmc" else 250
         return cls(
             choose(method, METHODS, "method"),
             choose(sampler, ("transport", "nuts"), "sampler"),
-            check_count(default_draws if draws is None else draws, "draws", 4),
+            check_count(usual if draws is None else draws, "draws", 4),
             check_count(tune, "tune", 0),
             check_count(chains, "chains"),
             check_jobs(n_jobs),

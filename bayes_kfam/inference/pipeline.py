@@ -24,8 +24,17 @@ from bayes_kfam.inference.options import RunOptions
 from bayes_kfam.inference.point import PointEstimate, solve_point
 from bayes_kfam.inference.sampling_plan import SamplingPlan, plan_sampling
 from bayes_kfam.inference.search.choice import Choice, choose_hyperparameters
+from bayes_kfam.inference.search.evidence import cost_of_basis
+from bayes_kfam.inference.search.residuals import residual_checks
 from bayes_kfam.inference.support_vectors import solve_in_support_vectors
 from bayes_kfam.inference.time_estimate import TimeEstimate
+
+#: The values at knots in all of Laplace's default draws, and the fewest draws in a chain. More
+#: draws steady an interval, and each holds every knot.
+_DRAWN_KNOTS, _FEWEST_DRAWS = 50_000_000, 16
+#: A basis that leaves out much still passes if it costs no more log likelihood than the first in
+#: all, or than the second for each row.
+_HARMLESS, _HARMLESS_A_ROW = 1.0, 0.002
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,14 +81,16 @@ def infer(problem: Problem, budget: Budget, options: RunOptions) -> Inference:
 
     problem = with_learning_rate(problem, budget, timer)
     choice = choose_hyperparameters(problem, budget, timer, curvature=sampled)
-    search_checks = choice.checks + (choice.mode_checks if options.check_modes else [])
+    problem, budget = choice.problem, budget.beside_sparse_parts(choice.problem)
+    options = _with_affordable_draws(problem, options)
 
     if sampled:
-        plan = plan_sampling(problem, choice, budget)
+        plan = plan_sampling(choice, budget)
         budget = replace(budget, max_rank=plan.max_rank)
-        inference = _sample(plan, search_checks, options, timer)
+        inference = _sample(plan, options, timer)
     else:
-        inference = _solve(problem, choice, search_checks, budget, options)
+        checks = choice.checks + (choice.mode_checks if options.check_modes else [])
+        inference = _solve(problem, choice, checks, budget, options)
 
     return checked(inference, budget)
 
@@ -95,6 +106,24 @@ def _refuse_what_cannot_work(problem: Problem, budget: Budget, options: RunOptio
         size = min(budget.max_rank, len(problem.sites)) * sum(problem.widths)
         count = options.chains * options.draws
         require_memory(3 * count * size, f"Keeping {count:,} draws", "Lower `draws` or `chains`.")
+
+
+def _with_affordable_draws(problem: Problem, options: RunOptions) -> RunOptions:
+    """Fewer of Laplace's draws by default where each has very many knots, or else a refusal."""
+    sites = problem.basis_sites
+    knots = sum(t.latent.width * p.count_knots(sites) for t in problem.terms for p in t.sparse)
+    if not knots or options.method == "map":
+        return options
+    if options.method == "laplace" and options.default_draws:
+        draws = np.clip(_DRAWN_KNOTS // (knots * options.chains), _FEWEST_DRAWS, options.draws)
+        options = replace(options, draws=int(draws))
+    count, copies = options.chains * options.draws, 8 if options.method == "mcmc" else 3
+    require_memory(
+        copies * count * knots,
+        f"Keeping {count:,} draws at {knots:,} places or groups",
+        "Lower `draws`" + ", or use method='laplace'" * (options.method == "mcmc") + ".",
+    )
+    return options
 
 
 def _solve(
@@ -113,27 +142,15 @@ def _solve(
     return Inference(replace(estimate, objective=None), checks, posterior)  # its design is large
 
 
-def _sample(
-    plan: SamplingPlan, search_checks: list[Check], options: RunOptions, timer: TimeEstimate
-) -> Inference:
-    """MCMC. The search only gave the chains their start, unless the hyperparameters are held."""
+def _sample(plan: SamplingPlan, options: RunOptions, timer: TimeEstimate) -> Inference:
+    """MCMC. The search only gave the chains their start, so its checks do not count."""
     estimate, samples = sample_posterior(plan, options, timer)
-    posterior, checks = samples.posterior.drop_vars("theta", errors="ignore"), samples.checks
-    if plan.held:
-        shape = options.chains, options.draws, len(estimate.values)
-        held = plan.problem.named_values(np.broadcast_to(estimate.values, shape))
-        posterior = posterior.merge(plan.problem.variables(held, ("chain", "draw")))
-        detail = (
-            "sampling them would take many times as long, so they are held at their best values "
-            "and their uncertainty is left out; set `max_rank` to sample them"
-        )
-        not_sampled = Check("sampled hyperparameters", False, detail, convergence=False)
-        checks = [*checks, not_sampled, *search_checks]
-    return Inference(estimate, checks, posterior, samples.statistics)
+    posterior = samples.posterior.drop_vars("theta", errors="ignore")
+    return Inference(estimate, samples.checks, posterior, samples.statistics)
 
 
 def checked(inference: Inference, budget: Budget, remedy: str | None = None) -> Inference:
-    """Add the check of the basis, and the family's own checks.
+    """Add the checks of the basis and the residuals, and the family's own.
 
     A basis is least accurate at short length scales, so after MCMC it is checked at their posterior
     5% quantiles.
@@ -157,9 +174,14 @@ def checked(inference: Inference, budget: Budget, remedy: str | None = None) -> 
         drawn = problem.flat_values(posterior, posterior.sizes["chain"] * posterior.sizes["draw"])
         values = at_short_scales(estimate, drawn)
     if (rank := max(term.rank for term in problem.terms)) and not estimate.exact:
-        error = problem.basis_error(values)
+        error = float((errors := problem.basis_errors(values)).max())
         remedy = remedy or ("raise `max_rank`" if rank >= budget.max_rank else "lower `tolerance`")
-        checks.append(basis_check(rank, error, remedy, budget.tolerance))
+        rows = problem.data.total(np.ones(len(problem.data)))
+        cost = cost_of_basis(problem, estimate.mode, errors) if estimate.mode.factor else np.inf
+        harmless = cost <= max(_HARMLESS, _HARMLESS_A_ROW * rows)
+        checks.append(basis_check(rank, error, remedy, 1.0 if harmless else budget.tolerance))
+    if budget.adapts:
+        checks += residual_checks(problem, estimate.mode.gradient)
     checks += problem.family.checks(ModeForChecks(estimate, budget))
     return replace(inference, checks=checks, basis_error=error)
 
@@ -187,7 +209,10 @@ def for_any_sampler(problem: Problem, budget: Budget, progressbar: bool) -> tupl
     timer = TimeEstimate("map", progressbar)
     problem = with_learning_rate(problem, budget, timer)
     choice = choose_hyperparameters(problem, budget, timer, curvature=True)
-    plan = plan_sampling(problem, choice, budget)
+    problem, plan = (
+        choice.problem,
+        plan_sampling(choice, budget.beside_sparse_parts(choice.problem)),
+    )
     low, middle = problem.prior_quantile(0.025), problem.prior_quantile(0.5)
     served = np.vstack([plan.served, np.where(problem.is_lengthscale, low, middle)])
     tolerance = np.minimum(plan.tolerance, budget.tolerance)

@@ -177,6 +177,6 @@ def basis_checks(model: pm.Model, posterior: xr.Dataset) -> dict[str, Check]:
         values = np.array([evaluate(*(each[i] for each in columns)) for i in range(len(rows))])
         short = term.is_lengthscale
         edge = np.where(short, np.quantile(values, 0.05, axis=0), np.median(values, axis=0))
-        error = term.at(edge).basis.error(sites, term.reference)
+        error = term.at(edge).basis.error(sites, term.reference) if term.rank else 0.0
         checks[str(node.inputs[1].name)] = basis_check(term.rank, error, COARSE_FOR_DRAWS)
     return checks

@@ -3,8 +3,7 @@
 A chain cannot change its basis, or its target would change too. So the pivots are chosen for a
 weighted average of the kernel over several values of η, which the basis is said to *serve*: each
 mode of the evidence, with shorter and longer length scales about it. Each draw of η factorises a
-matrix as wide as the basis. Where the data needs too large a basis for that, η is *held*: fixed at
-its best value, so that only the weights are sampled.
+matrix as wide as the basis, so its rank has a lower cap, unless the data needs more.
 """
 
 from collections.abc import Sequence
@@ -30,9 +29,9 @@ _LOOSEST_TOLERANCE = 2e-4
 #: Sites up to which the tolerance is not loosened: they say little of the length scale, and even
 #: their whole basis is cheap.
 _FEW_SITES = 60
-#: The gain in log evidence from a larger basis at which η is held in order to afford it. A lower
-#: one fits finer detail more often, and loses η's uncertainty more often.
-_WORTH_HOLDING = 10.0
+#: The log evidence that the cap may cost before it is raised. Less follows finer detail, at a time
+#: that grows as the cube of the rank.
+_WORTH_A_LARGER_BASIS = 10.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +48,6 @@ class SamplingPlan:
     max_rank: int
     #: The likelihood's quadratic expansion at each mode of η, if known, to start Newton's method.
     near: Sequence[PseudoLikelihood] = ()
-    #: Whether the chains leave the hyperparameters at their best values.
-    held: bool = False
 
     @cached_property
     def with_basis(self) -> Problem:
@@ -64,7 +61,7 @@ class SamplingPlan:
         quantiles of the length scales, and has room to grow.
         """
         problem = self.with_basis
-        if self.held or not any(term.reference for term in problem.terms):
+        if not any(term.reference for term in problem.terms):
             return None
         low, middle, high = np.quantile(points, [0.03, 0.5, 0.97], axis=0)
         short = problem.is_lengthscale
@@ -84,28 +81,28 @@ class SamplingPlan:
 
 def _has_shape(problem: Problem) -> bool:
     """Whether a kernel has a free hyperparameter that is no length scale."""
-    return any(name != "lengthscale" for term in problem.terms for _, name, _ in term.kernel_slots)
+    return any(
+        name != "lengthscale" for term in problem.terms for _, name, _ in term.low_rank_slots
+    )
 
 
-def plan_sampling(problem: Problem, choice: Choice, budget: Budget) -> SamplingPlan:
-    """Choose the chains' basis, and whether they are to sample the hyperparameters.
+def plan_sampling(choice: Choice, budget: Budget) -> SamplingPlan:
+    """Choose the chains' basis, and their first proposal for the hyperparameters.
 
     Unless the user set them, the tolerance lets the basis move the log likelihood by about 0.05,
     and the rank is capped so that a factorisation for each draw is affordable.
 
     Parameters
     ----------
-    problem : Problem
-        With no pivots yet.
     choice : Choice
-        The result of the search for its hyperparameters.
+        The result of the search for the hyperparameters.
     budget : Budget
 
     Returns
     -------
     SamplingPlan
     """
-    values, mixture = choice.values, _first_mixture(problem, choice)
+    problem, values, mixture = choice.problem, choice.values, _first_mixture(choice)
     served, any_rank = _served(problem, mixture), not budget.rank_is_set
     cap = max_rank = budget.max_rank
     if any_rank and len(values):
@@ -117,23 +114,23 @@ def plan_sampling(problem: Problem, choice: Choice, budget: Budget) -> SamplingP
     best = solve_point(problem.with_pivots(values, allowed, cap), values, dense=True, near=near)
     if not budget.tolerance_is_set and len(problem.sites) > _FEW_SITES:
         allowed = np.minimum(5 * affordable_tolerance(best.problem, best.mode), _LOOSEST_TOLERANCE)
-    held = False
     if cap < max_rank and best.problem.basis_error(values) > TRUSTED_ERROR:
-        larger = problem.with_pivots(values, allowed, max_rank)
-        gain = solve_point(larger, values, dense=True, near=near).mode.log_evidence
-        held = gain - best.mode.log_evidence > _WORTH_HOLDING
-    if held:
-        fixed = _first_mixture(problem.fixed_at(values), Choice(values[:0]))
-        return SamplingPlan(
-            problem, fixed, values[None], np.ones(1), allowed, max_rank, expansions[:1], True
-        )
+
+        def evidence(rank: int) -> float:
+            larger = problem.with_pivots(values, allowed, rank)
+            return solve_point(larger, values, dense=True, near=near).mode.log_evidence
+
+        enough, reached = evidence(max_rank) - _WORTH_A_LARGER_BASIS, best.mode.log_evidence
+        while reached < enough and cap < max_rank:
+            reached = evidence(cap := min(int(1.3 * cap), max_rank))
     return SamplingPlan(problem, mixture, *served, allowed, cap, expansions)
 
 
-def _first_mixture(problem: Problem, choice: Choice) -> StudentMixture:
+def _first_mixture(choice: Choice) -> StudentMixture:
     """A component at each optimum of the evidence, or else one narrower than the prior."""
     if choice.optima:
         return StudentMixture.at_optima(choice.optima)
+    problem = choice.problem
     low, high = (problem.unconstrain(problem.prior_quantile(q)) for q in (0.16, 0.84))
     # A smooth likelihood lacks optima only if it was too large for the evidence, and so much data
     # makes the posterior far narrower than the prior.

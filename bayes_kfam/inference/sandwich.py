@@ -10,9 +10,9 @@ posterior has H⁻¹.
 import numpy as np
 
 from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.linalg import cholesky, inverse
 from bayes_kfam.core.objective import Objective
 from bayes_kfam.families.curvature import Curvature, Latents, latent_functions, side_by_side
-from bayes_kfam.inference.gaussian import cholesky, inverse
 
 
 def intercept_widening(objective: Objective, curvature: Curvature, slopes: Latents) -> list[Array]:
@@ -34,7 +34,7 @@ def intercept_widening(objective: Objective, curvature: Curvature, slopes: Laten
     """
     problem = objective.problem
     covariance = inverse(cholesky(objective.information(curvature)))
-    designs, places = latent_functions(objective.designs, problem.widths)
+    designs, places = latent_functions(objective.dense_designs, problem.widths)
     last = [place.stop - 1 for place in places]
     columns = covariance[:, last]
     influence = np.zeros((len(problem.data), len(last)))

@@ -63,6 +63,7 @@ class Kernel(StoredByName, ABC):
     #: built-in kernel, and the second for a user's, which gets them one-hot encoded.
     _mixed: MixedColumns | None = None
     _spelled: MixedColumns | None = None
+    _name: str = ""
 
     @abstractmethod
     def matrix(self, x: Array, z: Array, xp: Namespace) -> Tensor:
@@ -253,6 +254,11 @@ def active_columns(kernel: Kernel, x: Array) -> Array:
     return x if kernel.columns is None else x[:, np.asarray(kernel.columns)]
 
 
+def positions_of(kernel: Kernel, width: int) -> list[int]:
+    """The positions of the columns that a resolved kernel uses, among `width`."""
+    return active_columns(kernel, np.arange(width)[None])[0].tolist()
+
+
 def kernel_matrix(kernel: Kernel, x: Array, z: Array, xp: Namespace = np) -> Tensor:
     """A resolved kernel between rows `x` (n, d) and `z` (m, d) of all the model's columns."""
     x, z = active_columns(kernel, x), active_columns(kernel, z)
@@ -274,6 +280,26 @@ def kernel_diagonal(kernel: Kernel, x: Array) -> Array:
 def resolved(kernel: Kernel, inputs: Inputs) -> Kernel:
     """A copy of the kernel with its columns as positions, and its default priors filled in."""
     return kernel._resolve(inputs)
+
+
+def summands_of(kernel: Kernel) -> tuple[Kernel, ...]:
+    """The terms of a sum, or else the kernel alone."""
+    return kernel.parts if isinstance(kernel, Sum) else (kernel,)
+
+
+def factors_of(kernel: Kernel) -> tuple[Kernel, ...]:
+    """The factors of a product, or else the kernel alone."""
+    return kernel.parts if isinstance(kernel, Product) else (kernel,)
+
+
+def named(leaf: Kernel, name: str) -> Kernel:
+    """A leaf that the package adds, whose hyperparameters take this name in place of a number."""
+    return with_attributes(leaf, _name=name)
+
+
+def name_of(leaf: Kernel) -> str:
+    """The name that `named` gave a leaf, which is empty for one of the user's."""
+    return leaf._name
 
 
 def leaves_of(kernel: Kernel) -> list[Kernel]:
@@ -306,3 +332,13 @@ def with_values(kernel: Kernel, values: Sequence[tuple[int, str, Tensor]]) -> Ke
     for number, name, value in values:
         leaves[number] = with_attributes(leaves[number], **{name: value})
     return with_leaves(kernel, iter(leaves))
+
+
+def same_values(first: Kernel, second: Kernel) -> bool:
+    """Whether two results of `with_values` on one built-in kernel are the same."""
+    pairs = zip(leaves_of(first), leaves_of(second), strict=True)
+    return all(
+        np.array_equal(getattr(a, name, 0), getattr(b, name, 0))
+        for a, b in pairs
+        for name in ("variance", "lengthscale")
+    )

@@ -22,10 +22,11 @@ from bayes_kfam.kernels.stationary import RBF, Matern52
 MOST_COLUMNS = 60
 
 
-def for_the_mean(inputs: Inputs, columns: list[int], labels: bool) -> Kernel:
+def for_the_mean(inputs: Inputs, columns: list[int], labels: bool, log_link: bool) -> Kernel:
     """Matérn 5/2 + variance × linear, on `columns`. `labels` says that the response is classes.
 
-    A column with long tails reaches the Matérn term on an asinh scale, and the linear one as it is.
+    A column with long tails reaches the Matérn term on an asinh scale. The linear one takes it as
+    it is, except under a `log_link`, where a trend in it would predict absurd values in the tail.
     """
     count, chosen = len(columns), None if len(columns) == len(inputs.names) else columns
     lengths: Prior = LogNormal(np.log(2 * np.sqrt(count)), 1.5)
@@ -33,7 +34,8 @@ def for_the_mean(inputs: Inputs, columns: list[int], labels: bool) -> Kernel:
         lengths = PenalisedLogNormal(np.log(np.sqrt(count)), 1.5, np.sqrt(count) / 2)
     nonlinear = Matern52(lengths, columns=chosen, per_column=True)
     linear = Constant(LogNormal(np.log(0.3 / count), 2.0)) * Linear(columns=chosen)
-    return Sum([resolved(nonlinear, _warped(inputs)), resolved(linear, inputs)])
+    warped = _warped(inputs)
+    return Sum([resolved(nonlinear, warped), resolved(linear, warped if log_link else inputs)])
 
 
 def for_the_noise(inputs: Inputs, columns: list[int]) -> Kernel:

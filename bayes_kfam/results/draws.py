@@ -1,11 +1,14 @@
 """Evaluate draws of θ at any rows, in chunks of bounded size."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import product
+from typing import Self, cast
 
 import numpy as np
 import xarray as xr
+from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 from scipy.stats import rankdata
 
@@ -14,10 +17,12 @@ from bayes_kfam._util.memory import require_memory
 from bayes_kfam._util.parallel import blas_threads, progress
 from bayes_kfam.checks import warn
 from bayes_kfam.core.problem import Problem
+from bayes_kfam.core.terms import BoundTerm
 from bayes_kfam.data.observations import Data
 from bayes_kfam.families.base import Family
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.protocols import CoupledSites
+from bayes_kfam.kernels.basis import Basis
 from bayes_kfam.results.imputation import DONORS, imputations, unforeseen_gaps
 from bayes_kfam.results.residual import EXACT_SITES, ResidualProcess, neighbouring_order
 from bayes_kfam.storage.registry import with_attributes
@@ -26,11 +31,13 @@ _CHUNK_VALUES = 8_000_000  # of θ at a time; more would save a little time, and
 #: The most values of the hyperparameters at which the residual's correlation is worked out, and the
 #: most sites over all of them. Each costs as much as a joint draw with fixed hyperparameters.
 _CORRELATIONS, _CORRELATED_SITES = 32, 4000
+_KRIGING_VALUES = 500  # that a sparse part holds for each new place
 _DISCARDED_MASS = 0.05  # warn when more of a row's draws than this fall outside the domain
 
 type RowFunction = Callable[[Latents, Data], Array]
-#: Standard normals (draws, sites, width), by the number of their latent.
-type Residuals = dict[int, Array]
+#: Standard normals (draws, sites, width), by the number of their latent and of its sparse part.
+#: The basis counts as part −1.
+type Residuals = dict[tuple[int, int], Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +56,26 @@ class Draws:
     seed: int | None = None
     joint: bool = False
     as_fitted: bool = False
+    #: The values (knots, draws, width) of each latent that has sparse parts, by its number. They
+    #: follow from the weights, by a solve that is too slow to repeat.
+    at_knots: dict[int, Array] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.at_knots or not self.problem.is_sparse:
+            return
+        for i, term in enumerate(self.problem.terms):
+            if term.sparse:
+                self.at_knots[i] = np.empty((term.knots, len(self), term.latent.width))
+        most = max(_CHUNK_VALUES // self.weights.shape[1], 1)
+        for run in self.runs():
+            bound = self.problem.bind(self.values[run.start])
+            for start, (i, values) in product(
+                range(run.start, run.stop, most), self.at_knots.items()
+            ):
+                some = slice(start, min(start + most, run.stop))
+                own = self.problem.split(self.weights[some])[i][..., : len(values)]
+                solved = bound[i].sparse_root(own.reshape(-1, len(values)).T, inverse=True)
+                values[:, some] = solved.reshape(len(values), *own.shape[:2])
 
     @classmethod
     def read(cls, problem: Problem, point: xr.Dataset, posterior: xr.Dataset | None) -> Self:
@@ -91,40 +118,56 @@ class Draws:
             np.empty((len(self), 1 if term.latent.shared else len(sites), term.latent.width))
             for term in problem.terms
         ]
-        noise: dict[int, Array] = {}
+        normals = cache(self._noise)
         links = [term.interpolator(sites) if self.as_fitted else None for term in problem.terms]
+        krigings = [term.krigings(sites, snap=self.as_fitted) for term in problem.terms]
         for run in self.runs():
             blocks = problem.split(self.weights[run])
             for i, bound in enumerate(problem.bind(self.values[run.start])):
-                if (link := links[i]) is not None:
-                    intercepts = bound.term.intercept_unit * blocks[i][..., bound.term.rank :]
-                    theta[i][run] = _product(bound.at_pivots(blocks[i]), link) + bound.prior_mean
-                    theta[i][run] += intercepts.sum(axis=-1)[:, None]
-                    continue
-                if self.seed is None and len(blocks[i]) == 1 and bound.term.kernel is not None:
-                    theta[i][run] = bound.values(sites, blocks[i][0])
-                    continue
-                design = bound.design(sites)
-                values = _product(blocks[i], design)
-                if self.seed is not None and bound.term.kernel is not None:
-                    root = np.sqrt(bound.residual_variance(sites, design))[:, None]
+                values, sds = self._dense_part(bound, blocks[i], sites, links[i])
+                if krigings[i]:
+                    means, more = bound.kriged(krigings[i])
+                    at_knots = self.at_knots[i][:, run]
+                    own = means @ at_knots.reshape(len(at_knots), -1)
+                    values = values + own.reshape(len(sites), *at_knots.shape[1:]).swapaxes(0, 1)
+                    sds |= dict(enumerate(more))
+                if self.seed is not None and sds:
+                    pattern = np.ones((len(sites), 1))
                     if isinstance(family, CoupledSites):
-                        root = root * family.residual_pattern(sites, bound.basis)
-                    if residuals is not None:
-                        values += np.linalg.norm(root, axis=1, keepdims=True) * residuals[i][run]
-                    else:
-                        if i not in noise:
-                            noise[i] = self._noise(i, root.shape[1])
-                        values += _product(noise[i][run], root)
+                        pattern = family.residual_pattern(
+                            sites, Basis(bound.kernel, bound.term.pivots)
+                        )
+                    if residuals is None:
+                        root = np.linalg.norm([*sds.values()], axis=0)[:, None] * pattern
+                        values += _product(normals(i, root.shape[1])[run], root)
+                    for part, sd in sds.items() if residuals else ():
+                        size = sd * np.linalg.norm(pattern, axis=1)
+                        values += size[:, None] * cast(Residuals, residuals)[i, part][run]
                 np.add(values, bound.prior_mean, out=theta[i][run])
             on_progress(run.stop - run.start)
         return theta
+
+    def _dense_part(
+        self, bound: BoundTerm, weights: Array, sites: Array, link: Array | None
+    ) -> tuple[Array, dict[int, Array]]:
+        """What the basis and the intercept add to θ, and the sd that the basis leaves out."""
+        term, weights = bound.term, weights[..., bound.term.knots :]
+        if link is not None:
+            intercepts = term.intercept_unit * weights[..., term.rank :].sum(axis=-1)
+            return _product(bound.at_pivots(weights), link) + intercepts[:, None], {}
+        if self.seed is None and len(weights) == 1 and term.rank:
+            return bound.values(sites, weights[0])[None], {}
+        design = bound.design(sites)
+        regained = self.seed is not None and term.rank
+        sds = {-1: np.sqrt(bound.residual_variance(sites, design))} if regained else {}
+        return _product(weights, design), sds
 
     def chunks(self, data: Data, family: Family) -> Iterator[tuple[Latents, Data]]:
         """θ, inside the family's domain, for successive chunks of the rows."""
         terms, sites_each = self.problem.terms, max(sites_per_row(family, data, 50), 1)
         per_site = max(
-            len(self) * sum(term.latent.width for term in terms), *(t.rank for t in terms)
+            len(self) * sum(term.latent.width for term in terms),
+            *(t.rank + _KRIGING_VALUES * len(t.sparse) for t in terms),
         )
         step = max(int(_CHUNK_VALUES / per_site / sites_each), 1)
         starts = range(0, len(data), step)
@@ -135,6 +178,8 @@ class Draws:
             some = data.take(spread_indices(len(data), int(10 * EXACT_SITES / sites_each) + 1))
             with blas_threads(threads):
                 joint = JointResiduals(self, family.sites(some), len(data) * sites_each)
+                if self.problem.is_sparse:
+                    joint.add_sparse_parts(family.sites(data))
         with progress(None, "Evaluating draws", total=len(starts) * len(self)) as bar:
             for start in starts:
                 chunk = data.take(slice(start, start + step))
@@ -155,7 +200,9 @@ class Draws:
             )
 
     def take(self, draws: Array | slice) -> Self:
-        return replace(self, values=self.values[draws], weights=self.weights[draws])
+        at_knots = {i: np.ascontiguousarray(each[:, draws]) for i, each in self.at_knots.items()}
+        values, weights = self.values[draws], self.weights[draws]
+        return replace(self, values=values, weights=weights, at_knots=at_knots)
 
     def _impute(
         self, theta: Latents, data: Data, family: Family, residuals: Residuals | None
@@ -231,16 +278,43 @@ class JointResiduals:
             for which in np.unique(nearest)
             for own in [np.flatnonzero(nearest == which)]
             for i, bound in enumerate(draws.problem.bind(draws.values[chosen[which]]))
-            if bound.term.kernel is not None
+            if bound.term.rank
         ]
+        self._typical, self._rng = draws.values[chosen[0]], rng
+        self._sparse: list[tuple[tuple[int, int], KDTree, Array]] = []
+
+    def add_sparse_parts(self, sites: Array) -> None:
+        """Draw the sparse parts' normals for all the sites at once, at typical hyperparameters."""
+        count = len(self._draws)
+        for i, bound in enumerate(self._draws.problem.bind(self._typical)):
+            for j, kriging in enumerate(bound.term.krigings(sites)):
+                places, width = kriging.new_places, bound.term.latent.width
+                if not len(places):
+                    continue
+                require_memory(
+                    3 * len(places) * count * width,
+                    f"Drawing {count:,} functions at {len(places):,} new places",
+                    "Pass `joint=False`, or ask for `predict(X, average=True)`.",
+                )
+                half = self._rng.standard_normal((len(places), (count + 1) // 2 * width))
+                half = kriging.correlated_normals(bound.sparse_summands[j], half)
+                half = half.reshape(len(places), -1, width)
+                normals = np.concatenate([half, -half], axis=1)[:, :count]
+                self._sparse.append(((i, j), KDTree(places), normals))
 
     def at(self, sites: Array) -> Residuals:
         """The normals at these sites, which follow those that it was last given."""
-        widths, normals = self._draws.problem.widths, {}
+        terms, count = self._draws.problem.terms, len(self._draws)
+        normals = {
+            (i, part): np.zeros((count, len(sites), term.latent.width))
+            for i, term in enumerate(terms)
+            for part in range(-bool(term.rank), len(term.sparse))
+        }
         for i, own, process in self._processes:
-            if i not in normals:
-                normals[i] = np.empty((len(self._draws), len(sites), widths[i]))
-            normals[i][own] = process.at(sites).reshape(len(sites), len(own), -1).swapaxes(0, 1)
+            normals[i, -1][own] = process.at(sites).reshape(len(sites), len(own), -1).swapaxes(0, 1)
+        for (i, j), places, drawn in self._sparse:
+            which = places.query(terms[i].sparse[j].coordinates(sites))[1]
+            normals[i, j] = drawn[which].swapaxes(0, 1)
         return normals
 
 

@@ -41,6 +41,7 @@ _KERNEL_VALUES, _THETA_VALUES = 1e8, 8e6
 _FEWEST_EVALUATED, _FEWEST_STRATA = 3000, 24
 _SAMPLES = 4  # more would show the sampling error better, and each needs features of its own
 _SAMPLED_DRAWS = 400  # for an importance, and where each draw has hyperparameters of its own
+_KRIGED = 200  # kernel values for one row of a sparse part
 _VALUE_STRATA = 16  # of a column, for its importance
 
 
@@ -172,7 +173,9 @@ def _given(fit: Solution, position: int, at: TableLike) -> tuple[Array, pd.Index
 def _affordable_rows(fit: Solution, passes: int) -> int:
     """How many rows can be evaluated at each of `passes` values."""
     problem, draws = fit.problem, fit.draws()
-    kernel_values = len(list(draws.runs())) * sum(term.rank for term in problem.terms)
+    kernel_values = len(list(draws.runs())) * sum(
+        term.rank + _KRIGED * len(term.sparse) for term in problem.terms
+    )
     sites = min(_KERNEL_VALUES / kernel_values, _THETA_VALUES / len(draws))
     rows = max(sites / sites_per_row(fit.family, problem.data, 20), _FEWEST_EVALUATED)
     return max(int(rows / passes), _FEWEST_STRATA)

@@ -14,8 +14,10 @@ from bayes_kfam.checks import Check
 from bayes_kfam.core.budget import Budget
 from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import Problem
+from bayes_kfam.families.curvature import Latents, RowCurvature
 from bayes_kfam.families.protocols import Likelihood
 from bayes_kfam.inference.diagnostics import COARSE_FOR_DRAWS
+from bayes_kfam.inference.gaussian import PseudoLikelihood
 from bayes_kfam.inference.mode import Mode
 from bayes_kfam.inference.options import RunOptions
 from bayes_kfam.inference.pipeline import Inference, checked, for_any_sampler
@@ -114,9 +116,20 @@ def _centre(problem: Problem, values: Array, weights: Array) -> PointEstimate:
     thetas = [theta for _, theta in training_draws(Draws(problem, values[some], weights[some]))]
     objective, by_term = Objective.at(problem, median), list(zip(*thetas, strict=True))
     penalties = [1e-3 * np.var(draws, axis=0).mean() + 1e-12 for draws in by_term]
-    central = objective.weights_near([np.mean(draws, axis=0) for draws in by_term], penalties)
+    central = _weights_near(objective, [np.mean(draws, axis=0) for draws in by_term], penalties)
     theta = objective.theta(central)
     value, gradient = objective.likelihood(theta)
     return PointEstimate(
         problem, median, Mode(central, theta, gradient, value, Check("", True, ""))
+    )
+
+
+def _weights_near(objective: Objective, theta: Latents, penalties: list[float]) -> Array:
+    """As `Objective.weights_near`, also with sparse parts."""
+    if not objective.problem.is_sparse:
+        return objective.weights_near(theta, penalties)
+    precisions = np.diag(np.repeat(np.reciprocal(penalties), objective.problem.widths))
+    curvature = RowCurvature(np.tile(precisions, (len(theta[0]), 1, 1)))
+    return (
+        PseudoLikelihood(theta, [0 * part for part in theta], curvature).posterior(objective).mean
     )

@@ -14,6 +14,7 @@ from bayes_kfam.results.solution import Solution
 MAX_PARETO_K = 0.7  # beyond it, importance sampling needs more draws than anyone could make
 #: The most draws, and draws × rows. More would steady k, and take longer.
 _DRAWS, _LIKELIHOOD_TERMS = 2000, 20_000_000
+_DRAWN_VALUES = 20_000_000  # at a time; more would take more memory
 
 
 def laplace_log_weights(fit: Solution, rng: np.random.Generator) -> Array:
@@ -27,11 +28,16 @@ def laplace_log_weights(fit: Solution, rng: np.random.Generator) -> Array:
     near = PseudoLikelihood.at(problem, objective.theta(point))
     gaussian = laplace_gaussian(objective, find_mode(objective, near, dense=True))
     count = int(np.clip(_LIKELIHOOD_TERMS // len(problem.sites), 200, _DRAWS))
-    weights = gaussian.draw(count, rng)
-    draws = Draws(problem, np.tile(values, (count, 1)), weights)
-    log_likelihood = np.array([value for value, _ in training_draws(draws)])
-    white = (weights - gaussian.mean) @ np.tril(gaussian.factor)
-    return log_likelihood - 0.5 * (weights**2 @ problem.precision - (white**2).sum(axis=1))
+    logs = []
+    for size in np.diff(np.linspace(0, count, count * len(point) // _DRAWN_VALUES + 2, dtype=int)):
+        white = rng.standard_normal((size, len(point)))
+        weights = gaussian.mean + gaussian.factor.deviations(white)
+        draws = Draws(problem, np.tile(values, (size, 1)), weights)
+        log_likelihood = np.array([value for value, _ in training_draws(draws)])
+        logs.append(
+            log_likelihood - 0.5 * (weights**2 @ problem.precision - (white**2).sum(axis=1))
+        )
+    return np.concatenate(logs)
 
 
 def pareto_k(log_weights: Array) -> float:

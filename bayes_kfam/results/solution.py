@@ -1,6 +1,7 @@
 """A problem with its point estimate and any draws: what every result is computed from."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -58,13 +59,18 @@ class Solution:
     def draws(self, *, joint: bool = False, residual: bool = True) -> Draws:
         """Without the `residual`, θ is what the likelihood saw: the part that the basis spans."""
         if self.method == "map":
-            return Draws.read(self.problem, self.point, None)
-        draws = Draws.read(self.problem, self.point, self.posterior)
+            return replace(self._draws, as_fitted=not residual)
         return replace(
-            draws,
+            self._draws,
             seed=self.seed if residual and self.residual else None,
             joint=joint,
             as_fitted=not residual,
+        )
+
+    @cached_property
+    def _draws(self) -> Draws:
+        return Draws.read(
+            self.problem, self.point, None if self.method == "map" else self.posterior
         )
 
     def at_point(self) -> Self:

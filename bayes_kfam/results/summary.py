@@ -41,9 +41,11 @@ def finding(problem: Problem, method: str, seconds: float, checks: Sequence[Chec
     """What was fitted to what, and whether it converged."""
     family, data = problem.family, describe_rows(problem)
     text = (
-        f"The {family.name} model was fitted to {data} by "
+        f"The {family.schema.family} model was fitted to {data} by "
         f"{METHOD_NAMES[method]} in {figure(seconds, 2)} s."
     )
+    if problem.additions:
+        text += f" The fit chose {', and '.join(problem.additions)}."
     if dropped := family.schema.dropped:
         text += f" Another {dropped:,} had missing values, and were dropped."
     if method == "map":

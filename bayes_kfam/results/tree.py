@@ -47,9 +47,12 @@ def build_tree(
             posterior[name].to_numpy().reshape(-1, *posterior[name].shape[2:]) for name in names
         ]
         groups["posterior"] = posterior = posterior.drop_vars(names).drop_attrs()
-        draws = Draws.read(problem, point, posterior)
-        if len(draws) * max(point["theta"].size, observed.size) <= STORED_VALUES:
-            chunks = [(kept, data)] if kept else replace(draws, as_fitted=True).chunks(data, family)
+        count = posterior.sizes["chain"] * posterior.sizes["draw"]
+        if count * max(point["theta"].size, observed.size) <= STORED_VALUES:
+            chunks: Iterable[tuple[Latents, Data]] = [(kept, data)]
+            if not kept:
+                draws = Draws.read(problem, point, posterior)
+                chunks = replace(draws, as_fitted=True).chunks(data, family)
             rows = _row_draws(problem, chunks, posterior.sizes["chain"], seed)
             for group, dataset in rows.items():
                 groups[group] = groups[group].merge(dataset) if group in groups else dataset

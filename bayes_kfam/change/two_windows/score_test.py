@@ -141,13 +141,13 @@ class ScoreTest:
             for s in _LENGTHSCALES
         ]
         mean = LatentScore.of(
-            objective.designs[0], weights[0], scores[0], blocks[:, :width, :width], changes
+            objective.dense_designs[0], weights[0], scores[0], blocks[:, :width, :width], changes
         )
         self._parts = [mean]
         if isinstance(family, Normal):
             # The noise's level was fitted as a hyperparameter, so it gets a column of the design.
             # The fitted mean shrinks each squared residual by its leverage, which is added back.
-            design = np.broadcast_to(objective.designs[1], (len(x), weights[1].shape[1]))
+            design = np.broadcast_to(objective.dense_designs[1], (len(x), weights[1].shape[1]))
             noise = LatentScore.of(
                 np.column_stack([design, np.full(len(x), _NOISE_LEVEL_SD)]),
                 np.append(weights[1], 0),

@@ -91,13 +91,19 @@ class ChainState:
     rng: np.random.Generator
     #: Which mode of the hyperparameters η it begins at.
     mode_index: int
-    #: Of the move in z, and of the move in η.
+    #: Of the move in z, of the move in η, and of any in a noise block's z alone.
     latent_step: StepSize
     hyper_step: StepSize
+    noise_step: StepSize
     #: Iterations for each draw that is kept, and all those made so far.
     thinning: int = 1
     iterations: int = 0
     last: Draw | None = None
+
+    @property
+    def steps(self) -> tuple[StepSize, ...]:
+        """All its step sizes."""
+        return self.latent_step, self.hyper_step, self.noise_step
 
 
 class Transition(NamedTuple):
@@ -136,8 +142,8 @@ class Chain:
                         move(self)
                     state.iterations += 1
                 yield self._kept()
-        state.latent_step.settle()
-        state.hyper_step.settle()
+        for step in state.steps:
+            step.settle()
         state.last = Draw.of(self.position.whitening.prior, self.position.u)
 
     def accept(self, candidate: Position, log_ratio: float) -> float:

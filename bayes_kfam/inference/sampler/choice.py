@@ -3,6 +3,7 @@
 | Model                                                      | The hyperparameters η move by |
 |------------------------------------------------------------|-------------------------------|
 | No free hyperparameter                                     | Nothing                       |
+| Any with a sparse part                                     | Metropolis steps: `moves.py`  |
 | Three or more length scales, or a noise latent that varies | Their gradient: `joint.py`    |
 | Many weights of many classes                               | Their gradient                |
 | Any other, and every PyMC model                            | Metropolis steps: `moves.py`  |
@@ -54,6 +55,8 @@ def choose_sampler(
     -------
     Sampler
     """
+    if isinstance(space, ProblemSpace) and space.problem.is_sparse:
+        return _for_sparse_parts(space, starts, mixture)
     if isinstance(space, ProblemSpace) and _gradient_pays(space):
         return _with_joint_moves(space, starts, mixture)
     cycle: Cycle = [[moves.move_latents]]
@@ -62,6 +65,17 @@ def choose_sampler(
         cycle = [every, *cycle] if len(space.precision) > _COSTLY else [every]
     approximations = approximations or [GaussianApproximation.fitted(space, [s]) for s in starts]
     return Sampler(space, cycle, starts, mixture, approximations)
+
+
+def _for_sparse_parts(
+    space: ProblemSpace, starts: Sequence[Draw], mixture: StudentMixture
+) -> Sampler:
+    follow_noise = can_follow_noise(space)
+    approximations = [GaussianApproximation.fitted(space, [s], follow_noise) for s in starts]
+    every: list[Move] = [moves.move_latents]
+    every += [moves.move_hyperparameters] if len(space.is_lengthscale) else []
+    every += [moves.move_noise] if approximations[0].noise else []
+    return Sampler(space, [every], starts, mixture, approximations)
 
 
 def _gradient_pays(space: ProblemSpace) -> bool:
@@ -101,6 +115,7 @@ def first_states(
             StepSize(0.3, largest=1.2, target=target)
             if sampler.metric
             else StepSize(1.2, largest=2.05, target=0.28),
+            StepSize(0.8, largest=np.pi / 2, target=0.3),
         )
         for i, rng in enumerate(rngs)
     ]

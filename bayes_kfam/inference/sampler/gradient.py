@@ -18,8 +18,8 @@ import numpy as np
 from scipy.linalg import blas
 
 from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.linalg import cholesky, solve
 from bayes_kfam.families.curvature import Latents
-from bayes_kfam.inference.gaussian import cholesky, solve
 from bayes_kfam.inference.sampler.blocks import QuadraticSlopes
 from bayes_kfam.inference.sampler.noise import PseudoObservations
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
@@ -60,7 +60,7 @@ def slow_gradient(whitening: Whitening, positions: Sequence[Position]) -> Array:
     if noise := whitening.noise:
         root = prior.roots[1]
         alpha = root.pull(root.whiten(whitening.noise_u[None]))
-        by_z = noise.root.pull(by_theta[1].T @ space.linear.designs[1] - alpha)[0]
+        by_z = noise.root.pull(by_theta[1].T @ space.linear.dense_designs[1] - alpha)[0]
         twice, slopes = _pullback(noise, [whitening.noise_z], [by_z], alpha, exact=False)
         by_values[space.own_values[1]] += root.slopes(twice)
         by_levels += slopes.by_levels
@@ -120,7 +120,7 @@ def _pullback(
 
     `alpha` has a row for each row of each z. If `exact`, z and `by_z` are zero, so that E = I / 2.
     """
-    (rows, size), count, root = factor.block.shape, len(zs), factor.root
+    (rows, size), count, root = factor.block.shape, len(zs), cast(TriangularRoot, factor.root)
     by_z = np.reshape(by_zs, (count, rows, size))
     by_mean, lower = by_z.sum(axis=0) / count, factor.prior_precision
     inverse = np.add(lower, lower.T, order="F")

@@ -142,5 +142,5 @@ class _Integrator:
         if self.metric.slow == len(self.metric.centre):
             return 0
         space = cast(ProblemSpace, self.sampler.space)
-        sites, size = space.linear.designs[0].shape
+        sites, size = space.linear.dense_designs[0].shape
         return _FAST_STEPS if len(space.places) == 1 and sites < 10 * size else 1

@@ -80,8 +80,9 @@ class ModelSpace(Space[Array]):
         if (
             not nodes
             or model.discrete_value_vars
+            or any(mark.term.sparse for mark in self.marks)
             or any(each not in model.free_RVs for each in weights)
-            or any(mark.term.kernel_slots and not mark.term.reference for mark in self.marks)
+            or any(mark.term.low_rank_slots and not mark.term.reference for mark in self.marks)
         ):
             raise UnsuitedModel
         self._priors = [TermPrior(replace(mark.term, intercept=False)) for mark in self.marks]

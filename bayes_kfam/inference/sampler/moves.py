@@ -7,6 +7,7 @@
 | `redraw_slow_hyperparameters` | A few entries of η | z           | Two factorisations     |
 | `swap_modes`                  | η, to another mode | z           | A factorisation        |
 | `move_noise_level`            | The noise level    | z           | A factorisation        |
+| `move_noise`                  | A noise block's z  | η and z     | A factorisation        |
 | `rescale`                     | σ                  | The weights | A factorisation        |
 | `move_at_fixed_weights`       | η                  | The weights | Seldom a factorisation |
 """
@@ -108,6 +109,18 @@ def move_noise_level(chain: Chain) -> None:
         with suppress(np.linalg.LinAlgError):
             new = sampler.whitening(sampler.space.prior(point), u=old.u).position(old.z)
             chain.accept(new, new.log_density - old.log_density)
+
+
+def move_noise(chain: Chain) -> None:
+    """A Crank–Nicolson step in the noise block's z, which leaves N(0, I) invariant."""
+    old, step = chain.position, chain.state.noise_step
+    here, rate = old.whitening.noise_z, 0.0
+    z = math.cos(step.value) * here + math.sin(step.value) * chain.rng.standard_normal(len(here))
+    with suppress(np.linalg.LinAlgError):
+        new = chain.sampler.whitening(old.whitening.prior, z).position(old.z)
+        rate = chain.accept(new, new.log_density - old.log_density + (z @ z - here @ here) / 2)
+    if chain.tuning:
+        step.adapt(rate)
 
 
 def rescale(chain: Chain) -> None:

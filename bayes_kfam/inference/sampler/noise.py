@@ -12,7 +12,7 @@ errors that is exact, so the mean is in effect integrated out.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Self, cast
 
 import numpy as np
@@ -47,7 +47,7 @@ def can_follow_noise(space: ProblemSpace) -> bool:
         and width == 1
         and all(term.latent.level for term in problem.terms[1:])
         and not any(term.shape[1] for term in problem.terms[2:])
-        and (rows <= _ROWS_PER_PIVOT * size or rows * size**2 <= _CHEAP_GRAM)
+        and (rows <= _ROWS_PER_PIVOT * size or rows * size**2 <= _CHEAP_GRAM or problem.is_sparse)
         and space.has_independent_rows
     )
 
@@ -91,8 +91,6 @@ class PseudoObservations:
     targets: Array
     precisions: Array
     scaling: NoiseScaling
-    #: Whether they are the likelihood itself.
-    is_exact: bool = False
 
     @classmethod
     def fitted(cls, space: ProblemSpace, draws: Sequence[Draw]) -> Self:
@@ -112,18 +110,31 @@ class PseudoObservations:
             return (theta[0] - mean)[:, 0] + slope / (precisions * scale)
 
         targets = np.mean([working_response(theta) for theta in thetas], axis=0)
-        found = cls(space, Block.of(space, [0]), targets, precisions, scaling)
-        error = working_response([part + 0.7 for part in centre]) - targets
-        return replace(found, is_exact=bool(np.abs(error).max() < 1e-6))
+        return cls(space, Block.of(space, [0]), targets, precisions, scaling)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether they are the likelihood itself."""
+        return self.space.problem.family.is_normal(self.space.problem.data)
 
     def scaled(self, prior: LatentPrior, noise: Array) -> tuple[Array, Array]:
         """The precisions given the noise latent's part of u, and their logs' derivatives in v."""
-        scale, slopes = self.scaling.at(self.space.linear.designs[1] @ noise + prior.means[1])
+        scale, slopes = self.scaling.at(self.space.linear.dense_designs[1] @ noise + prior.means[1])
         return self.precisions * scale, slopes
+
+    def leverages(self, prior: LatentPrior) -> Array:
+        """The share of each site's target that its own fitted value follows."""
+        design = self.space.linear.dense_designs[0]
+        gram = weighted_gram(design, self.precisions, design)
+        root = TriangularRoot.of_precision(self.space.prior_precision(prior, 0) + gram.T)
+        return self.precisions * (root.pull(design) ** 2).sum(axis=1)
 
     def at(self, prior: LatentPrior, noise: Array) -> Quadratic:
         """G and b, given the noise latent's part of u."""
-        design, (precisions, by_log_scale) = self.space.linear.designs[0], self.scaled(prior, noise)
+        design, (precisions, by_log_scale) = (
+            self.space.linear.dense_designs[0],
+            self.scaled(prior, noise),
+        )
         gram = blas.dsyrk(1.0, design.T * np.sqrt(precisions), lower=1)
 
         def pullback(root: TriangularRoot, core: Array, by_linear: Array) -> QuadraticSlopes:
@@ -145,22 +156,22 @@ def noise_expansion(first: PseudoObservations, draws: Sequence[Draw]) -> Expansi
     linear, block = space.linear, Block.of(space, [1])
     if not block.functions:
         return None
-    design, noise_design = linear.designs[:2]
-    prior = space.prior(np.mean([draw.point for draw in draws], axis=0))
-    gram = weighted_gram(design, first.precisions, design)
-    root = TriangularRoot.of_precision(space.prior_precision(prior, 0) + gram.T)
-    kept = (1 - first.precisions * (root.pull(design) ** 2).sum(axis=1)) ** 2
+    noise_design = linear.dense_designs[1]
+    leverages = first.leverages(space.prior(point := np.mean([d.point for d in draws], axis=0)))
+    kept = (1 - leverages) ** 2
     precisions = kept * np.mean([_diagonal(linear.curvature(t), 1) for t in thetas], axis=0)
 
-    vectors = np.zeros((2 + len(prior.levels), len(space.precision)))
+    vectors = np.zeros((2 + len(space.with_level), len(space.precision)))
     slope = np.mean([linear.likelihood(theta)[1][1][:, 0] for theta in thetas], axis=0)
+    if len(draws) == 1:  # at a mode, the residuals lack the first latent's own variance
+        slope -= leverages * first.scaling.at(thetas[0][1][:, 0])[1] / 2
     vectors[0] = np.mean([draw.u for draw in _some(draws)], axis=0)
     vectors[1, block.span] = slope @ noise_design
     if 1 in space.with_level:  # the gradient falls as the level rises
         vectors[2, block.span] = precisions @ noise_design
         vectors[1] += np.mean([draw.levels[0] for draw in _some(draws)]) * vectors[2]
     expansion = TaylorExpansion(vectors, weighted_gram(noise_design, precisions, noise_design))
-    return Expansions(space, block, [expansion], 0 * prior.point, [0.0])
+    return Expansions(space, block, [expansion], 0 * point, [0.0])
 
 
 def _some(draws: Sequence[Draw]) -> list[Draw]:

@@ -1,6 +1,5 @@
 """A `Problem` as the sampler sees it, with its likelihood evaluated in NumPy by its family."""
 
-import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -12,6 +11,7 @@ from scipy import linalg
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import Problem
+from bayes_kfam.core.sparsity import Design, SparseDesign
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature, weighted_gram
 from bayes_kfam.inference.sampler.roots import TermPrior
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space, TaylorExpansion
@@ -30,27 +30,32 @@ class ProblemSpace(Space[Latents]):
     def __init__(self, problem: Problem) -> None:
         self.problem, self.places = problem, problem.weight_places
         self.precision, self.is_lengthscale = problem.precision, problem.is_lengthscale
-        designs = []
-        for bound in problem.bind(problem.prior_quantile(0.5)):
+        designs: list[Design] = []
+        for i, bound in enumerate(problem.bind(problem.prior_quantile(0.5))):
             term = bound.term
-            design = np.ones((1 if term.latent.shared else len(problem.sites), term.shape[1]))
+            rows = 1 if term.latent.shared else len(problem.sites)
+            design = np.ones((rows, term.rank + term.intercept))
             if term.reference is not None:
                 design[:, : term.rank] = term.interpolator(problem.sites)
             elif term.rank:
                 bound.basis.features(problem.sites, out=design[:, : term.rank])
-            designs.append(design)
+            loadings = problem.sparsity.loadings[i] if term.sparse else None
+            designs.append(design if loadings is None else SparseDesign(loadings, design))
         self.linear = Objective(problem, designs, [])
         self.priors = [TermPrior(term) for term in problem.terms]
         self.with_level = [i for i, prior in enumerate(self.priors) if prior.level_at is not None]
-        ends = np.cumsum([0, *(prior.count for prior in self.priors)])
-        #: Each term's part of the hyperparameters.
-        self.own_values = [slice(*pair) for pair in itertools.pairwise(ends)]
+        self.own_values = problem.own_values
         #: The places of the free levels among the hyperparameters.
         self.level_places = np.array(
-            [ends[i] + self.priors[i].level_at for i in self.with_level], dtype=int
+            [self.own_values[i].start + self.priors[i].level_at for i in self.with_level], dtype=int
         )
         wide = len(self.precision) > _WIDE_CLASSES or self.is_lengthscale.sum() >= MANY_LENGTHSCALES
-        if has_many_classes(problem) and wide and self.has_independent_rows:
+        if (
+            has_many_classes(problem)
+            and wide
+            and self.has_independent_rows
+            and not problem.is_sparse
+        ):
             blocks, classes = cast(RowCurvature, self._curvature_at_zero).blocks, problem.widths[0]
             ignores_sum = abs(blocks.sum(axis=2)).max() < 1e-10 * abs(blocks).max()
             self.contrasts = linalg.helmert(classes) if ignores_sum else np.eye(classes)
@@ -72,7 +77,7 @@ class ProblemSpace(Space[Latents]):
         places = {site.tobytes(): i for i, site in enumerate(sites)}
         pivots = np.array([places[pivot.tobytes()] for pivot in term.pivots])
         others = np.setdiff1d(np.arange(len(sites)), pivots)
-        return np.append(pivots, others), self.linear.designs[0][others, : term.rank]
+        return np.append(pivots, others), self.linear.dense_designs[0][others, : term.rank]
 
     def prior(self, point: Array) -> LatentPrior:
         values, log_density = self.problem.constrained_with_prior(point)
@@ -118,8 +123,7 @@ class ProblemSpace(Space[Latents]):
         curvature = linear.curvature(theta).averaged(each, shares)
         deque(each, 0)  # finish summing the gradient, in case `averaged` stopped early
         if isinstance(curvature, RowCurvature) and not self.problem.family.is_concave:
-            values, axes = np.linalg.eigh(curvature.blocks)
-            curvature = RowCurvature(axes * values.clip(0)[:, None] @ axes.mT)
+            curvature = curvature.semidefinite()
         ones = (
             [np.full_like(part, i == j) for j, part in enumerate(theta)] for i in self.with_level
         )
@@ -141,7 +145,7 @@ def has_many_classes(problem: Problem) -> bool:
 
 def _gram(space: ProblemSpace, curvature: Curvature) -> Array:
     """G = Aᵀ W A: whole, or else one that the space's `contrasts` share."""
-    designs = space.linear.designs
+    designs = space.linear.dense_designs
     if space.contrasts is None:
         return curvature.gram(designs, space.problem.widths)
     average = np.einsum("ijj->i", cast(RowCurvature, curvature).blocks) / len(space.contrasts)

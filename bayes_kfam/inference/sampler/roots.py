@@ -13,9 +13,8 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.core.terms import Term
-from bayes_kfam.inference.gaussian import cholesky
-from bayes_kfam.kernels.base import leaves_of
+from bayes_kfam._util.linalg import cholesky
+from bayes_kfam.core.terms import BoundTerm, Term
 from bayes_kfam.kernels.basis import JITTER
 from bayes_kfam.kernels.gram import Pullback, packed, prepared_gram
 
@@ -113,7 +112,7 @@ class KernelRoot(TriangularRoot):
 
     @cached_property
     def root(self) -> Array:  # type: ignore[override]
-        rank, size = self._term.rank, self._term.shape[1]
+        rank, size = self._term.rank, self._term.rank + self._term.intercept
         root = cholesky(self.covariance().T)
         if size > rank:
             root, own = np.zeros((size, size), order="F"), root
@@ -133,7 +132,39 @@ def _inverse(lower: Array) -> Array:
     return inverse
 
 
-type Root = DiagonalRoot | KernelRoot
+class SparseRoot:
+    """U⁻¹ for the values at the knots, which come first, and a `dense` root for the rest."""
+
+    def __init__(self, bound: BoundTerm, dense: DiagonalRoot | KernelRoot) -> None:
+        self.bound, self.dense, self.slopes = bound, dense, _no_slopes
+
+    @property
+    def diagonal(self) -> Array:
+        """That of L."""
+        return np.concatenate([*(p.sds for p in self.bound.sparse_priors), self.dense.diagonal])
+
+    def _apply(self, rows: Array, dense: Callable[[Array], Array], **how: bool) -> Array:
+        own, rest = np.split(rows, [self.bound.term.knots], axis=1)
+        return np.hstack([self.bound.sparse_root(own.T, **how).T, dense(rest)])
+
+    def colour(self, weights: Array) -> Array:
+        """u = L w."""
+        return self._apply(weights, self.dense.colour, inverse=True)
+
+    def whiten(self, u: Array) -> Array:
+        """w = L⁻¹ u."""
+        return self._apply(u, self.dense.whiten)
+
+    def pull(self, gradient: Array) -> Array:
+        """A gradient in w as one in u."""
+        return self._apply(gradient, self.dense.pull, transposed=True)
+
+    def precision(self) -> Array:
+        """The lower triangle of K⁻¹ for the dense values alone."""
+        return self.dense.precision()
+
+
+type Root = DiagonalRoot | KernelRoot | SparseRoot
 
 
 class TermPrior:
@@ -154,18 +185,22 @@ class TermPrior:
         self._fixed = term.at(np.ones(self.count))
         #: The prior mean, but for a free level.
         self.mean = self._fixed.prior_mean
-        self._varies = np.arange(term.shape[1]) < term.rank
+        self._varies = np.arange(term.rank + term.intercept) < term.rank
         if term.kernel is not None and term.reference is not None:
             slots = term.kernel_slots
             by_leaf = (
                 {name: places[free.name] for number, name, free in slots if number == leaf}
-                for leaf in range(len(leaves_of(term.kernel)))
+                for leaf in term.low_rank_leaves
             )
-            self._gram = prepared_gram(term.kernel, term.pivots, by_leaf)
+            self._gram = prepared_gram(term.low_rank(term.kernel), term.pivots, by_leaf)
             self._diagonal = np.cumsum([0, *range(term.rank, 1, -1)])
 
     def root(self, values: Array) -> Root:
         """L at these values."""
+        dense = self._dense_root(values)
+        return SparseRoot(self.term.at(values), dense) if self.term.sparse else dense
+
+    def _dense_root(self, values: Array) -> DiagonalRoot | KernelRoot:
         term, rank = self.term, self.term.rank
         sigma = self._fixed.sigma if self.sigma_at is None else cast(float, values[self.sigma_at])
         if term.reference is None:

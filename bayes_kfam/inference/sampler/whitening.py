@@ -17,19 +17,21 @@ own, which is mapped first. A change in its z, like one in η, then costs a fact
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from bayes_kfam._util.arrays import Array
+from bayes_kfam.inference.bordered import BorderedCholesky
 from bayes_kfam.inference.sampler.blocks import BlockApproximation
 from bayes_kfam.inference.sampler.expansions import Expansions
 from bayes_kfam.inference.sampler.noise import PseudoObservations, noise_expansion
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.roots import TriangularRoot
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space
+from bayes_kfam.inference.sampler.sparse import SiteExpansion, SparsePseudoObservations
 
 _NOTHING = np.empty(0)
 
@@ -39,26 +41,23 @@ class GaussianApproximation:
     """The approximation in the `main` block and, if that follows a noise latent, in that too."""
 
     space: Space
-    main: Expansions | PseudoObservations
+    main: Expansions | PseudoObservations | SiteExpansion
     noise: Expansions | None = None
 
     @classmethod
     def fitted(cls, space: Space, draws: Sequence[Draw], follow_noise: bool = False) -> Self:
         """Averaged over draws, or at a single one that is a mode."""
-        if not (follow_noise and isinstance(space, ProblemSpace)):
+        if not isinstance(space, ProblemSpace) or not (follow_noise or space.problem.is_sparse):
             return cls(space, Expansions.fitted(space, draws))
-        main = PseudoObservations.fitted(space, draws)
+        if not follow_noise:
+            return cls(space, SiteExpansion.fitted(space, draws))
+        kind = SparsePseudoObservations if space.problem.is_sparse else PseudoObservations
+        main = kind.fitted(space, draws)
         return cls(space, main, noise_expansion(main, draws))
 
     def refitted(self, draws: Sequence[Draw]) -> Self:
-        """One of the same form, averaged over these draws.
-
-        It stays exact or not, whatever rounding says of these draws: the metric's size rests on it.
-        """
-        new = self.fitted(self.space, draws, isinstance(self.main, PseudoObservations))
-        if isinstance(new.main, PseudoObservations):
-            return replace(new, main=replace(new.main, is_exact=self.is_exact))
-        return new
+        """One of the same form, averaged over these draws."""
+        return self.fitted(self.space, draws, isinstance(self.main, PseudoObservations))
 
     @property
     def is_exact(self) -> bool:
@@ -70,13 +69,21 @@ class Factor:
     """One block's map from z, a flat vector, to its part of u. `root` is T, and `mean` is T⁻ᵀ b."""
 
     def __init__(
-        self, approximation: BlockApproximation, prior: LatentPrior, noise: Array = _NOTHING
+        self,
+        approximation: BlockApproximation | SiteExpansion,
+        prior: LatentPrior,
+        noise: Array = _NOTHING,
     ) -> None:
         self.block = block = approximation.block
-        self.quadratic = approximation.at(prior, noise)
-        self.prior_precision = block.prior_precision(approximation.space, prior)
-        self.root = TriangularRoot.of_precision(self.prior_precision + self.quadratic.gram)
-        self.mean = self.root.pull(self.quadratic.linear)
+        self.root: TriangularRoot | BorderedCholesky
+        if isinstance(approximation, SiteExpansion | SparsePseudoObservations):
+            self.root, linear = approximation.factorised(prior, noise)
+        else:
+            self.quadratic = approximation.at(prior, noise)
+            self.prior_precision = block.prior_precision(approximation.space, prior)
+            self.root = TriangularRoot.of_precision(self.prior_precision + self.quadratic.gram)
+            linear = self.quadratic.linear
+        self.mean = self.root.pull(linear)
 
     def colour(self, z: Array) -> Array:
         """The block's part of u."""

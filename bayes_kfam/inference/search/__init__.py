@@ -2,6 +2,8 @@
 
 optimiser.py                          maximises a criterion from several starts
 evidence.py, evidence_gradient.py     the usual criterion, Laplace's evidence
-starts.py, residuals.py               where its search starts
+sparse_gradient.py                    the same through a sparse prior
+explore.py                            searches the evidence, and adds to a default model
+starts.py, residuals.py               where it starts, and what a fit has left unexplained
 validation.py                         the two criteria on held-out rows
 """

@@ -16,16 +16,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from tqdm import tqdm
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam._util.parallel import progress
 from bayes_kfam._util.text import figure
 from bayes_kfam.checks import Check
+from bayes_kfam.core.additions import with_sparse_parts
 from bayes_kfam.core.budget import FIRST_SEARCH, LAST_SEARCH, Budget
-from bayes_kfam.core.problem import FEW_GROUPS, GROUP_ROWS, Problem
+from bayes_kfam.core.problem import FEW_GROUPS, Problem
 from bayes_kfam.inference.gaussian import PseudoLikelihood
-from bayes_kfam.inference.search.evidence import Evidence, EvidencePoint
+from bayes_kfam.inference.search.evidence import COSTLY_CAP, Evidence, EvidencePoint
+from bayes_kfam.inference.search.explore import FIRST_ROWS, Explorer
 from bayes_kfam.inference.search.optimiser import (
     CONTENDING_GAP,
     SearchCriterion,
@@ -35,18 +36,16 @@ from bayes_kfam.inference.search.optimiser import (
     maximise,
     with_curvature,
 )
-from bayes_kfam.inference.search.starts import find_optima
+from bayes_kfam.inference.search.starts import Search
 from bayes_kfam.inference.search.validation import CrossValidation, HeldOut
 from bayes_kfam.inference.time_estimate import TimeEstimate
+from bayes_kfam.kernels.basis import TRUSTED_ERROR
 
-#: Rows for the first search, and for the last refinement. More would show finer structure, and
-#: cost time in proportion.
-_FIRST_ROWS, _MOST_ROWS = 3000, 100_000
+#: Rows for the last refinement, and the same with sparse parts. More would pin the hyperparameters
+#: down more closely, and cost time in proportion.
+_MOST_ROWS, _MOST_SPARSE_ROWS = 100_000, 25_000
 #: Sites × weights² for one Hessian of a refinement: a second or two. More would refine further.
 _MOST_WORK = 3e10
-#: The share of the prior variance, and the log likelihood, that a capped basis may lose before the
-#: search is refined with a larger one. Less would refine more often, for little change.
-_SEARCH_ERROR, _SEARCH_COST = 1e-3, 5.0
 #: The gain in log evidence at which a refinement stops. Less takes more of its slow fits.
 _REFINED_GAIN = 0.25
 #: The share of the mass from which a second mode fails a point estimate's check. Less warns more.
@@ -57,6 +56,8 @@ _RIVAL_SHARE = 0.15
 class Choice:
     """The best hyperparameters, as the flat vector `values`, and the checks of their search."""
 
+    #: The problem that they belong to, with whatever the search has added to the one it was given.
+    problem: Problem
     values: Array
     #: The evidence's optima that have mass, heaviest first. Other criteria give none.
     optima: list[EvidencePoint] = field(default_factory=list)
@@ -90,19 +91,24 @@ def choose_hyperparameters(
     Choice
         The prior medians, for a margin loss with no response.
     """
-    family = problem.family.surrogate_for_search()
+    given, family = problem, problem.family.surrogate_for_search()
+    if not problem.hyperparameters and budget.adapts and not budget.rank_is_set:
+        return Choice(with_sparse_parts(problem, np.empty(0)), np.empty(0))
     # A margin loss with no response has nothing to validate against.
     if not problem.hyperparameters or not (family.is_smooth or family.schema.conditional):
-        return Choice(problem.prior_quantile(0.5))
+        return Choice(given, problem.prior_quantile(0.5))
     problem = problem if family is problem.family else replace(problem, family=family)
     with progress(None, "Choosing hyperparameters", timer.progressbar, unit=" fits") as bar:
         if not family.is_smooth:
-            return Choice(_by_validation(problem, CrossValidation(problem, bar))[0])
-        if not evidence_is_too_costly(problem, budget.rank(FIRST_SEARCH)):
-            return _by_evidence(problem, budget, timer, bar, curvature)
+            return Choice(given, _by_validation(problem, CrossValidation(problem, bar))[0])
+        if problem.is_sparse or not evidence_is_too_costly(problem, budget.rank(FIRST_SEARCH)):
+            choice = _by_evidence(Explorer(budget, bar).explored(problem), budget, timer, curvature)
+            if problem is given:
+                return choice
+            return replace(choice, problem=replace(choice.problem, family=given.family))
         values, converged = _by_validation(problem, held_out := HeldOut(problem, budget, bar))
     detail = f"by the likelihood of {len(held_out.held):,} held-out observations"
-    return Choice(values, checks=[Check("hyperparameter search", converged, detail)])
+    return Choice(given, values, checks=[Check("hyperparameter search", converged, detail)])
 
 
 def evidence_is_too_costly(problem: Problem, rank: int) -> bool:
@@ -112,7 +118,7 @@ def evidence_is_too_costly(problem: Problem, rank: int) -> bool:
         term.latent.width * (min(rank, sites) if term.kernel is not None else 1)
         for term in problem.terms
     )
-    cost = sites * min(_FIRST_ROWS / rows, 1) * weights**2
+    cost = sites * min(FIRST_ROWS / rows, 1) * weights**2
     too_many = weights > FIRST_SEARCH.weights and cost > 1e10
     return problem.family.schema.conditional and rows >= 20 and too_many
 
@@ -126,16 +132,9 @@ def _by_validation(problem: Problem, criterion: SearchCriterion) -> tuple[Array,
     return problem.constrain(best.point), best.gain_left == 0
 
 
-def _by_evidence(
-    problem: Problem, budget: Budget, timer: TimeEstimate, bar: tqdm, curvature: bool
-) -> Choice:
-    rows = _FIRST_ROWS if len(problem.data) > 2 * _FIRST_ROWS else len(problem.data)
-    if problem.group_count > FEW_GROUPS:
-        rows = FEW_GROUPS * min(len(problem.data) // problem.group_count + 1, GROUP_ROWS)
-    # A tolerance that a user loosened stands. Otherwise the data's information sets it.
-    tolerance = budget.tolerance if budget.tolerance > 1e-6 else 1e-11
-    evidence = Evidence(problem.subsample(rows), tolerance, budget.rank(FIRST_SEARCH), bar)
-    optima, allowed = find_optima(evidence)[:3], 0.25
+def _by_evidence(search: Search, budget: Budget, timer: TimeEstimate, curvature: bool) -> Choice:
+    problem, evidence, optima, allowed = search.problem, search.evidence, search.optima[:3], 0.25
+    budget = budget.beside_sparse_parts(problem)
     while finer := _refinement(problem, evidence, optima[0], budget):
         starts = _carried_over(evidence, finer, optima, timer)
         optima = maximise(finer, starts, _REFINED_GAIN) or optima
@@ -146,7 +145,8 @@ def _by_evidence(
     best = optima[0]
     detail = f"a further step would add {figure(best.gain_left, 2)} to the log evidence"
     checks = [Check("hyperparameter search", best.gain_left < allowed, detail)]
-    return Choice(problem.constrain(best.point), optima, checks, _rival_checks(problem, optima))
+    values = problem.constrain(best.point)
+    return Choice(problem, values, optima, checks, _rival_checks(problem, optima))
 
 
 def _refinement(
@@ -158,19 +158,26 @@ def _refinement(
     """
     values, rank = problem.constrain(best.point), evidence.max_rank
     now = evidence.problem.with_pivots(values, 1e-6, rank)
-    rows, room = len(now.data), _MOST_WORK / (len(now.sites) * len(now.precision) ** 2)
+    rows, room = (
+        len(now.data),
+        _MOST_WORK / (len(now.sites) * len(now.knots_and_dense()[1]) ** 2 + 1),
+    )
     room /= max(len(values) / 5, 1)  # more hyperparameters take more steps
     largest = min(rank * min(np.sqrt(room), 3), budget.rank(LAST_SEARCH))
     if min(largest, len(now.basis_sites)) > 1.2 * rank and (
-        now.basis_error(values) > _SEARCH_ERROR or evidence.cost_of_cap(best) > _SEARCH_COST
+        (now.basis_error(values) > TRUSTED_ERROR and not now.is_sparse)
+        or evidence.cost_of_cap(evidence.mode_at(best), best) > COSTLY_CAP
     ):
         return Evidence(now, evidence.tolerance, int(largest), evidence.bar)
     growth = min(room / 3, 10)
-    if problem.group_count > FEW_GROUPS:  # more groups need more features too
+    if (
+        problem.group_count > FEW_GROUPS and not problem.is_sparse
+    ):  # more groups need more features too
         growth = min(np.cbrt(room / 20), 10)
         needed = 1.2 * growth * max(term.rank for term in now.terms)
         rank = int(min(max(rank, needed), budget.max_rank))
-    more = int(min(rows * growth, len(problem.data), _MOST_ROWS))
+    most = _MOST_SPARSE_ROWS if problem.is_sparse else _MOST_ROWS
+    more = int(min(rows * growth, len(problem.data), most))
     if more > 1.9 * rows or more == len(problem.data) > rows:
         return Evidence(problem.subsample(more), evidence.tolerance, rank, evidence.bar)
     return None

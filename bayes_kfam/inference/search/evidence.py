@@ -25,11 +25,14 @@ from bayes_kfam.inference.search.optimiser import Candidate, SearchCriterion
 #: How far a basis may move the log likelihood. Less makes the evidence smoother and the rank
 #: higher.
 _AFFORDABLE = 0.01
+#: The log likelihood that a capped basis may lose before the search looks for a better one. Less
+#: would look more often, for little change.
+COSTLY_CAP = 5.0
 #: How far θ may rise above the values that its normaliser's quadrature sees, at any point of the
 #: search and at an optimum. Higher limits allow sharper peaks, with a worse integral. The first is
 #: looser, so that a search may pass through such points.
 _REFUSED_HEIGHT, _TRUSTED_HEIGHT = 3.0, 0.1
-#: How far η may move before a capped basis is chosen anew. Less keeps the pivots better suited, but
+#: How far η may move before a capped basis, or one beside sparse parts, is chosen anew. Less keeps the pivots better suited, but
 #: each choice makes the evidence jump.
 _SAME_PIVOTS = 0.7
 
@@ -42,10 +45,17 @@ def affordable_tolerance(problem: Problem, mode: Mode) -> Array:
 
     Leaving out a share ε costs ε tr(Dᵀ W D) / 2, so precise data needs a finer basis.
     """
-    information = (mode.laplace.factor**2).sum(axis=1) - problem.precision
+    information = -problem.precision
+    information[problem.knots_and_dense()[1]] += mode.laplace.factor.dense_information()
     blocks = zip(problem.terms, problem.split(information), strict=True)
-    traces = np.array([block[:, : term.rank].sum() for term, block in blocks])
+    traces = np.array([block[:, term.knots : term.size].sum() for term, block in blocks])
     return np.maximum(2 * _AFFORDABLE / np.maximum(traces, 1.0), 1e-11)
+
+
+def cost_of_basis(problem: Problem, mode: Mode, errors: Array) -> float:
+    """Roughly the log likelihood lost by leaving out these shares of the terms' prior variance."""
+    odds = errors / np.maximum(1 - errors, 1e-3)
+    return float(_AFFORDABLE * (odds / affordable_tolerance(problem, mode)).sum())
 
 
 @dataclass
@@ -60,23 +70,36 @@ class Evidence(SearchCriterion):
     max_rank: int
     bar: tqdm
     warm_start: PseudoLikelihood | None = None
+    #: Whether a search stops once the basis is capped, since a local term may then serve better.
+    stops_at_cap: bool = False
     #: The last error of a solve, to raise if no point can be solved.
     failure: Exception | None = field(default=None, init=False)
     _pivoted_at: Array | float = field(default=np.inf, init=False)
     _affordable: Array | float = field(default=1e-7, init=False)
+
+    def __post_init__(self) -> None:
+        self._affordable = 1e-4 if self.problem.has_local_term else self._affordable
 
     @property
     def capped(self) -> bool:
         """Whether `max_rank` cut the last basis short."""
         return any(term.rank >= self.max_rank for term in self.problem.terms)
 
-    def cost_of_cap(self, optimum: EvidencePoint) -> float:
-        """Roughly how much log likelihood is lost at this optimum because the rank is capped."""
+    def is_worth_pursuing(self) -> bool:
+        return not (self.stops_at_cap and self.capped)
+
+    def mode_at(self, optimum: EvidencePoint) -> Mode | None:
+        """The mode of θ at an optimum, in the basis that `problem` then has."""
         self.warm_start = optimum.warm_start
-        if not (solved := self._solve(optimum.point, nearby=False)) or not self.capped:
+        solved = self._solve(optimum.point, nearby=False)
+        return solved and solved[1]
+
+    def cost_of_cap(self, mode: Mode | None, optimum: EvidencePoint) -> float:
+        """The `cost_of_basis` at the result of `mode_at`, if the rank is capped."""
+        if not (mode and self.capped):
             return 0.0
         errors = self.problem.basis_errors(self.problem.constrain(optimum.point))
-        return float(_AFFORDABLE * (errors / affordable_tolerance(self.problem, solved[1])).sum())
+        return cost_of_basis(self.problem, mode, errors)
 
     def is_trusted(self, candidate: EvidencePoint) -> bool:
         """False where θ spikes between quadrature nodes, which raises the evidence falsely."""
@@ -106,14 +129,17 @@ class Evidence(SearchCriterion):
         values, prior = self.problem.constrain(point), self.problem.log_prior(point)
         if not np.isfinite(prior):
             return None
-        nearby |= self.capped and np.abs(point - self._pivoted_at).max() < _SAME_PIVOTS
+        nearby |= (self.capped or self.problem.is_sparse) and np.abs(
+            point - self._pivoted_at
+        ).max() < _SAME_PIVOTS
+        loosest = 1e-3 if self.problem.has_local_term else 1e-5
         try:
             if not nearby:
-                tolerance = np.maximum(np.minimum(self._affordable, 1e-5), self.tolerance)
+                tolerance = np.maximum(np.minimum(self._affordable, loosest), self.tolerance)
                 self.problem = self.problem.with_pivots(values, tolerance, self.max_rank)
                 self._pivoted_at = point
             objective = Objective.at(self.problem, values)
-            mode = find_mode(objective, self.warm_start, dense=True, tolerance=1e-11)
+            mode = find_mode(objective, self.warm_start, dense=True, tolerance=1e-9)
         except np.linalg.LinAlgError as error:
             self.failure = error
             return None
@@ -121,5 +147,7 @@ class Evidence(SearchCriterion):
         if not mode.check.passed or family.unseen_height(theta, data) > _REFUSED_HEIGHT:
             return None
         self.warm_start = PseudoLikelihood(theta, mode.gradient, objective.curvature(theta))
-        self._affordable = affordable_tolerance(self.problem, mode) / 3
+        # Neighbours approximate the evidence less closely than a basis, so precision would be wasted.
+        slack = 30 if self.problem.has_local_term else 1 / 3
+        self._affordable = slack * affordable_tolerance(self.problem, mode)
         return objective, mode, mode.log_evidence + prior

@@ -12,7 +12,8 @@ two depend on the kind of curvature. v (`shift`) accounts for the mode's move, s
 W is minus the Hessian even where the evidence has the Fisher information.
 
 The bracket is the gradient in the prior mean. From D, the chain rule leads on to σ and the kernel.
-A name such as `by_design` is the log evidence's gradient in the design.
+A name such as `by_design` is the log evidence's gradient in the design. `sparse_gradient.py` adds
+what passes through a sparse prior.
 """
 
 import itertools
@@ -33,8 +34,10 @@ from bayes_kfam.families.curvature import (
     side_by_side,
     split_like,
 )
-from bayes_kfam.inference.gaussian import inverse
+from bayes_kfam.inference.factors import DenseFactor, SparseFactor
 from bayes_kfam.inference.mode import Mode, conjugate_gradients
+from bayes_kfam.inference.search.sparse_gradient import by_sparse_priors, sparse_pulls
+from bayes_kfam.inference.varying_noise import has_varying_noise
 from bayes_kfam.kernels.basis import find_pivots
 from bayes_kfam.kernels.derivatives import kernel_change
 
@@ -65,17 +68,27 @@ def evidence_gradient(objective: Objective, mode: Mode, point: Array) -> Array |
     """
     problem, curvature = objective.problem, objective.curvature(mode.theta)
     if isinstance(curvature, RowCurvature):
-        pulls, skew = _of_rows(objective, curvature, mode)
+        pulls, variances = (
+            sparse_pulls(objective, curvature, mode.factor)
+            if isinstance(mode.factor, SparseFactor)
+            else _pulls_of_rows(objective, curvature, mode)
+        )
+        skew = _skew_of_rows(objective, curvature, mode, variances)
     elif isinstance(curvature, SoftmaxCurvature):
-        pulls, skew = _of_softmax(objective.designs[0], curvature, mode)
+        pulls, skew = _of_softmax(objective.dense_designs[0], curvature, mode)
     elif isinstance(curvature, BorderedCurvature) and (
         sum(problem.widths) < _GRADIENTS_IN_A_SOLVE * len(point)
     ):
         pulls, skew = _of_bordered(objective, curvature, mode)
     else:
         return None
-    hessian = objective.hessian(mode.theta)
-    shift = conjugate_gradients(objective, hessian, objective.pull(skew), mode.factor, 1e-4, 50)[0]
+    hessian, shift = objective.hessian(mode.theta), np.zeros(len(mode.weights))
+    if has_varying_noise(problem):  # its mode maximises the evidence, and its gradient has the skew
+        skew = [0 * part for part in skew]
+    else:
+        shift = conjugate_gradients(
+            objective, hessian, objective.pull(skew), mode.factor, 1e-4, 50
+        )[0]
     held_back = hessian.apply(objective.push(shift))
 
     values = problem.constrain(point)
@@ -87,34 +100,42 @@ def evidence_gradient(objective: Objective, mode: Mode, point: Array) -> Array |
         if not term.hyperparameters:
             continue
         by_mean = mode.gradient[i] + skew[i] - held_back[i]
-        by_design = by_mean @ weights[i] + mode.gradient[i] @ shifts[i] - pulls[i]
-        design, by_design = objective.designs[i][:, : term.rank], by_design[:, : term.rank]
+        own = slice(term.knots, term.size)
+        by_design = by_mean @ weights[i][:, own] + mode.gradient[i] @ shifts[i][:, own]
+        by_design -= pulls[i][:, : term.rank]
+        design = objective.dense_designs[i][:, : term.rank]
         by_log = {f"sigma{term.suffix}": np.einsum("ij,ij->", design, by_design)}
         by_log |= {term.latent.level[0]: 2 * by_mean.sum()} if term.latent.level else {}
         for name in by_log.keys() & places.keys():
             gradient[places[name]] = by_log[name] * np.log1p(steps / values)[places[name]]
-        if term.kernel_slots:
+        if slots := term.low_rank_slots:
             bound = term.bind(named)
             parts = _by_kernel(bound, problem.sites, design, by_design)
-            for leaf, attribute, free in term.kernel_slots:
+            for leaf, attribute, free in slots:
                 gradient[places[free.name]] = sum(
                     kernel_change(
                         bound.basis.kernel, leaf, attribute, steps[places[free.name]], *part
                     )
                     for part in parts
                 )
+    if isinstance(mode.factor, SparseFactor):
+        gradient += steps * by_sparse_priors(problem, mode.factor, values, mode.weights, shift)
     return gradient / _STEP
 
 
-def _of_rows(
+def _covariance(mode: Mode) -> Array:
+    return cast(DenseFactor, mode.factor).covariance
+
+
+def _pulls_of_rows(
     objective: Objective, curvature: RowCurvature, mode: Mode
-) -> tuple[list[Array], Latents]:
-    """Each term's pull, and the skew, where W has a small block for each row."""
+) -> tuple[list[Array], Array]:
+    """Each term's pull, and θ's covariance at each site, where W has a small block for each."""
     blocks, widths = curvature.blocks, objective.problem.widths
-    covariance = inverse(mode.laplace.factor)
-    each, places = latent_functions(objective.designs, widths)
+    covariance = _covariance(mode)
+    each, places = latent_functions(objective.dense_designs, widths)
     pulls, variances = (
-        [np.zeros_like(design) for design in objective.designs],
+        [np.zeros_like(design) for design in objective.dense_designs],
         np.zeros_like(blocks),
     )
     for j, term in enumerate(np.repeat(np.arange(len(widths)), widths)):
@@ -123,13 +144,20 @@ def _of_rows(
             variances[:, j, k] = np.einsum("ij,ij->i", product, each[j])
             product *= blocks[:, j, k, None]
             pulls[term] += product
-    theta = side_by_side(mode.theta)
+    return pulls, variances
+
+
+def _skew_of_rows(
+    objective: Objective, curvature: RowCurvature, mode: Mode, variances: Array
+) -> Latents:
+    """The skew, from the change of each site's block of W with its own θ."""
+    theta, blocks = side_by_side(mode.theta), curvature.blocks
     skew = np.empty_like(theta)
-    for j, axis in enumerate(np.eye(len(each))):
+    for j, axis in enumerate(np.eye(theta.shape[1])):
         step = _STEP * np.sqrt(variances[:, j, j, None]).clip(1e-6)
         moved = cast(RowCurvature, objective.curvature(split_like(theta + step * axis, mode.theta)))
         skew[:, j] = np.einsum("ijk,ijk->i", blocks - moved.blocks, variances) / (2 * step[:, 0])
-    return pulls, split_like(skew, mode.theta)
+    return split_like(skew, mode.theta)
 
 
 def _of_bordered(
@@ -139,9 +167,9 @@ def _of_bordered(
 
     The skew sums the gradient's second differences along the axes of each site's covariance.
     """
-    design, theta, covariance = objective.designs[0], mode.theta, inverse(mode.laplace.factor)
+    design, theta, covariance = objective.dense_designs[0], mode.theta, _covariance(mode)
     (sites, rank), width = design.shape, theta[0].shape[1]
-    split, unit = width * rank, objective.designs[-1][0, 0]
+    split, unit = width * rank, objective.dense_designs[-1][0, 0]
 
     def column(latent: int, entry: int) -> Array:
         axis = [np.zeros_like(part) for part in theta]
@@ -169,7 +197,7 @@ def _of_bordered(
         slopes = objective.likelihood([a + step * b for a, b in zip(theta, axis, strict=False)])[1]
         for part, slope, centre in zip(skew, slopes, mode.gradient, strict=True):
             part += (slope - centre) / (2 * _PROBE**2)
-    return [pull, *map(np.zeros_like, objective.designs[1:])], skew
+    return [pull, *map(np.zeros_like, objective.dense_designs[1:])], skew
 
 
 def _of_softmax(
@@ -177,7 +205,7 @@ def _of_softmax(
 ) -> tuple[list[Array], Latents]:
     """The pull and the skew, where W is the covariance of a softmax over quadrature nodes."""
     nodes = curvature.centred(design)
-    product = nodes @ inverse(mode.laplace.factor)
+    product = nodes @ _covariance(mode)
     pull, variance = np.zeros_like(design), np.zeros((len(design), 1))
     variance[-len(nodes) :, 0] = np.einsum("ij,ij->i", product, nodes)
     expected = curvature.counts[:, None] * curvature.probabilities

@@ -83,6 +83,10 @@ class SearchCriterion[S](ABC):
         share any approximation, such as the pivots.
         """
 
+    def is_worth_pursuing(self) -> bool:
+        """Whether a search should go on from the last point."""
+        return True
+
     def evaluate(
         self, point: Array, covariance: Array, *, nearby: bool = False
     ) -> Candidate[S] | None:
@@ -111,6 +115,7 @@ def maximise[S](
     least_gain: float = 0.0,
     *,
     reach: float = np.inf,
+    known: Sequence[Candidate[S]] = (),
 ) -> list[Candidate[S]]:
     """The distinct local optima that these starts lead to, highest first.
 
@@ -123,11 +128,13 @@ def maximise[S](
         BFGS stops once less than this is left to gain.
     reach : float
         How far BFGS may move each entry of η from its start.
+    known : sequence of Candidate
+        Optima that were found before. A search that nears one ends there.
     """
     return distinct(
         _without_gradient(criterion, start)
         if criterion.is_rough
-        else bfgs(criterion, start, least_gain, reach=reach)
+        else bfgs(criterion, start, least_gain, reach=reach, known=known)
         for start in starts
         if start
     )
@@ -141,6 +148,7 @@ def bfgs[S](
     reach: float = np.inf,
     steps: int | None = None,
     held: Array | None = None,
+    known: Sequence[Candidate[S]] = (),
 ) -> Candidate[S]:
     """One local search by BFGS, with a backtracking line search.
 
@@ -156,6 +164,8 @@ def bfgs[S](
         The most steps, for a rough answer.
     held : array or None
         A mask of the entries of η that stay fixed.
+    known : sequence of Candidate[S]
+        As for `maximise`.
 
     Returns
     -------
@@ -164,7 +174,12 @@ def bfgs[S](
     """
     free = np.ones(len(start.point)) if held is None else 1.0 * ~held
     best, criterion.warm_start, last_gain = start, start.warm_start, np.inf
-    for _ in range(steps or MAX_ITERATIONS):
+    for taken in range(steps or MAX_ITERATIONS):
+        if taken > 1 and not criterion.is_worth_pursuing():
+            break
+        for optimum in known:
+            if 0 <= optimum.value - best.value < 2 and optimum.is_within(1.5, best.point):
+                return optimum
         step, moved = free * (best.covariance @ (free * best.gradient)), best.point - start.point
         if step @ best.gradient < 2 * least_gain and (steps or last_gain < 10 * least_gain):
             break

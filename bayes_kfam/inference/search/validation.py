@@ -93,7 +93,7 @@ def held_out_theta(problem: Problem, values: Array) -> Array:
     `values` are the hyperparameters. Row i is in fold i mod 5, so pass a `sorted_subsample`.
     """
     objective = Objective.at(problem.with_pivots(values, 1e-5, CROSS_VALIDATION.rank), values)
-    design, data = objective.designs[0], problem.data
+    design, data = objective.dense_designs[0], problem.data
     theta = np.empty((len(data), problem.terms[0].latent.width))
     fold = np.arange(len(data)) % _FOLDS
     for held in np.unique(fold):

@@ -43,8 +43,8 @@ class FitState[F: Family]:
 
     @property
     def rank(self) -> int:
-        """The number of features in the basis (the largest, if there are several)."""
-        return max(term.rank for term in self._problem.terms)
+        """The number of features and knots of a latent (the largest, if there are several)."""
+        return max(term.size for term in self._problem.terms)
 
     @property
     def hyperparameters(self) -> dict[str, Array | float]:

@@ -1,0 +1,89 @@
+"""The Gaussian approximation for a model with sparse parts.
+
+G = Aᵀ W A is never formed. The approximation keeps W, the curvature at each site, and factorises
+K⁻¹ + G as a sparse matrix with a dense border (`bordered.py`). A joint move of the hyperparameters
+and such a latent is the block update of Knorr-Held and Rue (2002).
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self, cast
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from bayes_kfam._util.arrays import Array, spread_indices
+from bayes_kfam.families.curvature import Latents, RowCurvature
+from bayes_kfam.inference.bordered import BorderedCholesky
+from bayes_kfam.inference.sampler.blocks import Block
+from bayes_kfam.inference.sampler.expansions import MOST_AVERAGED
+from bayes_kfam.inference.sampler.noise import PseudoObservations
+from bayes_kfam.inference.sampler.problem_space import ProblemSpace
+from bayes_kfam.inference.sampler.roots import SparseRoot
+from bayes_kfam.inference.sampler.space import Draw, LatentPrior
+
+
+def _factor(
+    space: ProblemSpace, prior: LatentPrior, terms: int, curvature: RowCurvature
+) -> BorderedCholesky:
+    """That of K⁻¹ + G, for the first few terms."""
+    problem, dense = space.problem, []
+    for root, width in zip(prior.roots[:terms], problem.widths, strict=False):
+        lower = np.tril(root.precision())
+        dense += [lower + np.tril(lower, -1).T] * width
+    precision = block_diag(*dense)
+    flat = np.flatnonzero(space.precision[problem.knots_and_dense(terms)[1]] == 0)
+    precision[flat, flat] = space.flat_precision
+    bound = [root.bound if isinstance(root, SparseRoot) else None for root in prior.roots]
+    designs = space.linear.dense_designs[:terms]
+    return BorderedCholesky(problem, bound, designs, curvature, precision)
+
+
+@dataclass(frozen=True, eq=False)
+class SiteExpansion:
+    """The log likelihood as cᵀ θ − θᵀ W θ / 2, with c and W averaged over draws of θ."""
+
+    space: ProblemSpace
+    block: Block
+    linear: Latents
+    curvature: RowCurvature
+
+    @classmethod
+    def fitted(cls, space: ProblemSpace, draws: Sequence[Draw]) -> Self:
+        """For all of u. With one draw, a mode, it is Laplace's expansion."""
+        objective = space.linear
+        thetas = [
+            space.theta(draws[i].u, draws[i].means)
+            for i in spread_indices(len(draws), MOST_AVERAGED)
+        ]
+        each = map(objective.hessian if len(draws) > 1 else objective.curvature, thetas)
+        blocks = sum(cast(RowCurvature, curvature).blocks for curvature in each)
+        curvature = RowCurvature(np.divide(blocks, len(thetas))).semidefinite()
+        slopes = [objective.likelihood(theta)[1] for theta in thetas]
+        slope, centre = (
+            [np.mean(own, axis=0) for own in zip(*parts, strict=True)] for parts in (slopes, thetas)
+        )
+        linear = list(map(np.add, slope, curvature.apply(centre)))
+        return cls(space, Block.of(space, range(len(space.places))), linear, curvature)
+
+    def factorised(self, prior: LatentPrior, noise: Array) -> tuple[BorderedCholesky, Array]:
+        """The factor of K⁻¹ + G, and b, at the prior's hyperparameters."""
+        means = [mean + 0 * part for mean, part in zip(prior.means, self.linear, strict=True)]
+        linear = self.space.linear.pull(
+            list(map(np.subtract, self.linear, self.curvature.apply(means)))
+        )
+        return _factor(self.space, prior, len(means), self.curvature), linear[None]
+
+
+class SparsePseudoObservations(PseudoObservations):
+    """Pseudo-observations of a first term that has sparse parts."""
+
+    def factorised(self, prior: LatentPrior, noise: Array) -> tuple[BorderedCholesky, Array]:
+        """The factor of K⁻¹ + G, and b, given the noise latent's part of u."""
+        precisions = self.scaled(prior, noise)[0]
+        factor = _factor(self.space, prior, 1, RowCurvature(precisions[:, None, None]))
+        return factor, (precisions * self.targets)[None] @ self.space.linear.designs[0]
+
+    def leverages(self, prior: LatentPrior) -> Array:
+        factor = _factor(self.space, prior, 1, RowCurvature(self.precisions[:, None, None]))
+        return self.precisions * factor.site_covariances[:, 0, 0]

@@ -1,0 +1,350 @@
+"""The search that looks at its own residuals, and goes on while they show something.
+
+1. The simple, concave model is fitted first, and the flexible one is started from it.
+2. Where the residuals have structure, the search starts again from shorter length scales.
+3. If that is not enough, the kernel's local summands get a sparse precision, and a default kernel
+   is offered a local term. Counts that vary too much are offered noise in each row.
+
+The evidence decides on each of these. A user's own kernel stays the same function throughout.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import cast
+
+import numpy as np
+from tqdm import tqdm
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.core import additions
+from bayes_kfam.core.budget import FIRST_SEARCH, Budget
+from bayes_kfam.core.problem import FEW_GROUPS, GROUP_ROWS, Problem
+from bayes_kfam.families.curvature import Latents, RowCurvature
+from bayes_kfam.inference.gaussian import PseudoLikelihood
+from bayes_kfam.inference.mode import Mode
+from bayes_kfam.inference.search.evidence import COSTLY_CAP, Evidence
+from bayes_kfam.inference.search.optimiser import bfgs, maximise
+from bayes_kfam.inference.search.residuals import MOST_SITES, Structure, residual_structure
+from bayes_kfam.inference.search.starts import Search
+from bayes_kfam.kernels.stationary import Laplacian, Matern32, Matern52, Radial
+
+#: Rows for the first search, unless there are under twice as many; and the same with sparse parts.
+#: More would show finer structure, and cost time in proportion.
+FIRST_ROWS, _FIRST_SPARSE_ROWS = 3000, 6000
+#: Rounds of shorter length scales, and of additions. Each costs a search, and can find one more
+#: pattern.
+_ROUNDS = 3
+#: The p-values of structure at which shorter length scales are tried, where there are many, and at
+#: which an addition is. They are generous, as a false finding costs only one more search.
+_WORTH_A_START, _WORTH_AN_ADDITION = 0.2, 0.01
+#: The log evidence that an addition must gain. Less would add to the right model more often.
+_DECISIVE = 4.0
+#: The kernels that a local term may take in place of Matérn 3/2, and the factor on its length scale
+#: that leaves neighbours about as alike.
+_OTHER_ROUGHNESS: dict[type[Radial], float] = {Laplacian: 3.0, Matern52: 0.7}
+#: Hyperparameters that are few enough for a search to be quick.
+_FEW = 6
+#: The knots from which a noise that varies must show a need. It makes a fit ten times as slow.
+_MANY_KNOTS = 5000
+#: The most columns of a term that a wide table gains.
+_MOST_COLUMNS = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Explorer:
+    """Finds the optima of a problem's evidence, and of any better form of that problem."""
+
+    budget: Budget
+    bar: tqdm
+
+    def explored(self, problem: Problem) -> Search:
+        """The search that ends with the highest evidence."""
+        simple = additions.simplified(problem)
+        if simple is None or not simple.hyperparameters:
+            return self._improved(self._from_the_prior(problem))
+        try:
+            first = self._improved(self._from_the_prior(simple))
+        except np.linalg.LinAlgError:  # an outlier can be too wild for normal noise
+            return self._improved(self._from_the_prior(problem))
+        theta, terms = (
+            first.optima[0].warm_start.theta,
+            (first.problem.terms[0], *problem.terms[1:]),
+        )
+        if _noise_stays_constant(problem, first):
+            words = "constant noise, since the rows say little of how it varies"
+            return replace(
+                first, problem=replace(first.problem, additions=(*first.problem.additions, words))
+            )
+        family = problem.family.given_constant_noise(theta, problem.data)
+        grown = replace(first.problem, family=family, terms=terms)
+        if grown.is_sparse:
+            grown = additions.with_simple_noise(grown)
+        search = self._new(grown)
+        # The noise begins nearly constant.
+        defaults = np.where(grown.is_lengthscale, *map(grown.prior_quantile, (0.5, 0.2)))
+        for optimum in first.optima[:2]:
+            values = first.problem.constrain(optimum.point)
+            search.evidence.warm_start = optimum.warm_start
+            search.pursue(
+                [search.start_at(additions.carried_values(first.problem, values, grown, defaults))]
+            )
+        # Outliers can ruin the simple fit. Otherwise another start is made only where it is cheap.
+        robust = any(term.latent.simple_level for term in grown.terms)
+        if not search.optima or robust or (len(defaults) <= _FEW and not grown.is_sparse):
+            search.from_the_prior()
+        return self._improved(search, again=True)
+
+    def _new(self, problem: Problem) -> Search:
+        rows = _FIRST_SPARSE_ROWS if problem.is_sparse else FIRST_ROWS
+        rows = rows if len(problem.data) > 2 * rows else len(problem.data)
+        if problem.group_count > FEW_GROUPS and not problem.is_sparse:
+            rows = FEW_GROUPS * min(len(problem.data) // problem.group_count + 1, GROUP_ROWS)
+        # A tolerance that a user loosened stands. Otherwise the data's information sets it.
+        tolerance = self.budget.tolerance if self.budget.tolerance > 1e-6 else 1e-11
+        rank = self.budget.beside_sparse_parts(problem).rank(FIRST_SEARCH)
+        evidence = Evidence(problem.subsample(rows), tolerance, rank, self.bar)
+        few_columns = 0 < len(problem.terms[0].input_names) == len(_usable_columns(problem)) <= 2
+        evidence.stops_at_cap = few_columns and self._may_add(problem) and not problem.is_sparse
+        return Search(problem, evidence)
+
+    def _from_the_prior(self, problem: Problem) -> Search:
+        search = self._new(problem)
+        search.from_the_prior()
+        return search
+
+    def _from(self, problem: Problem, values: Array, held: Array | None = None) -> Search:
+        search = self._new(problem)
+        search.pursue([search.start_at(values, held)])
+        return search
+
+    def _improved(self, search: Search, again: bool = False) -> Search:
+        """After shorter length scales, and any additions that pay.
+
+        `again` says that a simpler model has had this already, so that only clear signs count.
+        """
+        for _ in range(_ROUNDS):
+            self._shorten(search, again)
+            if not (self.budget.adapts and search.problem.family.has_independent_sites):
+                break
+            rivals = [each for each in self._rivals(search) if each.optima]
+            gains = [self._gain(search, each) for each in rivals]
+            if max(gains, default=0.0) <= _DECISIVE:
+                break
+            search, again = rivals[np.argmax(gains)], True
+        if search.evidence.stops_at_cap and search.evidence.capped:
+            unfinished, search.evidence.stops_at_cap = search.optima, False
+            search.optima = maximise(search.evidence, unfinished, 0.01)
+        return search
+
+    def _shorten(self, search: Search, again: bool) -> None:
+        """Start again from shorter length scales, for as long as that gains."""
+        evidence = search.evidence
+        for term in sorted({slot.term for slot in search.lengthscales}):
+            slots = [slot for slot in search.lengthscales if slot.term == term]
+            columns = sorted({j for slot in slots for j in slot.columns})
+            # With few length scales a start is cheap, and may find a mode that has little mass.
+            always = not (again or term) and sum(slot.free.size for slot in slots) <= 2
+            for _ in range(0 if search.problem.terms[term].most_rank else _ROUNDS):
+                best = search.optima[0]
+                found = residual_structure(
+                    evidence.problem, best.warm_start.gradient, columns, term
+                )
+                if not found or not (always or found.p_value < _WORTH_A_START):
+                    break
+                many = len(evidence.problem.basis_sites) > additions.LOCAL_FROM[0]
+                if many and 3 * found.cells > evidence.max_rank and evidence.stops_at_cap:
+                    break  # a local term will follow it better
+                starts = [(slot, search.shortened(slot, found)) for slot in slots]
+                for slot, values in starts:
+                    if values is not None:
+                        search.from_shorter(slot, values)
+                if search.optima[0].value < best.value + 1 or not evidence.is_worth_pursuing():
+                    break
+                always = False
+
+    def _may_add(self, problem: Problem) -> bool:
+        free = self.budget.adapts and not self.budget.rank_is_set
+        return free and problem.terms[0].is_default and problem.family.has_independent_sites
+
+    def _rivals(self, search: Search) -> Iterator[Search]:
+        """A search for each other form of the problem that the residuals suggest."""
+        problem, evidence, best = search.problem, search.evidence, search.optima[0]
+        if not (mode := evidence.mode_at(best)):
+            return
+        is_coarse = evidence.cost_of_cap(mode, best) > COSTLY_CAP
+        found = _structure_in_all_rows(search, mode)
+        if self._may_add(problem):
+            yield from self._with_local_term(search, found, is_coarse)
+        elif not self.budget.rank_is_set:
+            yield from self._with_sparse_parts(search, found, is_coarse)
+        noisy = problem.family.with_row_noise(problem.data) if len(problem.terms) == 1 else None
+        if noisy and problem.terms[0].is_default and _is_overdispersed(evidence.problem, mode):
+            rival = additions.with_family(problem, noisy)
+            rival = replace(rival, additions=(*problem.additions, "noise in each row"))
+            if problem.additions:
+                middle = rival.prior_quantile(0.5)
+                yield self._from(
+                    rival, additions.carried_values(problem, search.values, rival, middle)
+                )
+            else:  # a θ that has chased the scatter is no start
+                self._shorten(fresh := self._from_the_prior(rival), again=False)
+                yield fresh
+
+    def _with_sparse_parts(
+        self, search: Search, found: Structure | None, is_coarse: bool
+    ) -> Iterator[Search]:
+        """The same kernel, with neighbours in place of a basis that is or would be too coarse."""
+        starts: list[Array | None] = [search.values] * is_coarse
+        if found:
+            starts += [
+                search.shortened(slot, found) for slot in search.lengthscales if not slot.term
+            ]
+        for values in starts:
+            if values is not None:
+                sparse = additions.with_sparse_parts(search.problem, values)
+                if sparse is not search.problem:
+                    yield self._from(sparse, values, sparse.is_lengthscale)
+                    return
+
+    def _with_local_term(
+        self, search: Search, found: Structure | None, is_coarse: bool
+    ) -> Iterator[Search]:
+        """The default kernel plus a term on the columns with structure, of the best roughness."""
+        problem, x = search.problem, search.evidence.problem.basis_sites
+        usable, first = _usable_columns(problem), next(iter(search.lengthscales), None)
+        is_wide = (
+            len(usable) > 3 and not problem.terms[0].tabular and problem.family.schema.conditional
+        )
+        first_kind: type[Radial] = Matern32
+        if found and is_wide and found.alone:
+            each = (replace(found, columns=(j,), cells=n).widths(x) for j, n in found.alone.items())
+            widths, first_kind = {j: w for own in each for j, w in own.items()}, Matern52
+        elif found and len(found.columns) <= 3:
+            widths = found.widths(x)
+        elif is_coarse and first and not problem.additions:
+            lengths = np.broadcast_to(search.values[first.place], len(first.columns))
+            short = lengths < first.free.quantile(0.05)
+            widths = {j: w for j, w, s in zip(first.columns, lengths, short, strict=True) if s}
+            widths = widths if len(widths) <= 3 and set(widths) <= set(usable) else {}
+        else:
+            return
+        if not (columns := sorted(widths)[:_MOST_COLUMNS]):
+            return
+        count = sum("local" in words for words in problem.additions)
+        name = "local" + (str(count + 1) if count else "")
+
+        def with_kind(kind: type[Radial]) -> Problem:
+            return additions.with_sparse_parts(
+                additions.with_local_term(problem, kind, columns, name)
+            )
+
+        rival = with_kind(first_kind)
+        values = _start_with_local_term(search, rival, name, np.array([widths[j] for j in columns]))
+        yield (middle := self._from(rival, values, rival.is_lengthscale))
+        if (
+            first_kind is not Matern32
+            or not middle.optima
+            or self._gain(search, middle) < -_DECISIVE
+        ):
+            return
+        for kind, stretch in _OTHER_ROUGHNESS.items():
+            other, values = self._new(with_kind(kind)), middle.values
+            values[_place_of(rival, f"lengthscale_{name}")] *= stretch
+            start = other.start_at(values)
+            if start:
+                start = bfgs(
+                    other.evidence,
+                    replace(start, covariance=middle.optima[0].covariance),
+                    1.0,
+                    steps=4,
+                )
+            if start and start.value + 2 * start.gain_left > middle.optima[0].value:
+                other.pursue([start])
+                if other.optima and other.optima[0].value > middle.optima[0].value:
+                    other.baseline = middle.baseline
+                    yield other
+                    return
+
+    def _gain(self, old: Search, new: Search) -> float:
+        """The log evidence that a new search gains, on its own rows."""
+        rows, best = new.evidence.problem.data, old.optima[0]
+        if len(rows) == len(old.evidence.problem.data) == len(old.problem.data):
+            return new.optima[0].value - best.value
+        if new.baseline is None:
+            problem = replace(old.problem, data=rows)
+            evidence = Evidence(problem, old.evidence.tolerance, old.evidence.max_rank, self.bar)
+            start = evidence.evaluate(best.point, best.covariance)
+            new.baseline = bfgs(evidence, start, 1.0, steps=3).value if start else -np.inf
+        return new.optima[0].value - new.baseline
+
+
+def _noise_stays_constant(problem: Problem, simple: Search) -> bool:
+    """Whether a default noise latent would add little to a large local term but its great cost.
+
+    That is so if the mean fits most of each residual, or if their sizes show no structure.
+    """
+    noise, fitted = problem.terms[1], simple.evidence.problem
+    large = fitted.has_local_term and fitted.terms[0].knots > _MANY_KNOTS
+    if not (large and noise.latent.smooth and noise.is_default):
+        return False
+    if not (mode := simple.evidence.mode_at(simple.optima[0])):
+        return False
+    fitted = simple.evidence.problem
+    variances = mode.laplace.factor.site_covariances([], fitted.widths)[:, 0, 0]
+    leverages = (
+        variances * cast(RowCurvature, simple.optima[0].warm_start.curvature).blocks[:, 0, 0]
+    )
+    sizes = [mode.gradient[1] + leverages[:, None] / 2]
+    found = residual_structure(fitted, sizes, range(fitted.sites.shape[1]))
+    return leverages.mean() > 0.5 or not found or found.p_value > _WORTH_AN_ADDITION
+
+
+def _place_of(problem: Problem, name: str) -> slice:
+    """Where a hyperparameter of the first latent lies in η."""
+    name += problem.terms[0].suffix
+    return next(place for free, place in problem.hyperparameters if free.name == name)
+
+
+def _start_with_local_term(search: Search, rival: Problem, name: str, lengths: Array) -> Array:
+    """The new term takes the short scales, with a variance like that of the smooth part."""
+    problem, middle = search.problem, rival.prior_quantile(0.5)
+    values = additions.carried_values(problem, search.values, rival, middle)
+    if not problem.additions:
+        values = np.where(rival.is_lengthscale, np.maximum(values, middle / 2), values)
+    at = _place_of(rival, f"lengthscale_{name}")
+    values[at] = np.maximum(2 * lengths, 2 * rival.prior_quantile(1e-9)[at])
+    return values
+
+
+def _usable_columns(problem: Problem) -> list[int]:
+    """Those that a local term can take: numbers with no gap."""
+    x, categories = problem.basis_sites, problem.family.schema.columns.categories
+    width = x.shape[1] if problem.family.schema.conditional else len(categories)
+    return [j for j in range(width) if not categories[j] and not np.isnan(x[:, j]).any()]
+
+
+def _structure_in_all_rows(search: Search, mode: Mode) -> Structure | None:
+    """Any clear structure along the columns that a local term can take.
+
+    A subsample hides the shortest distances, so the fit is carried to more rows. Its own errors are
+    correlated there, by about its degrees of freedom over its rows, and do not count.
+    """
+    fitted, gradient, floor = search.evidence.problem, mode.gradient, 0.0
+    problem = fitted
+    if len(fitted.data) < len(search.problem.data) and not fitted.is_sparse:
+        problem = search.problem.subsample(MOST_SITES)
+        theta: Latents = fitted.theta_at(problem.sites, search.values, mode.weights)
+        gradient = PseudoLikelihood.at(problem, theta).gradient
+        floor = 2 * mode.laplace.factor.effective_parameters() / len(fitted.data)
+    found = residual_structure(problem, gradient, _usable_columns(search.problem))
+    clear = found and found.p_value < _WORTH_AN_ADDITION and found.correlation > floor
+    return found if clear else None
+
+
+def _is_overdispersed(problem: Problem, mode: Mode) -> bool:
+    """Whether Pearson's χ² is high, or θ is so wiggly that it may have absorbed the excess."""
+    data, used = problem.data, mode.laplace.factor.effective_parameters()
+    curvature = cast(RowCurvature, problem.family.curvature(mode.theta, data))
+    rows = data.total(np.ones(len(data)))
+    pearson = np.sum(mode.gradient[0][:, 0] ** 2 / curvature.blocks[:, 0, 0].clip(1e-300))
+    return bool(used > rows / 10 or pearson > rows - used + 2 * np.sqrt(2 * rows))
