@@ -51,12 +51,12 @@ from bayes_kfam.results.chain import ChainFit
 from bayes_kfam.results.classification import BoostingFit, ClassifierFit
 from bayes_kfam.results.density import ConditionalDensityFit, DensityFit, PointProcessFit
 from bayes_kfam.results.extension import Extend, infer_extended
-from bayes_kfam.results.fit import Fit
+from bayes_kfam.results.fit import Fit, solution_of
 from bayes_kfam.results.fit.state import new_fit
 from bayes_kfam.results.graphical import GraphicalFit
 from bayes_kfam.results.kinds import fit_class
 from bayes_kfam.results.margin import HingeFit, OneClassFit
-from bayes_kfam.results.markov_field import MarkovFieldFit
+from bayes_kfam.results.markov_field import MarkovFieldFit, with_matched_shares
 from bayes_kfam.results.predictive import PredictiveCheck
 from bayes_kfam.results.prior import check_prior
 from bayes_kfam.results.regression import RegressionFit
@@ -387,7 +387,8 @@ def fit_problem[R: Fit](
         idata = build_tree(found.estimate, found.posterior, found.statistics, options.seed)
     else:
         found, idata, extension = infer_extended(problem, extend, budget, options)
-    return cast(R, new_fit(fit_class(problem.family), model, options, found, idata, extension))
+    fit = new_fit(fit_class(problem.family), model, options, found, idata, extension)
+    return cast(R, replace(fit, _problem=with_matched_shares(solution_of(fit))))
 
 
 def _budgeted(

@@ -11,8 +11,10 @@ import xarray as xr
 from bayes_kfam._util.arguments import check_fraction
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.core.objective import Objective
+from bayes_kfam.core.problem import Problem
 from bayes_kfam.data.schema import RowValues
 from bayes_kfam.data.tables import TableLike
+from bayes_kfam.data.weights import representative_rows
 from bayes_kfam.families.base import encoded
 from bayes_kfam.families.markov_field import MarkovField, PseudoField
 from bayes_kfam.inference.sandwich import intercept_widening
@@ -21,6 +23,7 @@ from bayes_kfam.plots.style import BAND
 from bayes_kfam.results.fit import Fit
 from bayes_kfam.results.grids import PLOTTED_DRAWS, grid_through
 from bayes_kfam.results.page import Page
+from bayes_kfam.results.solution import Solution
 from bayes_kfam.storage.registry import stored
 
 if TYPE_CHECKING:
@@ -35,6 +38,23 @@ _PARTITIONS = {
     "pseudo": "It uses the pseudo-likelihood, which has no log-partition.",
 }
 _LISTED_EDGES = 30
+#: The rows at which the labels' shares are matched, and the sets that are simulated for each step.
+#: More match them more closely, and take longer.
+_MATCHED_ROWS, _MATCHED_SETS = 500, 3000
+
+
+def with_matched_shares(solution: Solution) -> Problem:
+    """The problem, whose family now predicts each label as often as the training rows have it."""
+    problem, family = solution.problem, solution.family
+    if not isinstance(family, PseudoField) or len(problem.terms) == 1:
+        return problem
+    data, rng = problem.data, np.random.default_rng(0)
+    some = data.take(representative_rows(_MATCHED_ROWS, data.weights, *data.row_values))
+    draws = solution.thinned(_MATCHED_SETS // len(some)).draws(residual=False)
+    copies = -(-_MATCHED_SETS // (len(some) * len(draws)))
+    theta = [part.repeat(copies, axis=0) for part in draws.theta(family.sites(some), family)]
+    shares = np.average(data.y, axis=0, weights=data.weights)
+    return replace(problem, family=family.matched_to(theta, some, shares, rng))
 
 
 @stored("markov_field_fit")

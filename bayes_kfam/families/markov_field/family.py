@@ -5,6 +5,7 @@ edges). The normaliser g sums over all 2ᵐ sets of labels. A trained family is 
 subclasses, which compute g exactly, bound it, or avoid it by the pseudo-likelihood.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import combinations
@@ -40,7 +41,7 @@ from bayes_kfam.families.markov_field.gibbs import Gibbs, colours
 from bayes_kfam.families.markov_field.relaxation import Relaxation, symbolic_bound
 from bayes_kfam.families.protocols import Likelihood, Predictive, Separable
 from bayes_kfam.kernels.priors import LogNormal
-from bayes_kfam.storage.registry import attributes, restore
+from bayes_kfam.storage.registry import attributes, restore, with_attributes
 
 #: The most labels that "auto" enumerates. More would give more fits a true likelihood, and each
 #: further label doubles the cost.
@@ -53,6 +54,9 @@ _BLOCK_VALUES = 400_000
 _GIBBS_CHAINS = 32
 #: The draws that are sampled together. More would need fewer calls, and more memory.
 _GIBBS_DRAWS = 50
+#: Newton's steps for the shift of a pseudo-likelihood's fields, and the most that one adds to them
+#: all. Longer steps can overshoot from one mode to another.
+_MATCHING_STEPS, _LONGEST_SHIFT = 8, 1.0
 
 
 class MarkovField(Predictive, Separable):
@@ -240,8 +244,12 @@ class MarkovField(Predictive, Separable):
             f"{MOST_LABELS} labels, and a pseudo-likelihood is no substitute for it."
         )
 
+    def _predictive(self, theta: Latents) -> Latents:
+        """The fields and couplings from which predictions are made."""
+        return theta
+
     def expectation(self, theta: Latents, data: Data) -> Array:
-        return self.theta_at_rows([self._probabilities(theta)], data)
+        return self.theta_at_rows([self._probabilities(self._predictive(theta))], data)
 
     def _probabilities(self, theta: Latents) -> Array:
         """The marginal probability (..., sites, m) of each label, exactly or by Gibbs sampling."""
@@ -265,7 +273,7 @@ class MarkovField(Predictive, Separable):
         return (1 + means) / 2
 
     def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
-        theta = [self.theta_at_rows(theta, data), *theta[1:]]
+        theta = self._predictive([self.theta_at_rows(theta, data), *theta[1:]])
         return (self._draw(theta, rng) > 0).astype(int)
 
     def _draw(self, theta: Latents, rng: np.random.Generator) -> Array:
@@ -278,7 +286,7 @@ class MarkovField(Predictive, Separable):
         """The most probable set of labels (..., rows, m), exactly or by simulated annealing."""
         solver, size = Enumeration if self.enumerable else self._gibbs, len(self.labels)
         width = 2**size if self.enumerable else 8 * size
-        spins = self._blocks(lambda *field: solver(*field).mode(), theta, width)
+        spins = self._blocks(lambda *field: solver(*field).mode(), self._predictive(theta), width)
         return (self.theta_at_rows([spins], data) > 0).astype(int)
 
     def log_probability(self, theta: Latents, data: Data) -> Array:
@@ -286,6 +294,7 @@ class MarkovField(Predictive, Separable):
             raise ValueError(f"{self.why_unscored} Score each label's probability instead.")
         if data.y is None:
             raise ValueError("There are no labels to score.")
+        theta = self._predictive(theta)
         return self._scores(theta, data) - self._log_partition(Enumeration, theta)
 
     def _scores(self, theta: Latents, data: Data) -> Array:
@@ -392,7 +401,36 @@ class RelaxedField(MarkovField):
 
 
 class PseudoField(MarkovField):
-    """The pseudo-likelihood Πᵢ p(sᵢ | the other spins), which needs no g (Besag 1975)."""
+    """The pseudo-likelihood Πᵢ p(sᵢ | the other spins), which needs no g (Besag 1975).
+
+    It never compares two distant sets of labels, so it can misjudge how often each occurs.
+    Predictions therefore add `_shift` to the fields, which `matched_to` learns.
+    """
+
+    _shift: Array | float = 0.0
+
+    def matched_to(
+        self, theta: Latents, data: Data, shares: Array, rng: np.random.Generator
+    ) -> "PseudoField":
+        """With a shift at which the labels have these `shares`, as they would by maximum likelihood.
+
+        Newton's steps find it, from sets of labels that are simulated at these draws of θ.
+        """
+        family = self
+        for step in range(_MATCHING_STEPS):
+            with warnings.catch_warnings(action="ignore"):  # a prediction will warn of the same
+                spins = 2.0 * family.replicate(theta, data, rng).reshape(-1, len(shares)) - 1
+            gap, covariance = 2 * shares - 1 - spins.mean(axis=0), np.cov(spins.T)
+            error = np.sqrt(covariance.diagonal().clip(0.1) / len(spins))
+            if step == 0 and (np.abs(gap) < 4 * error).all():
+                break
+            change = np.linalg.solve(covariance + 0.05 * np.eye(len(gap)), gap)
+            change /= max(1.0, np.abs(change).sum() / _LONGEST_SHIFT)
+            family = with_attributes(self, _shift=family._shift + change / (1 + step // 4))
+        return family
+
+    def _predictive(self, theta: Latents) -> Latents:
+        return [theta[0] + self._shift, *theta[1:]]
 
     def pointwise(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
         spins = _spins(data)

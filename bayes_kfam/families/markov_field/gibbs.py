@@ -2,13 +2,17 @@
 
 Given the others, a spin is +1 with the log odds 2β f, where f = hᵢ + Σⱼ Jᵢⱼ sⱼ is its local field
 and β the inverse temperature. The graph is coloured, and the spins of one colour are updated
-together. Shapes are as in `enumeration`.
+together. Labels that go together have two modes, between which single spins never pass, so each
+sweep also tries to reverse every such cluster whole, by Metropolis's rule. Shapes are as in `enumeration`.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+from scipy.cluster.hierarchy import linkage
+from scipy.spatial.distance import squareform
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import warn
@@ -24,6 +28,8 @@ _COOLING = np.append(np.geomspace(0.3, 10, 60), np.full(10, 1e6))
 _SWEEPS, _RESTARTS = 60, 8
 #: The share of spins that may still remember their start. A smaller one would warn of milder cases.
 _STUCK_SHARE = 0.1
+#: The clusters that a sweep tries to reverse. Each costs about as much as a sweep of its spins.
+_MOST_CLUSTERS = 30
 
 
 def colours(edges: Array, size: int) -> list[Array]:
@@ -110,3 +116,28 @@ class Gibbs:
                 noise = rng.logistic(0, 0.5 / beta, (*spins.shape[:2], rows, len(group)))
                 spins[..., group] = np.sign(local + noise.astype(np.float32))
                 yield group, local
+            for cluster in self._clusters:
+                outside = np.delete(flat, cluster, axis=-1) @ np.delete(
+                    self.couplings[..., cluster], cluster, axis=1
+                )
+                local = outside.reshape(*spins.shape[:3], -1) + self.fields[:, None, :, cluster]
+                loss = 2 * beta * np.vecdot(spins[..., cluster], local)
+                reverse = loss < rng.exponential(size=(*spins.shape[:2], rows))
+                spins[..., cluster] *= np.where(reverse, -1, 1)[..., None]
+
+    @cached_property
+    def _clusters(self) -> list[Array]:
+        """The tightest groups of labels, by average linkage, whose couplings give them two modes.
+
+        In mean-field theory, that is where the couplings' largest eigenvalue exceeds 1.
+        """
+        couplings, found = self.couplings.mean(axis=0), []
+        distances = squareform(np.abs(couplings).max() - np.abs(couplings), checks=False)
+        members = [np.array([label]) for label in range(len(couplings))]
+        for left, right in linkage(distances, "average")[:, :2].astype(int):
+            members.append(own := np.append(members[left], members[right]))
+            strengths, shapes = np.linalg.eigh(couplings[np.ix_(own, own)])
+            # Every member must take part in that mode.
+            if strengths[-1] > 1 and np.abs(shapes[:, -1]).min() > 0.3 / np.sqrt(len(own)):
+                found.append(own)
+        return found[-_MOST_CLUSTERS:]
