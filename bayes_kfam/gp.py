@@ -20,7 +20,7 @@ from bayes_kfam.data.tables import TableLike
 from bayes_kfam.families import latent
 from bayes_kfam.kernels import RBF, Kernel
 from bayes_kfam.kernels.base import leaves_of, resolved
-from bayes_kfam.kernels.groups import group_columns, groups_in, memberships, with_group_variances
+from bayes_kfam.kernels.groups import group_columns, groups_in, memberships, with_amplitudes
 from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.kernels.priors import FromPyMC, Hyper, check_hyper, is_prior, is_symbolic
 
@@ -191,7 +191,7 @@ class Latent:
         """The term with its defaults filled in, and a basis that serves its whole prior."""
         own, x, sigma = latent.LatentFunction(), inputs.x, FromPyMC.of(self.sigma, "sigma")
         free_scale = sigma is None or is_prior(sigma)
-        kernel = resolved(with_group_variances(self.kernel) if free_scale else self.kernel, inputs)
+        kernel = resolved(with_amplitudes(self.kernel) if free_scale else self.kernel, inputs)
         sigma = default_sigma(own, kernel, x) if sigma is None else sigma
         term = Term(own, "", kernel, sigma, False, inputs.names, x[:0])
         if not self.max_rank:

@@ -33,6 +33,7 @@ from bayes_kfam.families.graphical import GaussianGraphical
 from bayes_kfam.families.hinge import Hinge
 from bayes_kfam.families.markov_field import MarkovField
 from bayes_kfam.families.one_class import OneClass
+from bayes_kfam.families.ordinal import Ordinal
 from bayes_kfam.families.parametric import ParametricFamily
 from bayes_kfam.families.point_process import PointProcess
 from bayes_kfam.inference.options import RunOptions
@@ -120,7 +121,7 @@ class KernelModel[R: Fit]:
     # For editors and type checkers: the kind of fit that each family gives.
     # fmt: off
     @overload
-    def __init__(self: "KernelModel[ClassifierFit]", family: Literal["bernoulli", "categorical"] | Bernoulli | Categorical, **settings: Unpack[ModelSettings]) -> None: ...  # noqa: E501
+    def __init__(self: "KernelModel[ClassifierFit]", family: Literal["bernoulli", "categorical", "ordinal"] | Bernoulli | Categorical | Ordinal, **settings: Unpack[ModelSettings]) -> None: ...  # noqa: E501
     @overload
     def __init__(self: "KernelModel[BoostingFit]", family: Literal["boosting"] | Boosting, **settings: Unpack[ModelSettings]) -> None: ...  # noqa: E501
     @overload
@@ -130,7 +131,7 @@ class KernelModel[R: Fit]:
     @overload
     def __init__(self: "KernelModel[OneClassFit]", family: Literal["one_class"] | OneClass, **settings: Unpack[ModelSettings]) -> None: ...  # noqa: E501
     @overload
-    def __init__(self: "KernelModel[RegressionFit]", family: Literal["normal", "natural_normal", "student_t", "gamma", "poisson", "negative_binomial", "binomial"] | GaussianFamily | ParametricFamily, **settings: Unpack[ModelSettings]) -> None: ...  # noqa: E501
+    def __init__(self: "KernelModel[RegressionFit]", family: Literal["normal", "natural_normal", "student_t", "gamma", "poisson", "negative_binomial", "binomial", "beta", "weibull", "hurdle_gamma", "hurdle_negative_binomial"] | GaussianFamily | ParametricFamily, **settings: Unpack[ModelSettings]) -> None: ...  # noqa: E501
     @overload
     def __init__(self: "KernelModel[ConditionalDensityFit]", family: Literal["conditional_density"] | ConditionalDensity, **settings: Unpack[ModelSettings]) -> None: ...  # noqa: E501
     @overload
@@ -184,6 +185,8 @@ class KernelModel[R: Fit]:
         weights: RowValues = None,
         exposure: RowValues = None,
         trials: RowValues = None,
+        offset: RowValues = None,
+        censored: RowValues = None,
         missing: str = "error",
         name: str = "",
     ) -> "pm.Model":
@@ -194,7 +197,7 @@ class KernelModel[R: Fit]:
 
         Parameters
         ----------
-        X, y, weights, exposure, trials, missing
+        X, y, weights, exposure, trials, offset, censored, missing
             As for `fit`.
         name : str
             A prefix for its variables, for when it is built inside another model, as a part of it.
@@ -214,6 +217,7 @@ class KernelModel[R: Fit]:
         from bayes_kfam.core.pymc_model import build_model
 
         rows = {"weights": weights, "exposure": exposure, "trials": trials}
+        rows |= {"offset": offset, "censored": censored}
         problem = with_plausible_weights(_assembled(self, X, y, missing, rows))
         problem, budget = _budgeted(self, problem, "mcmc", adapts=True)
         return build_model(for_any_sampler(problem, budget, progressbar=True)[0], name=name)
@@ -227,6 +231,8 @@ class KernelModel[R: Fit]:
         weights: RowValues = None,
         exposure: RowValues = None,
         trials: RowValues = None,
+        offset: RowValues = None,
+        censored: RowValues = None,
         missing: str = "error",
         extend: Extend | None = None,
         draws: int | None = None,
@@ -255,6 +261,11 @@ class KernelModel[R: Fit]:
             For the poisson and negative_binomial families.
         trials : positive whole number or (rows,), optional
             For the binomial family, whose y counts the successes.
+        offset : number or (rows,), optional
+            A known part that is added on the scale of the link: as log odds, as a log, or for
+            normal and student_t in the units of y. Give it to the predictions too.
+        censored : (rows,) of bool, optional
+            True where y is only a lower bound. For the weibull, gamma and normal families.
         missing : {"error", "drop", "keep"}
             For rows with a missing value. "keep" makes it a level of its own or, for a number, the
             column's mean plus an indicator; y may have none. Predictions follow this choice, and
@@ -297,7 +308,8 @@ class KernelModel[R: Fit]:
                 "`extend` must be a function of the PyMC model, and needs method='mcmc': the other "
                 "methods never evaluate that model, and would ignore what it adds."
             )
-        problem = problem_of(self, X, y, missing, weights=weights, exposure=exposure, trials=trials)
+        rows = {"weights": weights, "exposure": exposure, "trials": trials}
+        problem = problem_of(self, X, y, missing, **rows, offset=offset, censored=censored)
         fit = fit_problem(self, with_plausible_weights(problem), options, extend, adapts=True)
         warn_of_failures(fit.checks)
         return replace(fit, seconds=time.perf_counter() - started)
@@ -309,6 +321,7 @@ class KernelModel[R: Fit]:
         *,
         exposure: RowValues = None,
         trials: RowValues = None,
+        offset: RowValues = None,
         missing: str = "error",
         draws: int = 500,
         random_seed: Seed = None,
@@ -317,7 +330,7 @@ class KernelModel[R: Fit]:
 
         Parameters
         ----------
-        X, y, exposure, trials, missing
+        X, y, exposure, trials, offset, missing
             As for `fit`.
         draws : int
             The number of data sets.
@@ -335,7 +348,7 @@ class KernelModel[R: Fit]:
         >>> check.idata["prior_predictive"]["y"].shape
         (1, 500, 20)
         """
-        problem = problem_of(self, X, y, missing, exposure=exposure, trials=trials)
+        problem = problem_of(self, X, y, missing, exposure=exposure, trials=trials, offset=offset)
         return check_prior(problem, self.tolerance, self.max_rank, draws, random_seed)
 
     def joint_kernel(self, X: TableLike, y: RowValues = None) -> JointKernel:

@@ -54,7 +54,8 @@ def sample(
     Returns
     -------
     xarray.DataTree
-        Its attribute "checks" has a line for each check, and "converged" is 1 or 0.
+        Its attribute "checks" has a line for each check, and "converged" is 1 or 0. `report` takes
+        it, and so does `arviz.loo`, since it has the log likelihood unless that is over 400 MB.
 
     See Also
     --------
@@ -75,10 +76,13 @@ def sample(
         random_seed=random_seed,
         progressbar=progressbar and not options.get("quiet"),
     )
-    idata, checks = sample_model(model, sampling, options, nuts_tune=1000 if tune is None else tune)
+    idata, checks = sample_model(
+        model, sampling, options, nuts_tune=1000 if tune is None else tune, scored=True
+    )
     for weights, check in basis_checks(model, idata["posterior"].to_dataset()).items():
         checks.append(replace(check, detail=f"for {weights}, {check.detail}"))
     warn_of_failures(checks)
     idata.attrs["checks"] = "\n".join(map(str, checks))
+    idata.attrs["random_seed"] = str(sampling.seed)
     idata.attrs["converged"] = int(all(check.passed for check in checks if check.convergence))
     return idata

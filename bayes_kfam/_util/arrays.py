@@ -1,5 +1,6 @@
 """Type names, and the few operations that NumPy and PyTensor spell differently."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,7 @@ def numbered(draws: xr.Dataset) -> xr.Dataset:
     return draws.assign_coords({dim: np.arange(draws.sizes[dim]) for dim in ("chain", "draw")})
 
 
-def scalars(dataset: xr.Dataset, names: list[str]) -> dict[str, Array]:
+def scalars(dataset: xr.Dataset | Mapping[str, xr.DataArray], names: list[str]) -> dict[str, Array]:
     """Each entry of each variable under a label such as "intercept[Gentoo]", with its draws."""
     entries = {}
     for name in names:

@@ -154,6 +154,9 @@ def _add_fit(parser: ArgumentParser) -> None:
     add("--method", choices=METHODS, default="mcmc", help="(default: mcmc)")
     add("--exposure", metavar="COL", help="for the poisson and negative_binomial families")
     add("--trials", metavar="COL", help="for the binomial family")
+    add("--offset", metavar="COL", help="a known part, on the scale of the link")
+    add("--censored", metavar="COL", help="1 or true where the target is only a lower bound")
+    add("--order", nargs="+", metavar="LABEL", help="an ordinal target's labels, lowest first")
     add(
         "--missing",
         choices=MISSING,
@@ -169,6 +172,7 @@ def _add_predict(parser: ArgumentParser) -> None:
     add("file", type=Path, metavar="FILE", help="has the fit's columns, in any order")
     add("--exposure", metavar="COL", help="for the poisson and negative_binomial families")
     add("--trials", metavar="COL", help="for the binomial family")
+    add("--offset", metavar="COL", help="if the fit had one")
     add("--output", type=Path, metavar="OUT.csv", help="(default: standard output)")
 
 

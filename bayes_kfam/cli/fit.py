@@ -25,7 +25,8 @@ def run(arguments: Namespace) -> None:
     if bool(needs_target) == (target is None):
         need = "needs" if needs_target else "takes no"
         raise ValueError(f"The {arguments.family} family {need} --target.")
-    names = table.choose(arguments.columns, taken=[target, arguments.exposure, arguments.trials])
+    per_row = arguments.exposure, arguments.trials, arguments.offset, arguments.censored
+    names = table.choose(arguments.columns, taken=[target, *per_row])
     remedy = DROP if arguments.family in ("density", "point_process") else KEEP_OR_DROP
     X = read_inputs(table, names, remedy if arguments.missing == "error" else None)
     family = arguments.family or choose_family(table, X, arguments)
@@ -36,12 +37,18 @@ def run(arguments: Namespace) -> None:
             return None
         return table.frame([name], "It must be one.", None if drop else DROP)[name]
 
-    classes = isinstance(model.family, LabelFamily)
+    y = (
+        read_classes(table, target, drop)
+        if isinstance(model.family, LabelFamily)
+        else numbers(target)
+    )
     fit = model.fit(
         X,
-        read_classes(table, target, drop) if classes else numbers(target),
+        _in_order(table, y, arguments) if arguments.order else y,
         exposure=numbers(arguments.exposure),
         trials=numbers(arguments.trials),
+        offset=numbers(arguments.offset),
+        censored=numbers(arguments.censored),
         missing=arguments.missing,
         method=arguments.method,
         draws=arguments.draws,
@@ -52,6 +59,18 @@ def run(arguments: Namespace) -> None:
     write_outputs(fit, arguments)
     if shows_effects(solution_of(fit).family, fit.converged):
         _print_effects(fit)
+
+
+def _in_order(table: FileTable, y: pd.Series | None, arguments: Namespace) -> pd.Series:
+    """The target as an ordered categorical, with the labels of --order."""
+    order = arguments.order
+    if y is None or arguments.family not in (None, "ordinal") or len(set(order)) < len(order):
+        raise ValueError("--order lists each label of the target once, for --family ordinal.")
+    labels = y.dropna().astype(str).reindex(y.index)
+    table.refuse(
+        arguments.target, labels.notna() & ~labels.isin(order), "is not listed in --order."
+    )
+    return labels.astype(pd.CategoricalDtype(order, ordered=True))
 
 
 def _print_effects(fit: Fit) -> None:

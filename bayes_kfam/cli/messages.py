@@ -20,6 +20,7 @@ OPTIONS = {
             "min_size",
         ),
         *("missing", "random_seed", "relearn", "run_length", "statistic", "target", "trials"),
+        *("censored", "offset"),
     )
 }
 _NAME, _FAMILY = "|".join(OPTIONS), "|".join(FAMILIES)
@@ -29,6 +30,8 @@ _PHRASES = {
     r"([Cc])onvert it with pandas\.to_numeric": r"\1onvert them to plain numbers",
     r"give it a one-hot encoding \(pandas\.get_dummies\)": "pick others with --columns",
     r"Pass other columns as the family's `covariates`": "Pick them with --columns",
+    r"Make y an ordered categorical": "List them in --order, lowest first",
+    r", as from `status == 'alive'`": "",
     r"mark it as missing": "name it with --missing-marker",
     r"make it the index": "pass it as --time",
     r"`columns\(\)` lists": "--json lists",

@@ -32,12 +32,12 @@ def run(arguments: Namespace) -> None:
     names = (
         columns.names
         if columns.named
-        else table.choose(None, taken=[arguments.exposure, arguments.trials])
+        else table.choose(None, taken=[arguments.exposure, arguments.trials, arguments.offset])
     )
     X = read_inputs_like(table, names, columns, FILL_IN if schema.missing == "error" else None)
     sizes = {
         name: table.frame([column], "It must be one.", FILL_IN)[column]
-        for name in ("exposure", "trials")
+        for name in ("exposure", "trials", "offset")
         if (column := getattr(arguments, name)) is not None
     }
     predictions = pd.DataFrame(_predictions(fit, X, **sizes), index=X.index)
@@ -45,16 +45,22 @@ def run(arguments: Namespace) -> None:
 
 
 def _predictions(
-    fit: Fit, X: pd.DataFrame, exposure: RowValues = None, trials: RowValues = None
+    fit: Fit,
+    X: pd.DataFrame,
+    exposure: RowValues = None,
+    trials: RowValues = None,
+    offset: RowValues = None,
 ) -> dict[str, Array]:
     """The columns to add to the rows, by name. They depend on the kind of fit."""
-    mean = fit.predict(X, exposure=exposure, trials=trials, average=True).to_numpy()
+    mean = fit.predict(X, exposure=exposure, trials=trials, offset=offset, average=True).to_numpy()
     if isinstance(fit, ClassifierFit):
         shares = {f"probability_{label}": p for label, p in zip(fit.classes_, mean.T, strict=True)}
         labels = fit.classes_[np.nan_to_num(mean).argmax(axis=1)].astype(object)
         return {"prediction": np.where(np.isnan(mean[:, 0]), "", labels)} | shares
     if isinstance(solution_of(fit).schema.response, Numbers):
-        lower, upper = fit.interval(X, prob=0.9, exposure=exposure, trials=trials).to_numpy().T
+        lower, upper = (
+            fit.interval(X, prob=0.9, exposure=exposure, trials=trials, offset=offset).to_numpy().T
+        )
         return {"prediction": mean, "lower_90": lower, "upper_90": upper}
     if isinstance(fit, OneClassFit):
         return {"novel": 1 - mean}

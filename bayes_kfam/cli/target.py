@@ -27,6 +27,11 @@ FAMILIES = (
     "poisson",
     "negative_binomial",
     "binomial",
+    "ordinal",
+    "beta",
+    "hurdle_gamma",
+    "hurdle_negative_binomial",
+    "weibull",
     "density",
     "one_class",
     "point_process",
@@ -45,6 +50,8 @@ def choose_family(table: FileTable, X: pd.DataFrame, arguments: Namespace) -> st
     """The name of the family for the column `arguments.target`, given the inputs `X`."""
     if arguments.trials or arguments.exposure:
         return "binomial" if arguments.trials else "negative_binomial"
+    if arguments.censored or arguments.order:
+        return "weibull" if arguments.censored else "ordinal"
     target, drop = arguments.target, arguments.missing == "drop"
     cells = table.text(target)
     values = None if cells.str.fullmatch("0[0-9]+").any() else table.values(target)

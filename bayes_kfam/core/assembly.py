@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bayes_kfam._util.arguments import quoted
-from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.arrays import Array, logsumexp
 from bayes_kfam.core.budget import NOISE_RANK
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.core.terms import Term
@@ -19,7 +19,7 @@ from bayes_kfam.families.conjugate import Conjugate
 from bayes_kfam.families.latent import LatentFunction
 from bayes_kfam.kernels import tabular
 from bayes_kfam.kernels.base import Kernel, free_parameters, kernel_diagonal, resolved, with_values
-from bayes_kfam.kernels.groups import groups_in, with_group_variances, without_groups
+from bayes_kfam.kernels.groups import groups_in, with_amplitudes, without_groups
 from bayes_kfam.kernels.inputs import default_lengthscale
 from bayes_kfam.kernels.joint import Joint
 from bayes_kfam.kernels.priors import FromPyMC, Hyper, is_prior, rescaled
@@ -56,6 +56,10 @@ def assemble(
     if isinstance(intercept, Conjugate):
         family = intercept.as_intercept(family)
     latents, inputs = family.all_latents(data), family.kernel_inputs(data)
+    if data.offset is not None and not (family.latent_is_mean or latents[0].law):
+        latents[0] = replace(
+            latents[0], intercept_mean=latents[0].intercept_mean - _typical_offset(family, data)
+        )
     names = [latent.name for latent in latents if latent.sigma is not None]
     kernels, sigmas = _for_each(kernel, names, "kernel"), _for_each(sigma, names, "sigma")
     columns = _table_columns(family) if kernel is None and standardize else []
@@ -78,7 +82,7 @@ def assemble(
             if latent.smooth and isinstance(kernel, Kernel) and groups_in(kernel):
                 own, most_rank = without_groups(kernel), NOISE_RANK
             elif scale is None or is_prior(scale):
-                own = with_group_variances(own)
+                own = with_amplitudes(own, groups_only=latent.smooth)
             narrow = replace(inputs, lengthscale=partial(default_lengthscale, log_sd=0.5))
             own = own and resolved(own, narrow if latent.smooth else inputs)
         if own is not None and scale is None:
@@ -88,6 +92,14 @@ def assemble(
         term = Term(latent, suffix, own, scale, constant, inputs.names, inputs.x[:0])
         terms.append(replace(term, most_rank=most_rank, tabular=bool(columns), is_default=unset))
     return Problem(family, data, tuple(terms))
+
+
+def _typical_offset(family: Family, data: Data) -> float:
+    """What the offsets add to θ overall. Under a log link they then act as exposures do."""
+    offsets, weights = np.ravel(family.offset(data)), data.weighted(np.ones(len(data)))
+    if family.has_log_link:
+        return float(logsumexp(offsets + np.log(weights / weights.sum())))
+    return float(np.average(offsets, weights=weights))
 
 
 def _table_columns(family: Family) -> list[int]:

@@ -14,7 +14,7 @@ import numpy as np
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.checks import warn
 from bayes_kfam.core.problem import Problem
-from bayes_kfam.data.responses import Amounts, Measurements
+from bayes_kfam.data.responses import Amounts, AmountsWithZeros, Measurements, Proportions
 from bayes_kfam.data.weights import (
     are_whole,
     distinct_rows,
@@ -82,7 +82,9 @@ def independent_rows(problem: Problem, most: int) -> Array:
 
 def _scale_of_copies(problem: Problem, total: float) -> float:
     data, levels = problem.data, [term.latent.level for term in problem.terms]
-    continuous = isinstance(problem.family.schema.response, Measurements | Amounts)
+    continuous = isinstance(
+        problem.family.schema.response, Measurements | Amounts | AmountsWithZeros | Proportions
+    )
     free_noise = "weights" in problem.family.schema.row_arguments and all(
         is_prior(level[1]) for level in levels if level and level[0] != "degrees_of_freedom"
     )

@@ -21,7 +21,7 @@ class Objective:
 
     problem: Problem
     designs: list[Design]
-    prior_means: list[Array | float]
+    prior_means: Sequence[Array | float]
 
     @classmethod
     def at(cls, problem: Problem, values: Array) -> Self:
@@ -32,7 +32,8 @@ class Objective:
         for i, term in enumerate(bound):
             if term.term.sparse:
                 designs[i] = SparseDesign(problem.sparsity.loadings[i], dense(designs[i]), term)
-        return cls(problem, designs, [term.prior_mean for term in bound])
+        means = [term.prior_mean for term in bound]
+        return cls(problem, designs, problem.family.with_offset(means, problem.data))
 
     @property
     def dense_designs(self) -> list[Array]:

@@ -14,7 +14,8 @@ from bayes_kfam.core.terms import Term
 from bayes_kfam.data.observations import Data
 from bayes_kfam.data.schema import Schema
 from bayes_kfam.data.tables import TableLike, read_table
-from bayes_kfam.families.base import OBSERVED, Family
+from bayes_kfam.families.base import OBSERVED, Family, row_data
+from bayes_kfam.families.censoring import CENSORED_AT
 from bayes_kfam.families.protocols import Likelihood
 
 
@@ -74,10 +75,11 @@ class TableModel(pm.Model):
             return
         super().set_data(name, np.nan_to_num(given), coords)
         self[name].set_value(given)  # PyMC would take a missing value for one to impute
-        for own in map(self.name_for, (OBSERVED, "row_weight")):
+        for own in map(self.name_for, (OBSERVED, "row_weight", CENSORED_AT)):
             if own in self.named_vars and len(old := self[own].get_value()) != rows:
                 # No value that could be taken for an observation.
                 blank = -1 if old.dtype.kind == "i" else np.nan
+                blank = np.inf if own == self.name_for(CENSORED_AT) else blank
                 self[own].set_value(np.full((rows, *old.shape[1:]), blank, old.dtype))
 
 
@@ -125,6 +127,8 @@ def build_model(
         values = {free.name: free.to_pymc() for free, _ in problem.hyperparameters}
         rows = _rows(problem) if _has_input_rows(problem) else None
         theta = [_latent(term, values, problem, rows, transforms or {}) for term in problem.terms]
+        if data.offset is not None:
+            theta[0] += row_data("offset", data.offset)[:, None] / family.link_unit
         at_rows = family.theta_at_rows(theta, data, pt)
         pm.Deterministic("theta", at_rows, dims=(data.site_dim, *family.theta_coords(data)))
         observed = family.observe(theta, data)

@@ -29,6 +29,9 @@ class Data:
     trials: Array | None = None
     #: Rows to predict that have no answer, since the fit dropped rows with missing values.
     incomplete: Array | None = None
+    #: On the scale of the link, and true where y is only a lower bound.
+    offset: Array | None = None
+    censored: Array | None = None
 
     #: The dimension along which θ has its rows.
     site_dim: ClassVar[str] = "obs"
@@ -48,7 +51,13 @@ class Data:
     @property
     def row_values(self) -> list[Array]:
         """What tells the observations apart, as arrays with an entry or a row for each."""
-        return [part for part in (self.x, self.exposure, self.trials, self.y) if part is not None]
+        parts = self.x, self.exposure, self.trials, self.offset, self.censored, self.y
+        return [part for part in parts if part is not None]
+
+    @property
+    def is_exact(self) -> Array | float:
+        """1 where y is not censored, and otherwise 0."""
+        return 1.0 if self.censored is None else 1.0 - self.censored
 
     @property
     def site_weights(self) -> Array | None:

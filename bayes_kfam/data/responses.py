@@ -27,6 +27,9 @@ from bayes_kfam.data.tables import (
 from bayes_kfam.data.weights import expanded
 from bayes_kfam.storage.registry import stored
 
+#: The most ordered classes. Each has a hyperparameter.
+_MOST_RANKS = 30
+
 
 @stored("numbers")
 @dataclass(frozen=True, eq=False)
@@ -93,8 +96,50 @@ class Amounts(Numbers):
 
     def encode(self, y: TableLike, rows: int) -> Array:
         amounts = read_column(y, "y", rows)
-        refuse_rows(amounts <= 0, "y", "value(s) of zero or less, which this family cannot produce")
+        fault = "value(s) of zero or less, which this family cannot produce"
+        refuse_rows(amounts <= 0, "y", fault, _family_for(amounts))
         return amounts
+
+
+@stored("amounts_with_zeros")
+class AmountsWithZeros(Numbers):
+    """Numbers from zero up, which keep their units."""
+
+    def encode(self, y: TableLike, rows: int) -> Array:
+        amounts = read_column(y, "y", rows)
+        refuse_rows(amounts < 0, "y", "negative value(s)", _family_for(amounts))
+        return amounts
+
+
+@stored("proportions")
+class Proportions(Numbers):
+    """Numbers strictly between 0 and 1."""
+
+    def encode(self, y: TableLike, rows: int) -> Array:
+        shares = read_column(y, "y", rows)
+        remedy = _family_for(shares)
+        if np.isin(shares, [0, 1]).all():
+            remedy = "Use the bernoulli family."
+        elif shares.min() >= 0 and shares.max() == 1:
+            remedy = "Use the binomial family, with the successes as y and their `trials`."
+        elif shares.min() > 0 and shares.max() < 100:
+            remedy = f"Divide percentages by 100. {remedy}"
+        fault = "value(s) that are not strictly between 0 and 1"
+        refuse_rows((shares <= 0) | (shares >= 1), "y", fault, remedy)
+        return shares
+
+
+def _family_for(y: Array) -> str:
+    """A sentence that names a family which can take these numbers."""
+    if y.min() < 0:
+        return "Use the normal family for numbers of any sign."
+    if (y == y.round()).all():
+        return "Use the negative_binomial family for counts."
+    if y.min() == 0:
+        return "Use the hurdle_gamma family for amounts with zeros."
+    if y.max() < 1:
+        return "Use the beta family for proportions."
+    return "Use the gamma family for positive amounts."
 
 
 @stored("counts")
@@ -104,7 +149,7 @@ class Counts(Numbers):
     def encode(self, y: TableLike, rows: int) -> Array:
         counts = read_column(y, "y", rows)
         bad = (counts < 0) | (counts != counts.round())
-        refuse_rows(bad, "y", "negative or fractional count(s)")
+        refuse_rows(bad, "y", "negative or fractional count(s)", _family_for(counts))
         return counts
 
     def decode(self, y: Array) -> Array:
@@ -137,7 +182,9 @@ class Labels:
             only = classes.tolist()[0]
             raise ValueError(f"y has only one class, {only!r}. At least two are needed.")
         if classes.dtype.kind == "f" and len(classes) > 2 and (classes != classes.round()).any():
-            raise ValueError("y looks continuous, but this family needs class labels.")
+            raise ValueError(
+                f"y looks continuous, but this family needs class labels. {_family_for(classes)}"
+            )
         if (counts == 1).any():
             warn(f"Class(es) {quoted(classes[counts == 1].tolist())} have only one member.")
         return cls(name, classes)
@@ -156,6 +203,29 @@ class Labels:
 
     def decode(self, y: Array) -> Array:
         return y
+
+
+@stored("ranks")
+class Ranks(Labels):
+    """Labels whose order means something, and so must be known."""
+
+    @classmethod
+    def learn(
+        cls, name: str, y: TableLike, rows: int, standardize: bool, weights: Array | None
+    ) -> Self:
+        learned = super().learn(name, y, rows, standardize, weights)
+        classes = learned.classes.tolist()
+        if label_order(y, "y") is None and isinstance(classes[0], str):
+            raise ValueError(
+                f"The labels of y, {quoted(classes[:10])}, have no order. Make y an ordered "
+                "categorical, or use the categorical family."
+            )
+        if len(classes) > _MOST_RANKS:
+            raise ValueError(
+                f"y has {len(classes)} classes, and the limit is {_MOST_RANKS}. Merge some, or use "
+                "the normal family."
+            )
+        return learned
 
 
 @stored("path_labels")

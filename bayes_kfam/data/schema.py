@@ -15,7 +15,7 @@ from bayes_kfam.checks import warn
 from bayes_kfam.data.categories import settle_columns, without_unused_levels
 from bayes_kfam.data.columns import Columns
 from bayes_kfam.data.observations import Data, SequenceData
-from bayes_kfam.data.responses import Labels, Response
+from bayes_kfam.data.responses import Labels, Measurements, Response
 from bayes_kfam.data.sequences import as_sequences, read_paths, read_sequences
 from bayes_kfam.data.tables import (
     Table,
@@ -23,6 +23,7 @@ from bayes_kfam.data.tables import (
     as_frame,
     as_pandas_or_numpy,
     check_same_order,
+    read_column,
     read_positive,
     read_table,
     refuse_rows,
@@ -33,6 +34,7 @@ from bayes_kfam.storage.registry import stored
 type RowValues = TableLike | None
 
 MISSING = ("error", "drop", "keep")
+_TAKEN_BY = {"censored": "The weibull, gamma and normal families do."}
 _REMEDY = "Pass missing='keep' to use such rows, or missing='drop' to leave them out."
 
 
@@ -112,13 +114,21 @@ class Reader:
             )
         response = None
         if self.response:
-            response = self.response.learn(
-                name, given["y"], len(table), reading.standardize, weights
-            )
+            values = given["y"]
+            if "offset" in given and issubclass(self.response, Measurements):  # θ has the rest
+                offset = _read_row_values(given["offset"], "offset", len(table), lengths)
+                values = read_column(values, "y", len(table)) - offset
+            response = self.response.learn(name, values, len(table), reading.standardize, weights)
         dropped = np.flatnonzero(~kept).tolist()
         settings = self.row_arguments, self.sequences, missing, len(dropped), tuple(dropped)
         schema = Schema(family, columns, response, *settings)
-        return schema, schema.assemble(columns.encode(table), given, lengths)
+        data = schema.assemble(columns.encode(table), given, lengths)
+        if data.censored is not None and data.censored.all():
+            raise ValueError(
+                "Every row is censored, so nothing bounds y from above. `censored` is true where y "
+                "is only a lower bound."
+            )
+        return schema, data
 
 
 @stored("schema")
@@ -198,8 +208,12 @@ class Schema:
                 fields |= {"y": self.response.encode(value, len(x))} if self.response else {}
                 continue
             if name not in self.row_arguments:
-                raise ValueError(f"The {self.family} family takes no {name}.")
+                raise ValueError(
+                    f"The {self.family} family takes no {name}. {_TAKEN_BY.get(name, '')}".strip()
+                )
             fields[name] = _read_row_values(value, name, len(x), lengths)
+        if "censored" in fields and not fields["censored"].any():
+            del fields["censored"]
         if lengths is None:
             return Data(x, **fields)
         return SequenceData(x, **fields, lengths=lengths, longest=int(lengths.max()))
@@ -216,6 +230,10 @@ class Schema:
     def constants(self, data: Data) -> dict[str, Array]:
         """What the model conditions on, by name, with one entry or row for each observation."""
         given = {"row_weight": data.weights, "exposure": data.exposure, "trials": data.trials}
+        given |= {
+            "offset": data.offset,
+            "censored": None if data.censored is None else 1 * data.censored,
+        }
         if isinstance(data, SequenceData):
             given = {"length": data.lengths} | given
         elif self.conditional:
@@ -247,7 +265,17 @@ def _read(
 
 
 def _read_row_values(value: TableLike, name: str, rows: int, lengths: Array | None) -> Array:
-    """A positive number for each row or, given their `lengths`, for each sequence."""
+    """A per-row argument for each row or, given their `lengths`, for each sequence."""
+    if name in ("offset", "censored"):
+        given = as_pandas_or_numpy(value)
+        values = read_column(np.full(rows, given) if np.ndim(given) == 0 else given, name, rows)
+        if name == "offset":
+            return values
+        remedy = "It is true where y is only a lower bound, as from `status == 'alive'`."
+        refuse_rows(
+            (values != 0) & (values != 1), name, "value(s) other than true and false", remedy
+        )
+        return values > 0
     if lengths is None:
         return read_positive(value, name, rows)
     if np.shape(as_pandas_or_numpy(value))[:1] not in ((), lengths.shape):

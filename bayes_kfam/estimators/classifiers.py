@@ -49,7 +49,8 @@ class Classifier[F: ClassifierFit | MarkovFieldFit](ClassifierMixin, ModelAdapte
         numpy.ndarray, (rows, classes)
         """
         rows = self._rows(X)
-        return self.fit_.predict(rows, average=True).to_numpy()
+        shares = self.fit_.predict(rows, average=True)
+        return (shares.sortby("class") if "class" in shares.dims else shares).to_numpy()
 
     def score(self, X: TableLike, y: TableLike, sample_weight: TableLike | None = None) -> float:
         """The share of the rows labelled right. With missing="drop", of those with no gap.
@@ -98,6 +99,8 @@ class KernelClassifier(Classifier[ClassifierFit | MarkovFieldFit]):
         Probabilities are averaged over the posterior, except for "map".
     missing : {"error", "drop", "keep"}
         As for `KernelModel.fit`.
+    ordinal : bool
+        Use the ordinal family, for a y that holds numbers or is an ordered categorical.
     random_seed : int, Generator or None
 
     Attributes
@@ -113,6 +116,29 @@ class KernelClassifier(Classifier[ClassifierFit | MarkovFieldFit]):
     >>> KernelClassifier().fit(X, np.where(X[:, 0] > 0.5, "on", "off")).predict([[0.1], [0.9]])
     array(['off', 'on'], dtype='<U3')
     """
+
+    def __init__(
+        self,
+        *,
+        kernel: Kernel | None = None,
+        sigma: Hyper = None,
+        standardize: bool = True,
+        max_rank: int | None = None,
+        method: str = "laplace",
+        missing: str = "error",
+        ordinal: bool = False,
+        random_seed: Seed = 0,
+    ) -> None:
+        super().__init__(
+            kernel=kernel,
+            sigma=sigma,
+            standardize=standardize,
+            max_rank=max_rank,
+            method=method,
+            missing=missing,
+            random_seed=random_seed,
+        )
+        self.ordinal = ordinal
 
     def fit(self, X: TableLike, y: TableLike, sample_weight: TableLike | None = None) -> Self:
         """Fit to rows and their labels.
@@ -134,10 +160,11 @@ class KernelClassifier(Classifier[ClassifierFit | MarkovFieldFit]):
             rows = weighted_rows(self._rows(X, training=True), sets, sample_weight)
             self.fit_, self.classes_ = self._fit("markov_field", *rows), np.arange(sets.shape[1])
             return self
-        X, y, weights = weighted_rows(*self._labelled_rows(X, y), sample_weight)
-        count = pd.Series(y).nunique()
-        self.fit_ = self._fit("categorical" if count > 2 else "bernoulli", X, y, weights)
-        self.classes_ = cast(ClassifierFit, self.fit_).classes_
+        inputs, labels = self._labelled_rows(X, y)
+        rows = weighted_rows(inputs, self._response(y) if self.ordinal else labels, sample_weight)
+        family = "categorical" if pd.Series(rows[1]).nunique() > 2 else "bernoulli"
+        self.fit_ = self._fit("ordinal" if self.ordinal else family, *rows)
+        self.classes_ = np.sort(cast(ClassifierFit, self.fit_).classes_)
         return self
 
     def __sklearn_tags__(self) -> Tags:

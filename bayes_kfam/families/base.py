@@ -18,6 +18,7 @@ import numpy as np
 from bayes_kfam._util.arrays import Array, Coords, Namespace, Tensor
 from bayes_kfam.checks import Check
 from bayes_kfam.data.observations import Data
+from bayes_kfam.data.responses import Numbers
 from bayes_kfam.data.schema import Reader, Reading, RowValues, Schema
 from bayes_kfam.data.tables import TableLike
 from bayes_kfam.data.weights import expanded
@@ -78,7 +79,8 @@ class Family(StoredByName, ABC):
     has_independent_sites: ClassVar[bool] = False
     #: Whether E[y] is the exponential of the first latent.
     has_log_link: ClassVar[bool] = False
-    #: What θ is multiplied by to give the log odds, or whatever else the link is.
+    #: What the link is, in words, and what θ is multiplied by to give it.
+    link_name: ClassVar[str] = "θ"
     link_scale: ClassVar[float] = 1.0
     #: Whether the first latent is the mean of the standardised y, and so has y's units.
     latent_is_mean: ClassVar[bool] = False
@@ -138,6 +140,19 @@ class Family(StoredByName, ABC):
     def surrogate_for_search(self) -> "Family":
         """The family whose evidence chooses the hyperparameters. It has the same latents."""
         return self
+
+    @property
+    def link_unit(self) -> float:
+        """What a unit of the first latent is on the scale of the link, or in the units of y."""
+        return cast(Numbers, self.schema.response).unit if self.latent_is_mean else self.link_scale
+
+    def offset(self, data: Data) -> Array | float:
+        """What the rows' offsets add to the first latent, with shape (rows, 1)."""
+        return 0.0 if data.offset is None else data.offset[:, None] / self.link_unit
+
+    def with_offset(self, theta: Latents, data: Data) -> Latents:
+        """The latents at these rows, with their offsets added."""
+        return theta if data.offset is None else [theta[0] + self.offset(data), *theta[1:]]
 
     def is_normal(self, data: Data) -> bool:
         """Whether each y is exactly normal, with the first latent as its mean.

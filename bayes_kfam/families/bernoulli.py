@@ -4,7 +4,8 @@ import numpy as np
 
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.data.observations import Data, Prepared
-from bayes_kfam.data.schema import Reading
+from bayes_kfam.data.responses import Labels
+from bayes_kfam.data.schema import Reader, Reading
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.exponential import ExponentialFamily
 from bayes_kfam.families.labels import LabelFamily, require_two_classes
@@ -26,8 +27,9 @@ class Bernoulli(LabelFamily, ExponentialFamily):
     ['no', 'yes']
     """
 
-    name = "bernoulli"
+    name, link_name = "bernoulli", "log odds"
     link_scale = 2.0
+    reader = Reader(Labels, ("weights", "offset"))
 
     def learn(self, data: Data, reading: Reading) -> dict[str, object]:
         require_two_classes(self)

@@ -22,7 +22,7 @@ from bayes_kfam.kernels.priors import LogNormal
 class BetaBinomial(Dispersed):
     """The binomial family with beta-distributed noise in each row. The log odds of p are 2θ(x)."""
 
-    name = "beta_binomial"
+    name, link_name = "beta_binomial", "log odds"
     reader = Reader(Counts, ("weights", "trials", "offset"))
     distribution = stats.betabinom
     link_scale = 2.0

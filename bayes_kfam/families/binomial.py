@@ -33,8 +33,8 @@ class Binomial(ParametricFamily, NaturalForm):
     array([0.2, 0.7])
     """
 
-    name = "binomial"
-    reader = Reader(Counts, ("weights", "trials"))
+    name, link_name = "binomial", "log odds"
+    reader = Reader(Counts, ("weights", "trials", "offset"))
     distribution = stats.binom
     link_scale = 2.0
 

@@ -36,7 +36,7 @@ class Boosting(LabelFamily, Tempered, Separable):
     ['no', 'yes']
     """
 
-    name = "boosting"
+    name, link_name = "boosting", "log odds"
     has_independent_sites, link_scale = True, 2.0
 
     def __init__(self, *, learning_rate: float | None = None) -> None:

@@ -36,7 +36,7 @@ class Categorical(LabelFamily, ExponentialFamily):
     ['a', 'b', 'c']
     """
 
-    name = "categorical"
+    name, link_name = "categorical", "log odds"
 
     def latents(self, data: Data) -> list[LatentFunction]:
         # With two classes, these scales give the log odds the same prior as `Bernoulli` does.

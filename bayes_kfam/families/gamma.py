@@ -1,7 +1,8 @@
 """Gamma regression with a log link, for positive amounts whose spread grows with their size.
 
 With the shape a = 1 / dispersion and d = log y − θ, a row's log likelihood is a (d − exp d) + a log
-a − log Γ(a) − log y.
+a − log Γ(a) − log y. A censored row has log Q(a, a exp d) instead, where Q is the regularised upper
+incomplete gamma function. Its derivatives in a are central differences.
 """
 
 import numpy as np
@@ -11,10 +12,14 @@ from bayes_kfam._util.arrays import Array, Namespace, Tensor, spread
 from bayes_kfam.data.observations import Data
 from bayes_kfam.data.responses import Amounts
 from bayes_kfam.data.schema import Reader
+from bayes_kfam.families.censoring import observe_censored
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.latent import LatentFunction
 from bayes_kfam.families.parametric import Dispersed, constant, log_gamma, trigamma
 from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper
+
+#: The step of the differences, in twice the log of the dispersion.
+_STEP = 1e-3
 
 
 class Gamma(Dispersed):
@@ -33,9 +38,9 @@ class Gamma(Dispersed):
     array([16.])
     """
 
-    name = "gamma"
+    name, link_name = "gamma", "log mean"
     has_log_link = True
-    reader = Reader(Amounts)
+    reader = Reader(Amounts, ("weights", "offset", "censored"))
     distribution = stats.gamma
 
     def __init__(self, *, dispersion: Hyper = None) -> None:
@@ -60,17 +65,29 @@ class Gamma(Dispersed):
         log_shape, log_ratio = -theta[1][..., 0] / 2, np.log(data.y) - theta[0][..., 0]
         shape = xp.exp(log_shape)
         scale = shape * (log_shape - 1) - log_gamma(shape, xp)
-        return shape * (log_ratio - xp.expm1(log_ratio)) + scale - np.log(data.y)
+        exact = shape * (log_ratio - xp.expm1(log_ratio)) + scale - np.log(data.y)
+        if data.censored is None:
+            return exact
+        return xp.where(data.censored, _log_tail(shape, shape * xp.exp(log_ratio), xp), exact)
 
     def slopes(self, theta: list[Array], data: Data) -> list[Array]:
         shape, log_ratio = np.exp(-theta[1] / 2), np.log(data.y) - theta[0]
         by_shape = log_ratio - np.expm1(log_ratio) + (np.log(shape) - special.digamma(shape))
-        return [shape * np.expm1(log_ratio), -shape * by_shape / 2]
+        slopes = [shape * np.expm1(log_ratio), -shape * by_shape / 2]
+        if (rows := data.censored) is not None:
+            below, (_, slopes[0][rows], _), above = _censored_terms(log_ratio[rows], theta[1])
+            slopes[1][rows] = (above[0] - below[0]) / (2 * _STEP)
+        return slopes
 
     def second_derivatives(self, theta: list[Array], data: Data) -> list[list[Array]]:
         shape, (first, second) = np.exp(-theta[1] / 2), self.slopes(theta, data)
-        own = -shape * data.y * np.exp(-theta[0])
-        return [[own], [-first / 2, (shape - shape**2 * trigamma(shape)) / 4 - second / 2]]
+        own, cross = -shape * data.y * np.exp(-theta[0]), -first / 2
+        last = (shape - shape**2 * trigamma(shape)) / 4 - second / 2
+        if (rows := data.censored) is not None:
+            below, middle, above = _censored_terms((np.log(data.y) - theta[0])[rows], theta[1])
+            own[rows], cross[rows] = middle[2], (above[1] - below[1]) / (2 * _STEP)
+            last[rows] = (above[0] - 2 * middle[0] + below[0]) / _STEP**2
+        return [[own], [cross, last]]
 
     def expectation(self, theta: Latents, data: Data) -> Array:
         return np.exp(theta[0][..., 0])
@@ -88,4 +105,23 @@ class Gamma(Dispersed):
 
         shape = pm.math.exp(-theta[1][:, 0] / 2)
         rate = shape * pm.math.exp(-theta[0][:, 0])
-        return pm.Gamma("y", shape, rate, observed=self.observed_data(data), dims="obs")
+        return observe_censored(self, data, pm.Gamma, shape, rate)
+
+
+def _log_tail(shape: Tensor, x: Tensor, xp: Namespace = np) -> Tensor:
+    """log Q(shape, x). Where Q underflows, it is the first term of its asymptotic series."""
+    if xp is not np:
+        return xp.log(xp.gammaincc(shape, x))
+    tail = special.gammaincc(shape, x)
+    far = shape * np.log(x) - x - special.gammaln(shape) - np.log(np.maximum(x + 1 - shape, 1))
+    return np.where(tail > 1e-290, np.log(tail.clip(1e-290)), far)
+
+
+def _censored_terms(log_ratio: Array, level: Array) -> list[tuple[Array, Array, Array]]:
+    """log Q and its first two derivatives in θ: a step below the level, at it, and a step above."""
+    terms = []
+    for shape in np.exp(-(level + np.array([-_STEP, 0, _STEP])) / 2):
+        value = _log_tail(shape, x := shape * np.exp(log_ratio))
+        hazard = np.exp(shape * np.log(x) - x - special.gammaln(shape) - value)
+        terms.append((value, hazard, np.minimum(hazard * (x - shape - hazard), 0)))
+    return terms

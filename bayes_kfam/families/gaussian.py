@@ -9,6 +9,7 @@ from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.data.observations import Data
 from bayes_kfam.data.responses import Measurements, Numbers
 from bayes_kfam.data.schema import Reader
+from bayes_kfam.families.censoring import observe_censored
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.protocols import Likelihood
 
@@ -72,5 +73,4 @@ class GaussianFamily(RealFamily):
         import pymc as pm
         import pytensor.tensor as pt
 
-        mean, sd = self.mean_and_sd(theta, pt)
-        return pm.Normal("y", mean, sd, observed=self.observed_data(data), dims="obs")
+        return observe_censored(self, data, pm.Normal, *self.mean_and_sd(theta, pt))

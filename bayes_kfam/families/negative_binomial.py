@@ -36,9 +36,9 @@ class NegativeBinomial(Dispersed):
     array([80.])
     """
 
-    name = "negative_binomial"
+    name, link_name = "negative_binomial", "log rate"
     has_log_link = True
-    reader = Reader(Counts, ("weights", "exposure"))
+    reader = Reader(Counts, ("weights", "exposure", "offset"))
     distribution = stats.nbinom
 
     def __init__(self, *, dispersion: Hyper = None) -> None:

@@ -2,17 +2,22 @@
 
 The latents are the mean and the log variance. With the variance v, the Fisher information in them
 is diag(1 / v, 1 / 2). The Hessian also depends on the residual, and can be indefinite.
+
+A censored row with the standardised residual z has the log likelihood log Φ(−z). Its derivatives
+follow from the hazard λ = φ(z) / Φ(−z), whose own derivative is λ (λ − z).
 """
 
 import math
 from typing import Self
 
 import numpy as np
+from scipy import special
 
 from bayes_kfam._util.arguments import check_flag
-from bayes_kfam._util.arrays import Namespace, Tensor, is_constant
+from bayes_kfam._util.arrays import Array, Namespace, Tensor, is_constant
 from bayes_kfam.data.observations import Data
-from bayes_kfam.data.schema import Reading
+from bayes_kfam.data.responses import Measurements
+from bayes_kfam.data.schema import Reader, Reading
 from bayes_kfam.data.weights import distinct_rows
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature
 from bayes_kfam.families.gaussian import GaussianFamily
@@ -51,6 +56,7 @@ class Normal(GaussianFamily):
     """
 
     name = "normal"
+    reader = Reader(Measurements, ("weights", "offset", "censored"))
     is_concave, latent_is_mean, has_independent_sites = False, True, True
     #: Added to the variance, which exact data would otherwise drive to zero.
     _floor = 0.0
@@ -71,11 +77,10 @@ class Normal(GaussianFamily):
         variation: Hyper = LogNormal(0.0, 0.75)
         if data.y is not None and is_constant(self.response.decode(data.y)):
             noise, variation = sd, 1e-3  # the likelihood would grow without bound as the noise fell
-        size = (
-            self.response.spread
-            if data.y is None
-            else max(self.response.spread, np.sqrt(np.average(data.y**2, weights=data.weights)))
-        )
+        size = self.response.spread
+        if data.y is not None:
+            squares = (data.y - np.ravel(self.offset(data))) ** 2
+            size = max(size, np.sqrt(np.average(squares, weights=data.weights)))
         return [
             LatentFunction(
                 "mean", sigma=LogNormal(np.log(self.response.spread), 1.0), intercept_sd=size
@@ -105,7 +110,7 @@ class Normal(GaussianFamily):
         return with_attributes(self, _floor=max(self._floor, floor))
 
     def is_normal(self, data: Data) -> bool:
-        return True
+        return data.censored is None
 
     def _variance(self, log_variance: Tensor, xp: Namespace = np) -> tuple[Tensor, Tensor]:
         """The variance in model units, and the share of it that is not the floor."""
@@ -120,7 +125,12 @@ class Normal(GaussianFamily):
     def pointwise(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
         error, variance = data.y - theta[0][..., 0], self._variance(theta[1][..., 0], xp)[0]
         constant = np.log(2 * np.pi) + 2 * np.log(self.response.unit)
-        return -0.5 * (error**2 / variance + xp.log(variance) + constant)
+        exact = -0.5 * (error**2 / variance + xp.log(variance) + constant)
+        if data.censored is None:
+            return exact
+        z = error / xp.sqrt(variance)
+        tail = special.log_ndtr(-z) if xp is np else xp.log(xp.erfc(z / math.sqrt(2)) / 2)
+        return xp.where(data.censored, tail, exact)
 
     def value_and_gradient(self, theta: Latents, data: Data) -> tuple[float, Latents]:
         error = data.y[:, None] - theta[0]
@@ -128,17 +138,42 @@ class Normal(GaussianFamily):
         by_mean = error / variance
         squared = by_mean * error
         constant = math.log(2 * math.pi) + 2 * math.log(self.response.unit)
-        value = -0.5 * data.total((squared + np.log(variance))[:, 0] + constant)
-        return value, [data.weighted(by_mean), data.weighted((squared - 1) * varying / 2)]
+        value, by_noise = (
+            -0.5 * data.total((squared + np.log(variance))[:, 0] + constant),
+            squared - 1,
+        )
+        if (rows := data.censored) is not None:
+            z, hazard, _ = _hazards(error[rows], variance[rows])
+            by_mean[rows], by_noise[rows] = hazard / np.sqrt(variance[rows]), hazard * z
+            value = data.total(self.pointwise(theta, data))
+        return value, [data.weighted(by_mean), data.weighted(by_noise * varying / 2)]
 
     def curvature(self, theta: Latents, data: Data) -> Curvature:
         blocks, (variance, varying) = np.zeros((len(data), 2, 2)), self._variance(theta[1][:, 0])
         blocks[:, 0, 0], blocks[:, 1, 1] = 1 / variance, varying**2 / 2
+        if (rows := data.censored) is not None:  # a bound says less, by its share of the curvature
+            blocks[rows] *= _hazards((data.y - theta[0][:, 0])[rows], variance[rows])[2][
+                :, None, None
+            ]
         return RowCurvature(data.weighted(blocks))
 
     def hessian(self, theta: Latents, data: Data) -> Curvature:
         error, (variance, share) = data.y - theta[0][:, 0], self._variance(theta[1][:, 0])
-        cross, squared = share * error / variance, error**2 / variance
-        second = share * (share * squared - (1 - share) * (squared - 1)) / 2
-        entries = np.stack([1 / variance, cross, cross, second], axis=1)
+        # In the mean and the log of the whole variance, with the slope in the latter.
+        own, cross, second = 1 / variance, error / variance, error**2 / variance / 2
+        slope = second - 0.5
+        if (rows := data.censored) is not None:
+            z, hazard, change = _hazards(error[rows], variance[rows])
+            both = (change * z + hazard) / 2
+            own[rows], cross[rows] = change / variance[rows], both / np.sqrt(variance[rows])
+            second[rows], slope[rows] = both * z / 2, hazard * z / 2
+        second = share * (share * second - (1 - share) * slope)
+        entries = np.stack([own, share * cross, share * cross, second], axis=1)
         return RowCurvature(data.weighted(entries.reshape(-1, 2, 2)))
+
+
+def _hazards(error: Array, variance: Array) -> tuple[Array, Array, Array]:
+    """z, the standard normal's hazard λ there, and λ's derivative."""
+    z = error / np.sqrt(variance)
+    hazard = math.sqrt(2 / math.pi) / special.erfcx(z / math.sqrt(2))
+    return z, hazard, (hazard * (hazard - z)).clip(0, 1)

@@ -9,9 +9,10 @@ from scipy.optimize.elementwise import find_root
 
 from bayes_kfam._util.arrays import Array, Coords, Namespace, Tensor, spread_indices
 from bayes_kfam.data.observations import Data
-from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature
+from bayes_kfam.families.curvature import Latents, RowCurvature
 from bayes_kfam.families.gaussian import RealFamily
 from bayes_kfam.families.latent import LatentFunction
+from bayes_kfam.families.protocols import Likelihood
 from bayes_kfam.kernels.priors import Hyper
 
 #: The most antithetic pairs of draws that a predictive quantile is taken over. More would lessen
@@ -32,6 +33,19 @@ class ParametricFamily(RealFamily):
     def parameters(self, theta: Latents, data: Data) -> tuple[Array | float, ...]:
         """The arguments of `distribution`, in the data's units."""
 
+    @property
+    def is_count(self) -> bool:
+        """Whether y is a whole number."""
+        return hasattr(self.distribution, "pmf")
+
+    def cdf(self, y: Array, *parameters: Array) -> Array:
+        """The distribution function at these `parameters`."""
+        return self.distribution.cdf(y, *parameters)
+
+    def lowest(self, *parameters: Array) -> Array | float:
+        """The least value that y can take at each row, under any draw."""
+        return self.distribution.support(*parameters)[0].min(axis=0)
+
     def noise_sd(self, theta: Latents, data: Data) -> Array:
         return self.distribution.std(*self.parameters(theta, data))
 
@@ -42,24 +56,19 @@ class ParametricFamily(RealFamily):
             theta = [part[np.append(some, half + some)] for part in theta]
         parameters = np.broadcast_arrays(*self.parameters(theta, data))
         mean, sd = self.expectation(theta, data), self.noise_sd(theta, data)
-        least, whole = (
-            self.distribution.support(*parameters)[0].min(axis=0),
-            hasattr(self.distribution, "pmf"),
-        )
+        least = self.lowest(*parameters)
 
         def excess(y: Array, row: Array, level: float) -> Array:
-            return (
-                self.distribution.cdf(y, *(part[:, row] for part in parameters)).mean(axis=0)
-                - level
-            )
+            return self.cdf(y, *(part[:, row] for part in parameters)).mean(axis=0) - level
 
         quantiles = []
         for level in levels:  # Cantelli's inequality brackets each draw's quantile
             low = np.maximum((mean - 1.01 * sd * np.sqrt(1 / level - 1)).min(axis=0), least)
             high = (mean + 1.01 * sd * np.sqrt(level / (1 - level))).max(axis=0)
-            if not whole:
-                options = {"args": (np.arange(len(data)), level), "tolerances": {"fatol": 1e-7}}
-                quantiles.append(find_root(excess, (low, high), **options).x)
+            if not self.is_count:
+                arguments = np.arange(len(data)), level
+                root = find_root(excess, (low, high), args=arguments, tolerances={"fatol": 1e-7}).x
+                quantiles.append(np.where(excess(low, *arguments) >= 0, low, root))  # as at an atom
                 continue
             low, high = np.floor(low) - 1, np.ceil(high).clip(max=2.0**52)
             while len(rows := np.flatnonzero(high - low > 1)):
@@ -70,7 +79,7 @@ class ParametricFamily(RealFamily):
         return np.stack(quantiles, axis=-1)
 
 
-class Dispersed(ParametricFamily):
+class WithConstants(Likelihood):
     """A family with one latent function θ, and then constants such as a dispersion.
 
     Each constant c is a hyperparameter, and enters as a latent with the value 2 log c. The methods
@@ -92,18 +101,18 @@ class Dispersed(ParametricFamily):
         return -self.second_derivatives(theta, data)[0][0]
 
     def value_and_gradient(self, theta: Latents, data: Data) -> tuple[float, Latents]:
-        slopes = self.slopes(_compact(theta), data)
+        slopes = self.slopes(compact(theta), data)
         value = data.total(self.pointwise([theta[0], *(part[:1] for part in theta[1:])], data))
         return value, [data.weighted(slope)[:, None] for slope in slopes]
 
-    def curvature(self, theta: Latents, data: Data) -> Curvature:
+    def curvature(self, theta: Latents, data: Data) -> RowCurvature:
         blocks = np.zeros((len(data), len(theta), len(theta)))
-        blocks[:, 0, 0] = self.information(_compact(theta), data)
+        blocks[:, 0, 0] = self.information(compact(theta), data)
         return RowCurvature(data.weighted(blocks))
 
-    def hessian(self, theta: Latents, data: Data) -> Curvature:
+    def hessian(self, theta: Latents, data: Data) -> RowCurvature:
         blocks = np.empty((len(data), len(theta), len(theta)))
-        for j, row in enumerate(self.second_derivatives(_compact(theta), data)):
+        for j, row in enumerate(self.second_derivatives(compact(theta), data)):
             for k, entry in enumerate(row):
                 blocks[:, j, k] = blocks[:, k, j] = -entry
         return RowCurvature(data.weighted(blocks))
@@ -115,7 +124,11 @@ class Dispersed(ParametricFamily):
         return {}
 
 
-def _compact(theta: Latents) -> list[Array]:
+class Dispersed(WithConstants, ParametricFamily):
+    """A family of numbers with one latent function, and then constants such as a dispersion."""
+
+
+def compact(theta: Latents) -> list[Array]:
     """θ as a vector, and each constant latent as one number."""
     return [theta[0][:, 0], *(part[0, 0] for part in theta[1:])]
 

@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.spatial import KDTree
 
 from bayes_kfam._util.arguments import quoted
@@ -80,7 +81,7 @@ class PointProcess(IntegratedFamily, CoupledSites):
     array([4.])
     """
 
-    name = "point_process"
+    name, link_name = "point_process", "log intensity"
     has_independent_sites = True
 
     _corners: Array
@@ -195,6 +196,12 @@ class PointProcess(IntegratedFamily, CoupledSites):
             place = self.schema.columns.to_frame(x[[distance.argmax()]]).iloc[0].to_dict()
             raise ValueError(f"The covariates do not cover the place {place}.")
         return np.hstack([x, self._values[nearest]])
+
+    def covariates_at(self, x: Array) -> pd.DataFrame:
+        """Any covariates at these places, in their own units."""
+        if self._places is None:
+            return pd.DataFrame(index=range(len(x)))
+        return self._covariate_columns.to_frame(self.with_covariates(x)[:, x.shape[1] :])
 
     def sites(self, data: Data) -> Array:
         return self.with_covariates(np.vstack([data.x, self.quadrature.nodes]))

@@ -33,9 +33,9 @@ class Poisson(ExponentialFamily, ParametricFamily):
     array([80.])
     """
 
-    name = "poisson"
+    name, link_name = "poisson", "log rate"
     has_log_link = True
-    reader = Reader(Counts, ("weights", "exposure"))
+    reader = Reader(Counts, ("weights", "exposure", "offset"))
     distribution = stats.poisson
     sums_exponentials = True
 

@@ -48,7 +48,7 @@ class StudentT(Dispersed):
 
     name = "student_t"
     latent_is_mean = True
-    reader = Reader(RobustMeasurements)
+    reader = Reader(RobustMeasurements, ("weights", "offset"))
     distribution = stats.t
 
     def __init__(self, *, noise: Hyper = None, degrees_of_freedom: Hyper = None) -> None:
@@ -66,7 +66,9 @@ class StudentT(Dispersed):
         size = (
             spread
             if data.y is None
-            else max(spread, abs(np.median(expanded(data.y, data.weights))))
+            else max(
+                spread, abs(np.median(expanded(data.y - np.ravel(self.offset(data)), data.weights)))
+            )
         )
         noise = LogNormal(np.log(unit * spread / 2), 1.5, lower=1e-3 * unit * spread)
         freedom = self.degrees_of_freedom or LogNormal(np.log(6), 1.0, 2.1)

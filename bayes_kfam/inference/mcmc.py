@@ -114,14 +114,14 @@ def _named(space: ProblemSpace, values: Array, weights: Array, draws: ChainDraws
     posterior, u = problem.variables(named, leading), np.array([[d.u for d in c] for c in draws])
 
     def latent(term: int, sites: int) -> Array:
-        means = np.array([[draw.means[term] for draw in chain] for chain in draws])
+        means = np.array(
+            [[np.atleast_2d(draw.means[term])[:sites] for draw in chain] for chain in draws]
+        )
         own = problem.split(u)[term]
         theta = (
             space.linear.designs[term] @ own.reshape(math.prod(own.shape[:3]), own.shape[3]).T
         )[:sites]
-        return np.moveaxis(theta.reshape(-1, *own.shape[:3]), 0, 2) + means.reshape(
-            *u.shape[:2], 1, -1
-        )
+        return np.moveaxis(theta.reshape(-1, *own.shape[:3]), 0, 2) + means
 
     rows, size = len(problem.data.x), sum(problem.widths) * u.shape[0] * u.shape[1]
     if size * len(problem.sites) <= _KEPT_VALUES:

@@ -181,7 +181,7 @@ def checked(inference: Inference, budget: Budget, remedy: str | None = None) -> 
         harmless = cost <= max(_HARMLESS, _HARMLESS_A_ROW * rows)
         checks.append(basis_check(rank, error, remedy, 1.0 if harmless else budget.tolerance))
     if budget.adapts:
-        checks += residual_checks(problem, estimate.mode.gradient)
+        checks += residual_checks(problem, estimate.mode.theta, estimate.mode.gradient)
     checks += problem.family.checks(ModeForChecks(estimate, budget))
     return replace(inference, checks=checks, basis_error=error)
 

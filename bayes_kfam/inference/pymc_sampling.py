@@ -1,10 +1,10 @@
 """Draws from any PyMC model, as it is written. Importing this is slow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pymc as pm
@@ -26,12 +26,15 @@ from bayes_kfam.inference.diagnostics import (
 )
 from bayes_kfam.inference.options import RunOptions
 from bayes_kfam.inference.sampler.choice import choose_sampler, first_states
+from bayes_kfam.inference.sampler.expansions import Expansions
 from bayes_kfam.inference.sampler.model_modes import find_modes
 from bayes_kfam.inference.sampler.model_space import ModelSpace, UnsuitedModel, terms_of
 from bayes_kfam.inference.time_estimate import TimeEstimate
 
 #: The options of `pm.sample` that our own sampler honours too.
 _SHARED_OPTIONS = {"cores", "initvals", "quiet", "target_accept", "var_names"}
+#: The most terms of the log likelihood that are kept, at 8 bytes each.
+_SCORED_VALUES = 50_000_000
 
 
 def sample_model(
@@ -41,6 +44,7 @@ def sample_model(
     *,
     nuts_tune: int,
     starts: Sequence[Mapping[str, Array]] = (),
+    scored: bool = False,
 ) -> tuple[xr.DataTree, list[Check]]:
     """Sample by our own chains if the model suits them, and by `pm.sample` if not.
 
@@ -54,6 +58,8 @@ def sample_model(
         The warm-up's length for `pm.sample`.
     starts : sequence of mappings
         Values of some variables, near which the posterior may have modes.
+    scored : bool
+        Whether to add the pointwise log likelihood, unless it is too large to keep.
 
     Returns
     -------
@@ -65,6 +71,8 @@ def sample_model(
     if not model.free_RVs:
         raise ValueError("The model has no free variable to sample.")
     chains, watch = None, partial(_moving, model)
+    size = sum(np.size(values) for values in find_observations(model).values())
+    scored = scored and 0 < size * sampling.chains * sampling.draws <= _SCORED_VALUES
     if sampling.sampler == "transport" and set(options) <= _SHARED_OPTIONS:
         with suppress(UnsuitedModel, np.linalg.LinAlgError):
             space, chains = _warmed_up(model, sampling, options, starts)
@@ -78,27 +86,38 @@ def sample_model(
             progressbar=sampling.progressbar,
             **{"compute_convergence_checks": False, **options},
         )
+        whole = all(variable.name in tree["posterior"] for variable in model.free_RVs)
+        if scored and whole and "log_likelihood" not in tree.children:
+            pm.compute_log_likelihood(tree, model=model, progressbar=False)
         drawn = tree["posterior"].to_dataset(), tree["sample_stats"].to_dataset()
         return tree, SamplerOutput(*drawn, watch).checks
 
     names = options.get("var_names") or [v.name for v in model.free_RVs + model.deterministics]
     coords, dims = coords_and_dims_for_inferencedata(model)
-    labelled = partial(dict_to_dataset, coords=coords, dims=dims, inference_library=pm)
-    evaluate = space.variables(names)
+    labelled = partial(dict_to_dataset, coords=coords, inference_library=pm)
+    observed = [variable.name for variable in model.observed_RVs] * scored
+    evaluate = space.variables(names, scored)
 
     def name(points: Array, weights: Array, draws: ChainDraws) -> xr.Dataset:
         leading = weights.shape[:2]
         rows = [
             evaluate(points[i, j], draws[i][j].u, weights[i, j]) for i, j in np.ndindex(leading)
         ]
-        columns = zip(names, map(np.array, zip(*rows, strict=True)), strict=True)
+        columns = zip([*names, *observed], map(np.array, zip(*rows, strict=True)), strict=True)
         named = {key: each.reshape(*leading, *each.shape[1:]) for key, each in columns}
-        return numbered(labelled(named))
+        # A row of a multivariate observation has one term, and so one dimension fewer.
+        own: dict[Hashable, Sequence[Hashable]] = {
+            key: list(dims[key])[: named[key].ndim - 2] for key in named if key in dims
+        }
+        return numbered(labelled(named, dims=own))
 
-    samples = chains.sample(name, watch)
-    groups = {"posterior": samples.posterior, "sample_stats": samples.statistics}
+    samples = chains.sample(name, lambda drawn: watch(drawn[names]))
+    groups = {"posterior": samples.posterior[names], "sample_stats": samples.statistics}
+    groups |= {"log_likelihood": samples.posterior[observed]} if observed else {}
     fixed = {"observed_data": find_observations(model), "constant_data": find_constants(model)}
-    groups |= {key: labelled(values, sample_dims=[]) for key, values in fixed.items() if values}
+    groups |= {
+        key: labelled(values, dims=dims, sample_dims=[]) for key, values in fixed.items() if values
+    }
     return xr.DataTree.from_dict(groups), samples.checks
 
 
@@ -123,7 +142,7 @@ def _warmed_up(
         modes = find_modes(space, [space.outer.flat(point) for point in points], weights)
         sampler = choose_sampler(space, *modes)
     for approximation, start in zip(sampler.approximations, sampler.starts, strict=True):
-        gram = approximation.main.at(space.prior(start.point), start.u[:0]).gram
+        gram = cast(Expansions, approximation.main).at(space.prior(start.point), start.u[:0]).gram
         if np.any(np.diagonal(gram)[space.precision == 0] < 1e-200):
             raise UnsuitedModel  # a variable with no curvature to set its scale
     rngs = np.random.default_rng(sampling.seed).spawn(sampling.chains)

@@ -1,6 +1,7 @@
 """The kernel of a grouping factor, which gives random effects and so partial pooling."""
 
 from contextlib import suppress
+from itertools import count
 
 import numpy as np
 
@@ -12,9 +13,12 @@ from bayes_kfam.kernels.base import (
     Product,
     Sum,
     active_columns,
+    factors_of,
     leaves_of,
+    named,
 )
 from bayes_kfam.kernels.inputs import ColumnChoice, column_positions
+from bayes_kfam.kernels.priors import LogNormal
 from bayes_kfam.storage.registry import with_attributes
 
 
@@ -73,17 +77,30 @@ def group_columns(leaves: list[Kernel], names: tuple[str, ...]) -> set[int]:
     return chosen[True] - chosen[False]
 
 
-def with_group_variances(kernel: Kernel) -> Kernel:
-    """The kernel with a free variance on each term of a sum that has groups and no variance yet."""
-    if not isinstance(kernel, Combination):
-        return kernel
-    parts = list(map(with_group_variances, kernel.parts))
-    for i, part in enumerate(parts):
-        factors = part.parts if isinstance(part, Product) else [part]
-        scaled = any(isinstance(factor, Constant) for factor in factors)
-        if isinstance(kernel, Sum) and groups_in(part) and not scaled:
-            parts[i] = part * Constant()
-    return with_attributes(kernel, parts=tuple(parts))
+def with_amplitudes(kernel: Kernel, groups_only: bool = False) -> Kernel:
+    """The kernel with a free variance on each term of a sum that has none yet.
+
+    The first term with no groups needs none, since it has the model's σ.
+    """
+    numbers = count(2)
+
+    def scaled(kernel: Kernel) -> Kernel:
+        if not isinstance(kernel, Combination):
+            return kernel
+        parts = list(map(scaled, kernel.parts))
+        bare = [
+            i
+            for i, part in enumerate(parts)
+            if not any(isinstance(f, Constant) for f in factors_of(part))
+        ]
+        bare = bare if isinstance(kernel, Sum) else []
+        for i in [i for i in bare if not (groups_only or groups_in(parts[i]))][1:]:
+            parts[i] *= named(Constant(LogNormal(0.0, 3.0)), f"term{next(numbers)}")
+        for i in (i for i in bare if groups_in(parts[i])):
+            parts[i] *= Constant()
+        return with_attributes(kernel, parts=tuple(parts))
+
+    return scaled(kernel)
 
 
 def without_groups(kernel: Kernel) -> Kernel | None:

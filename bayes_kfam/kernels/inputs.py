@@ -1,7 +1,7 @@
 """The training inputs as a kernel needs them, to find its columns and scale its default priors."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Self
 
@@ -69,6 +69,23 @@ class Inputs:
             mixed = MixedColumns(categories, np.nanmean(x, axis=0), (Axis(),) * x.shape[1])
         times = tuple(i for i, kind in enumerate(columns.kinds) if "time" in kind)
         return cls(x, columns.names, columns.scale, mixed=mixed, times=times)
+
+    def in_same_units(self, columns: list[int] | None) -> Self:
+        """With these columns, or all, stretched so that a model unit is worth the same in each."""
+        width = len(self.names)
+        own = np.zeros(width, bool)
+        own[columns or slice(None)] = True
+        mixed = self.mixed or MixedColumns(np.zeros(width, int), np.zeros(width), (Axis(),) * width)
+        warped = [axis.width is not None for axis in self.axes] or [False] * width
+        if (odd := own & ((mixed.categories > 0) | warped)).any():
+            raise ValueError(
+                f"same_units is for plain numbers, but {quoted(np.array(self.names)[odd].tolist())} "
+                "holds levels, or is on a curved scale. Choose the coordinates with `columns`."
+            )
+        own &= np.isfinite(self.scale)  # a constant column has no scale
+        stretch = np.ones(width)
+        stretch[own] = self.scale[own] / np.exp(np.log(self.scale[own]).sum() / max(own.sum(), 1))
+        return replace(self, mixed=replace(mixed, stretch=stretch))
 
 
 def column_positions(columns: ColumnChoice, names: tuple[str, ...]) -> list[int] | None:

@@ -31,16 +31,22 @@ class MixedColumns:
         The values that fill in for missing numbers.
     axes
         The transform of each column of numbers.
+    stretch : (d,) or None
+        A factor on each column of numbers.
     """
 
     categories: Array
     means: Array
     axes: tuple[Axis, ...]
+    stretch: Array | None = None
 
     def select(self, columns: Sequence[int]) -> Self:
         """The same for some of the columns."""
         at = list(columns)
-        return type(self)(self.categories[at], self.means[at], tuple(self.axes[i] for i in at))
+        axes, stretch = tuple(self.axes[i] for i in at), self.stretch
+        return type(self)(
+            self.categories[at], self.means[at], axes, None if stretch is None else stretch[at]
+        )
 
     def numbers(self, x: Array) -> Array:
         """The numeric part of the rows (n, d), filled in and transformed. Categories are zero."""
@@ -48,7 +54,7 @@ class MixedColumns:
         for i, axis in enumerate(self.axes):
             if axis.width is not None:
                 x[:, i] = axis.warp(x[:, i])
-        return x
+        return x if self.stretch is None else x * self.stretch
 
     def labels(self, x: Array, z: Array) -> tuple[Array, Array, Array, Array]:
         """The discrete part of two sets of rows: their levels, and their missing-value indicators.

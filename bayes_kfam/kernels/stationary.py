@@ -19,7 +19,7 @@ from scipy.spatial.distance import cdist
 from bayes_kfam._util.arguments import check_flag, quoted
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.kernels.base import Kernel, active_columns
-from bayes_kfam.kernels.inputs import ColumnChoice, Inputs
+from bayes_kfam.kernels.inputs import ColumnChoice, Inputs, column_positions
 from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper, is_prior
 
 #: The most periods that a scan tries. More would resolve more cycles, and each needs a fit.
@@ -48,13 +48,26 @@ def _squared_distances(x: Array, z: Array) -> Array:
 class Stationary(Kernel):
     """A kernel of x − x′, with one length scale or with one for each column."""
 
+    same_units = False
+
     def __init__(
-        self, lengthscale: Hyper = None, *, columns: ColumnChoice = None, per_column: bool = False
+        self,
+        lengthscale: Hyper = None,
+        *,
+        columns: ColumnChoice = None,
+        per_column: bool = False,
+        same_units: bool = False,
     ) -> None:
         check_hyper(lengthscale, "lengthscale", many=True)
         self.lengthscale: Tensor = lengthscale
         self.columns = columns
         self.per_column = check_flag(per_column, "per_column")
+        self.same_units = check_flag(same_units, "same_units")
+
+    def _resolve(self, inputs: Inputs) -> Kernel:
+        if self.same_units:
+            inputs = inputs.in_same_units(column_positions(self.columns, inputs.names))
+        return super()._resolve(inputs)
 
     def _diagonal(self, x: Array) -> Array:
         return np.ones(len(x))
@@ -177,6 +190,9 @@ class RBF(Radial):
         The columns that the kernel uses. By default it uses all.
     per_column : bool
         Infer a separate length scale for each column (automatic relevance determination).
+    same_units : bool
+        Whether the columns are coordinates in one unit, as on a map. They then share one scale, the
+        geometric mean of their standard deviations, so that distances keep their proportions.
 
     Examples
     --------
@@ -202,7 +218,7 @@ class Laplacian(Radial):
 
     Parameters
     ----------
-    lengthscale, columns, per_column
+    lengthscale, columns, per_column, same_units
         As for `RBF`.
 
     Examples
@@ -225,7 +241,7 @@ class Matern32(Radial):
 
     Parameters
     ----------
-    lengthscale, columns, per_column
+    lengthscale, columns, per_column, same_units
         As for `RBF`.
 
     Examples
@@ -249,7 +265,7 @@ class Matern52(Radial):
 
     Parameters
     ----------
-    lengthscale, columns, per_column
+    lengthscale, columns, per_column, same_units
         As for `RBF`.
 
     Examples
@@ -280,7 +296,7 @@ class B3Spline(Stationary):
 
     Parameters
     ----------
-    lengthscale, columns, per_column
+    lengthscale, columns, per_column, same_units
         As for `RBF`.
 
     Examples

@@ -9,7 +9,7 @@ import pandas as pd
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.data.tables import Levels
-from bayes_kfam.plots.style import label_levels, plain
+from bayes_kfam.plots.style import label_axis, label_levels, plain, plottable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,31 +38,18 @@ class Grid:
     def mesh(self) -> list[Array]:
         if self.levels:
             return [self.levels[1]]
-        return [_plottable(self.frame[name]).reshape(self.shape) for name in self.names]
+        return [plottable(self.frame[name]).reshape(self.shape) for name in self.names]
 
     @property
     def points(self) -> list[Array]:
         if self.levels:
             return [self.levels[2]]
-        return [_plottable(self.training[name]) for name in self.names]
+        return [plottable(self.training[name]) for name in self.names]
 
     def label(self, ax: Axes, vertical: str = "") -> None:
-        from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
-
         held = " (other columns at typical values)" if self.frame.shape[1] > len(self.names) else ""
         ax.set_ylabel(plain(vertical))
         if self.levels:
             label_levels(ax, self.levels[0])
         for axis, name, note in zip((ax.xaxis, ax.yaxis), self.names, (held, ""), strict=False):
-            kind = self.frame[name].dtype
-            zone = " (UTC)" if isinstance(kind, pd.DatetimeTZDtype) else ""
-            axis.set_label_text(plain(name) + zone + note)
-            if kind.kind == "M":
-                locator = AutoDateLocator()
-                axis.set_major_locator(locator)
-                axis.set_major_formatter(ConciseDateFormatter(locator))
-
-
-def _plottable(column: pd.Series) -> Array:
-    zoned = isinstance(column.dtype, pd.DatetimeTZDtype)
-    return (column.dt.tz_localize(None) if zoned else column).to_numpy()
+            label_axis(axis, self.frame[name], note)

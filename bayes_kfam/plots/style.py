@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from bayes_kfam._util.arrays import Array, spread_indices
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
     from matplotlib.colors import Colormap
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -68,7 +70,9 @@ def curve(ax: Axes, x: Array, draws: xr.DataArray, label: str, shade: str = BLUE
     values = draws.to_numpy().reshape(-1, len(x))
     low, high = np.quantile(values, [(1 - BAND) / 2, (1 + BAND) / 2], axis=0)
     ax.fill_between(x, low, high, color=shade, alpha=0.25, linewidth=0)
-    ax.plot(x, values.mean(axis=0), color=shade, label=f"{label}, {BAND:.0%} band")
+    ax.plot(
+        x, values.mean(axis=0), color=shade, label=f"{label}, {BAND:.0%} band".removeprefix(", ")
+    )
 
 
 def label_levels(ax: Axes, levels: Sequence[object]) -> None:
@@ -78,3 +82,20 @@ def label_levels(ax: Axes, levels: Sequence[object]) -> None:
     crowded = sum(map(len, names)) > 40
     ax.set_xticks(places, names, rotation=45 * crowded, ha="right" if crowded else "center")
     ax.set_xlim(-0.5, len(levels) - 0.5)
+
+
+def plottable(column: pd.Series | pd.Index) -> Array:
+    """A column's values, with any times in UTC and without their zone."""
+    zoned = isinstance(column.dtype, pd.DatetimeTZDtype)
+    return (pd.DatetimeIndex(column).tz_convert(None) if zoned else column).to_numpy()
+
+
+def label_axis(axis: Axis, column: pd.Series | pd.Index, note: str = "") -> None:
+    """Name an axis after its column, and give times short ticks."""
+    from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+
+    zone = " (UTC)" if isinstance(column.dtype, pd.DatetimeTZDtype) else ""
+    axis.set_label_text(plain(column.name) + zone + note)
+    if column.dtype.kind == "M":
+        axis.set_major_locator(locator := AutoDateLocator())
+        axis.set_major_formatter(ConciseDateFormatter(locator))

@@ -7,6 +7,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import xarray as xr
+
+from bayes_kfam.report.sampled import sampled_page
 from bayes_kfam.results.page import Reportable, body, render
 from bayes_kfam.storage.atomic import FilePath, atomic_path
 
@@ -16,7 +19,7 @@ if TYPE_CHECKING:
 _PACKAGES = ("bayes-kfam", "pymc", "arviz", "numpy", "scipy")
 
 
-def report(result: Reportable, path: FilePath) -> Path:
+def report(result: Reportable | xr.DataTree, path: FilePath) -> Path:
     """Write a page with the finding, the model, plots, diagnostics, the seed and the versions.
 
     The page needs no network and runs no script. An earlier file at `path` is replaced only once
@@ -25,16 +28,19 @@ def report(result: Reportable, path: FilePath) -> Path:
     Parameters
     ----------
     result
-        A fit, a comparison or a change result.
+        A fit, a comparison, a change or novelty result, or the draws of `bk.sample`.
     path : str or path
 
     Returns
     -------
     pathlib.Path
     """
-    if not isinstance(result, Reportable):
+    if isinstance(result, xr.DataTree) and "posterior" in result.children:
+        page = sampled_page(result)
+    elif isinstance(result, Reportable):
+        page = result._repr_page_()
+    else:
         raise ValueError(f"A report needs a result of bayes_kfam, not a {type(result).__name__}.")
-    page = result._repr_page_()
     page = page.expand(page) if page.expand else page
     content = body(page, "h2", [(caption, _png(draw())) for caption, draw in page.figures])
     versions = {"Python": platform.python_version()} | {p: version(p) for p in _PACKAGES}

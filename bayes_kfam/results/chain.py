@@ -78,6 +78,7 @@ class ChainFit(Fit[Chain]):
         *,
         exposure: RowValues = None,
         trials: RowValues = None,
+        offset: RowValues = None,
         average: bool = False,
         joint: bool = True,
     ) -> xr.DataArray:
@@ -87,7 +88,7 @@ class ChainFit(Fit[Chain]):
         ----------
         X : list of arrays
             One (positions, columns) for each sequence.
-        exposure, trials, average, joint
+        exposure, trials, offset, average, joint
             As in `Fit.predict`.
 
         Returns
@@ -95,7 +96,10 @@ class ChainFit(Fit[Chain]):
         xarray.DataArray
             On (chain, draw, site, class), or on (site, class) for a MAP or an `average`.
         """
-        family, data = self._family, self._encode(X, exposure=exposure, trials=trials)
+        family, data = (
+            self._family,
+            self._encode(X, exposure=exposure, trials=trials, offset=offset),
+        )
         if not average:
             return self._at_sites("prediction", family.expectation, data, joint)
         coords = _site_index(data).assign(family.schema.class_coords)
@@ -109,6 +113,7 @@ class ChainFit(Fit[Chain]):
         *,
         exposure: RowValues = None,
         trials: RowValues = None,
+        offset: RowValues = None,
         joint: bool = True,
         random_seed: Seed = None,
     ) -> xr.DataArray:
@@ -118,7 +123,7 @@ class ChainFit(Fit[Chain]):
         ----------
         X : list of arrays
             One (positions, columns) for each sequence.
-        exposure, trials, joint, random_seed
+        exposure, trials, offset, joint, random_seed
             As in `Fit.sample`.
 
         Returns
@@ -127,7 +132,7 @@ class ChainFit(Fit[Chain]):
             Labels on (chain, draw, site).
         """
         family, rng = self._family, np.random.default_rng(read_seed(random_seed))
-        data = self._encode(X, exposure=exposure, trials=trials)
+        data = self._encode(X, exposure=exposure, trials=trials, offset=offset)
         codes = self._at_sites("y", lambda theta, rows: family.paths(theta, rows, rng), data, joint)
         return codes.copy(data=self.classes_[codes.to_numpy()])
 

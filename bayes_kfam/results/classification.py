@@ -21,27 +21,29 @@ if TYPE_CHECKING:
 
 @stored("classifier_fit")
 class ClassifierFit(Fit[LabelFamily]):
-    """A `Fit` of the bernoulli or categorical family."""
+    """A `Fit` of the bernoulli, categorical or ordinal family."""
 
     @property
     def classes_(self) -> Array:
         """The labels, sorted as along the "class" dimension. `idata` holds positions in this."""
         return self._problem.family.schema.classes
 
-    def classify(self, X: TableLike) -> Array:
+    def classify(self, X: TableLike, *, offset: RowValues = None) -> Array:
         """The most probable label for each row.
 
         Parameters
         ----------
         X : table or array
             Rows with the training data's columns. A table's are matched by name.
+        offset : number or (rows,), optional
+            If the fit had one.
 
         Returns
         -------
         numpy.ndarray
             Of shape (rows,), with the labels of the training y.
         """
-        shares = self.predict(X, average=True).to_numpy()
+        shares = self.predict(X, offset=offset, average=True).to_numpy()
         return self._labels(np.where(np.isnan(shares[:, 0]), np.nan, shares.argmax(axis=-1)))
 
     def sample(
@@ -50,6 +52,7 @@ class ClassifierFit(Fit[LabelFamily]):
         *,
         exposure: RowValues = None,
         trials: RowValues = None,
+        offset: RowValues = None,
         joint: bool = True,
         random_seed: Seed = None,
     ) -> xr.DataArray:
@@ -57,7 +60,7 @@ class ClassifierFit(Fit[LabelFamily]):
 
         Parameters
         ----------
-        X, exposure, trials, joint, random_seed
+        X, exposure, trials, offset, joint, random_seed
             As in `Fit.sample`.
 
         Returns
@@ -66,7 +69,7 @@ class ClassifierFit(Fit[LabelFamily]):
             On (chain, draw, obs), with the labels of the training y.
         """
         codes = super().sample(
-            X, exposure=exposure, trials=trials, joint=joint, random_seed=random_seed
+            X, exposure=exposure, trials=trials, offset=offset, joint=joint, random_seed=random_seed
         )
         return codes.copy(data=self._labels(codes.to_numpy()))
 
@@ -90,7 +93,11 @@ class ClassifierFit(Fit[LabelFamily]):
         """
         grid = grid_through(self._solution, column, plane=True, margin=0.04)
         few = self._thinned(PLOTTED_DRAWS // (4 if grid.is_plane else 1))
-        return plot_classes(grid, few.predict(grid.frame, average=grid.is_plane, joint=False), ax)
+        return plot_classes(
+            grid,
+            few.predict(grid.frame, **self._unit_sizes(), average=grid.is_plane, joint=False),
+            ax,
+        )
 
 
 @stored("boosting_fit")

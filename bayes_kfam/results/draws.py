@@ -190,7 +190,7 @@ class Draws:
                     if unforeseen_gaps(self.problem, chunk.x).any():
                         self._impute(theta, chunk, family, residuals)
                 discarded.append(self._condition_on_domain(theta, family))
-                yield theta, chunk
+                yield family.with_offset(theta, chunk), chunk
         shares = np.concatenate(discarded)
         if (shares > _DISCARDED_MASS).any():
             warn(
@@ -345,6 +345,7 @@ def training_draws(draws: Draws) -> Iterator[tuple[float, Latents]]:
             some = replace(draws.take(slice(start, start + step)), seed=None, as_fitted=True)
             with blas_threads(1):
                 thetas = some.theta(problem.sites, problem.family, bar.update)
+            thetas = problem.family.with_offset(thetas, problem.data)
             for theta in map(list, zip(*thetas, strict=True)):
                 with np.errstate(all="ignore"):
                     value = problem.family.value_and_gradient(theta, problem.data)[0]

@@ -1,4 +1,4 @@
-"""What one column does to E[y], and how much each column matters.
+"""What a column does to E[y], and how much each column matters.
 
 Both are averages over the training rows, with their weights. An effect is the partial dependence
 function (Friedman 2001), mean over i of E[y | xᵢ with the column set to v]. An importance is the
@@ -9,7 +9,7 @@ Where all rows would take too long, one is taken from each of many strata. The d
 between several such samples, so that their intervals hold the sampling error too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +17,7 @@ import pandas as pd
 import xarray as xr
 from scipy.spatial import KDTree
 
-from bayes_kfam._util.arguments import quoted
+from bayes_kfam._util.arguments import check_number, quoted
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.data.columns import Columns
 from bayes_kfam.data.observations import Data
@@ -26,15 +26,20 @@ from bayes_kfam.data.weights import distinct_rows, expanded
 from bayes_kfam.families.base import Family
 from bayes_kfam.kernels.base import active_columns
 from bayes_kfam.kernels.groups import groups_in, memberships
-from bayes_kfam.kernels.inputs import column_positions
+from bayes_kfam.kernels.inputs import ColumnChoice, column_positions
 from bayes_kfam.plots.style import BAND
 from bayes_kfam.results.draws import Draws, sites_per_row
 from bayes_kfam.results.page import cell
 from bayes_kfam.results.solution import Solution
 from bayes_kfam.results.strata import Strata
+from bayes_kfam.storage.registry import with_attributes
+
+#: Values of one column, or of each of two by its name.
+type At = TableLike | Mapping[str, TableLike] | None
 
 _SHOWN_EFFECTS = 4  # in a report; more would each cost an effect's time
 _GRID, _FEW_VALUES = 20, 12  # a column with more distinct values is shown on a grid of this size
+_MAP_GRID = 60  # where two columns are all that there is, and so no rows are averaged over
 #: What one call may evaluate: values of the kernel, and of θ. More would lessen the sampling error.
 _KERNEL_VALUES, _THETA_VALUES = 1e8, 8e6
 #: Whatever that costs, this many rows are evaluated in all, and this many for each value.
@@ -63,40 +68,82 @@ def leading_columns(ranked: pd.DataFrame) -> pd.Index:
     return ranked.index[ranked["mean"] > 0][:_SHOWN_EFFECTS]
 
 
-def effect(fit: Solution, column: str | int, at: TableLike | None) -> xr.DataArray:
-    """See `Fit.effect`."""
-    columns, data = _columns(fit), fit.problem.data
-    position, *others = column_positions(column, columns.names) or [0, 0]
-    if others:
-        raise ValueError(f"effect takes one column, among {quoted(columns.names)}.")
-    name = columns.names[position]
-    if columns.constant[position]:
+def effect_columns(fit: Solution, column: ColumnChoice) -> dict[str, int]:
+    """The positions of an effect's one or two columns, by the names of their dimensions."""
+    columns = _columns(fit)
+    positions = column_positions(column, columns.names) or []
+    if not 1 <= len(set(positions)) == len(positions) <= 2:
+        raise ValueError(f"effect takes one column or two, among {quoted(columns.names)}.")
+    for name in (columns.names[j] for j in positions if columns.constant[j]):
         raise ValueError(f"The fit learned nothing of {name!r}, which is constant or was left out.")
-    values, labels = _default_values(fit, position) if at is None else _given(fit, position, at)
-    first, which = distinct_rows(_varied(data.x, position, np.zeros(1)))
-    x = data.x[first]
-    if _affordable_rows(fit, len(values)) < len(x) and len(list(fit.draws().runs())) > 1:
+    # A column may be named as one of the other dimensions is.
+    taken = "chain", "draw", *fit.schema.class_coords
+    return {columns.names[j] + " value" * (columns.names[j] in taken): j for j in positions}
+
+
+def effect(fit: Solution, column: ColumnChoice, at: At, **size: float | None) -> xr.DataArray:
+    """See `Fit.effect`. `size` holds any exposure or trials."""
+    dims, data = effect_columns(fit, column), _with_size(fit, size)
+    positions, rows = list(dims.values()), _inputs(data)
+    first, which = distinct_rows(_varied(rows, positions, np.zeros((1, len(dims)))))
+    x, grid = rows[first], _MAP_GRID if len(dims) == 2 and len(first) == 1 else _GRID
+    each = [
+        _default_values(fit, j, grid) if given is None else _given(fit, j, given)
+        for j, given in zip(positions, _for_each(fit, positions, at), strict=True)
+    ]
+    values = np.stack(np.meshgrid(*(own for own, _ in each), indexing="ij"), axis=-1)
+    shape, values = values.shape[:-1], values.reshape(-1, len(dims))
+    costly = _affordable_rows(fit, len(values)) < len(x) or len(values) > _GRID**2
+    if costly and len(list(fit.draws().runs())) > 1:
         fit = fit.thinned(_SAMPLED_DRAWS)
-    guess = _guess(fit, _varied(x, position, values[[len(values) // 2]]))
+    guess = _guess(fit, _varied(x, positions, values[[len(values) // 2]]))
     weights = np.bincount(which, data.weighted(_sizes(data)))
     strata = Strata.along(guess, weights, _affordable_rows(fit, len(values)))
-    shares, rng = _stratum_shares(fit, strata.labels[which], position), np.random.default_rng(0)
+    shares, rng = (
+        _stratum_shares(fit, data, strata.labels[which], positions),
+        np.random.default_rng(0),
+    )
     means = np.zeros((len(shares), len(values), *map(len, fit.schema.class_coords.values())))
     for own, draws in _split(fit, strata.is_census):
-        expected = _expectations(draws, _varied(x[strata.sample(rng)], position, values))
+        expected = _expectations(draws, _varied(x[strata.sample(rng)], positions, values))
         expected = expected.reshape(len(own), len(strata), *means.shape[1:])
         means[own] = np.einsum("di,di...->d...", shares[own], expected)
-    # A column may be named as one of the other dimensions is.
-    dim = f"{name} value" if name in ("chain", "draw", *fit.schema.class_coords) else name
-    coords = {dim: labels} | fit.schema.class_coords
-    return fit.with_draw_dims(means, coords, rows=()).rename("effect")
+    coords = {dim: labels for dim, (_, labels) in zip(dims, each, strict=True)}
+    means = means.reshape(len(means), *shape, *means.shape[2:])
+    return fit.with_draw_dims(means, coords | fit.schema.class_coords, rows=()).rename("effect")
+
+
+def _for_each(fit: Solution, positions: list[int], at: At) -> list[TableLike | None]:
+    """The values that the user gave for each column, or None."""
+    names = [fit.schema.columns.names[j] for j in positions]
+    if isinstance(at, Mapping) and set(at) <= set(names):
+        return [at.get(name) for name in names]
+    if at is None or (len(names) == 1 and not isinstance(at, Mapping)):
+        return [at] * len(names)
+    raise ValueError(f"`at` must be a dict of values by column, for {quoted(names)}.")
+
+
+def _with_size(fit: Solution, size: Mapping[str, float | None]) -> Data:
+    """The training data, with one exposure or number of trials for all rows if that is given."""
+    data = fit.problem.data
+    for name, value in size.items():
+        if value is not None:
+            if name not in fit.schema.row_arguments:
+                raise ValueError(f"The {fit.schema.family} family takes no {name}.")
+            data = with_attributes(data, **{name: np.full(len(data), check_number(value, name))})
+    return data
+
+
+def _inputs(data: Data) -> Array:
+    """x, and then any offset as a further column, since each row keeps its own."""
+    return data.x if data.offset is None else np.column_stack([data.x, data.offset])
 
 
 def importance(fit: Solution) -> pd.DataFrame:
     """See `Fit.importance`. The point estimate is evaluated at many rows, and draws at fewer."""
     columns, data, rng = _columns(fit), fit.problem.data, np.random.default_rng(0)
-    fit, (first, which) = fit.thinned(_SAMPLED_DRAWS), distinct_rows(data.x)
-    x, weights = data.x[first], np.bincount(which, data.weights)
+    fit, (first, which) = fit.thinned(_SAMPLED_DRAWS), distinct_rows(_inputs(data))
+    x, weights = _inputs(data)[first], np.bincount(which, data.weights)
     guess, weights = _guess(fit, x), weights / weights.sum()
     values = {
         j: _value_strata(x[:, j], weights, guess if columns.categories[j] else None)
@@ -107,7 +154,7 @@ def importance(fit: Solution) -> pd.DataFrame:
     x, most = x[many.sample(rng)], _affordable_rows(fit, passes)
     pilot = _variances(fit.at_point().draws(), dict.fromkeys(values, x), values, rng)
     few = {j: Strata.along(variances[0], many.totals, most) for j, variances in pilot.items()}
-    sizes = np.zeros((len(fit.draws()), x.shape[1]))
+    sizes = np.zeros((len(fit.draws()), len(columns.names)))
     exact = all(strata.is_census for _, strata in values.values()) and len(x) <= most
     for own, draws in _split(fit, exact):
         rows = {j: x[strata.sample(rng)] for j, strata in few.items()}
@@ -143,14 +190,14 @@ def _columns(fit: Solution) -> Columns:
     return fit.schema.columns
 
 
-def _default_values(fit: Solution, position: int) -> tuple[Array, pd.Index]:
+def _default_values(fit: Solution, position: int, grid: int) -> tuple[Array, pd.Index]:
     """In model units and as labels: the levels, a few distinct numbers, or a grid."""
     columns, x = fit.schema.columns.select(position), fit.problem.data.x[:, position]
     values = np.unique(x[~np.isnan(x)])
     if len(values) > _FEW_VALUES and not columns.levels_of(0):
         low, high = np.nanquantile(expanded(x, fit.problem.data.weights), [0.02, 0.98])
         low, high = (low, high) if low < high else (values[0], values[-1])
-        values = np.linspace(low, high, _GRID)
+        values = np.linspace(low, high, grid)
     labels = columns.to_frame(values[:, None]).iloc[:, 0]
     if columns.kinds[0] == "number":  # less the rounding that scaling leaves
         labels = labels.round(9 - int(np.log10(np.ptp(labels) or 1.0)))
@@ -191,17 +238,18 @@ def _split(fit: Solution, exact: bool) -> Iterator[tuple[Array, Draws]]:
         yield own, replace(draws.take(own), seed=None if seed is None else seed + number)
 
 
-def _varied(x: Array, position: int, values: Array) -> Array:
-    """Each row in turn with the column at each of the `values`, which may have a row for each."""
-    rows = np.repeat(x[:, None], values.shape[-1], axis=1)
-    rows[..., position] = values
+def _varied(x: Array, positions: list[int], values: Array) -> Array:
+    """Each row in turn at each of the `values` (..., count, columns), which may differ by row."""
+    rows = np.repeat(x[:, None], values.shape[-2], axis=1)
+    rows[..., positions] = values
     return rows.reshape(-1, x.shape[1])
 
 
 def _expectations(draws: Draws, x: Array) -> Array:
     """E[y] (draws, rows, ...) for a unit of exposure. A row's variants stay side by side."""
-    family = draws.problem.family
-    return np.concatenate([family.expectation(*c) for c in draws.chunks(Data(x), family)], axis=1)
+    family, offset = draws.problem.family, draws.problem.data.offset
+    data = Data(x) if offset is None else Data(x[:, :-1], offset=x[:, -1])
+    return np.concatenate([family.expectation(*c) for c in draws.chunks(data, family)], axis=1)
 
 
 def _guess(fit: Solution, x: Array) -> Array:
@@ -219,20 +267,20 @@ def _sizes(data: Data) -> Array:
     return np.ones(len(data)) if sizes is None else sizes
 
 
-def _stratum_shares(fit: Solution, strata: Array, position: int) -> Array:
+def _stratum_shares(fit: Solution, data: Data, strata: Array, positions: list[int]) -> Array:
     """The factors (draws, strata) of the average, given each training row's stratum.
 
     Groups are a sample from a population, which each draw weights afresh: the Bayesian bootstrap
     (Rubin 1981).
     """
-    data, rng = fit.problem.data, np.random.default_rng([fit.seed, 5])
+    rng = np.random.default_rng([fit.seed, 5])
     groups = [group for term in fit.problem.terms for group in groups_in(term.kernel)]
     everyone = np.arange(data.x.shape[1])[None]
     by_columns = {tuple(active_columns(group, everyone)[0]): group for group in groups}
     members = [
         memberships(group, data.x)
         for own, group in by_columns.items()
-        if position not in own and fit.method != "map"
+        if not set(positions) & set(own) and fit.method != "map"
     ]
     count, sizes, shares = len(fit.draws()), _sizes(data), []
     for _ in range(count if members else 1):
@@ -263,7 +311,10 @@ def _variances(
     """For each column, the variance (draws, its rows) of E[y] as it runs through its values."""
     if not rows:
         return {}
-    moved = [_varied(x, j, values[j][0][values[j][1].sample(rng, len(x))]) for j, x in rows.items()]
+    moved = [
+        _varied(x, [j], values[j][0][values[j][1].sample(rng, len(x))][..., None])
+        for j, x in rows.items()
+    ]
     ends = np.cumsum([len(each) for each in moved])[:-1]
     variances, classes = {}, draws.problem.family.schema.has_classes
     for j, part in zip(

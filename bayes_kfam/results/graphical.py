@@ -142,10 +142,10 @@ class GraphicalFit(Fit[GaussianGraphical]):
         page, edges = super()._repr_page_(), self.edges()
         heading = "Partial correlations" + ("" if self.method == "map" else ", with 90% intervals")
         table = heading, edges.set_axis(self._family.edge_coords()["edge"])
-        (title, model), *estimates = page.tables
+        *estimates, (title, model) = page.tables
         # The core sees the conjugate prior's latents as flat, with the prior in the likelihood.
         model = model.replace("flat", self._family.prior)
-        tables = [(title, model), *[table][: len(edges)], *estimates]
+        tables = [*[table][: len(edges)], *estimates, (title, model)]
         # What the general page says first, where the density peaks, tells nothing about a graph.
         paragraphs = [self._graph_in_words(edges)] * self.converged + [self._finding()]
         return replace(page, finding="\n\n".join(paragraphs), tables=tables)

@@ -30,7 +30,7 @@ def grid_through(
     schema, data = solution.schema, solution.problem.data
     columns, x = schema.columns, data.x
     shown = column_positions(column, columns.names) or [_most_influential(solution)]
-    if plane and column is None and len(columns.names) == 2 and _is_numeric_plane(columns):
+    if plane and column is None and is_numeric_plane(columns):
         shown = [0, 1]
     low, high = (np.nanmin(x, axis=0), np.nanmax(x, axis=0)) if span is None else span
     pad = margin * (high - low)
@@ -62,8 +62,21 @@ def grid_through(
     return Grid(frame, names, mesh[0].shape, training, rows, response[rows], name, levels)
 
 
-def _is_numeric_plane(columns: Columns) -> bool:
-    return not (columns.constant.any() or set(columns.kinds) & set(LABELLED))
+def is_numeric_plane(columns: Columns) -> bool:
+    """Whether there are just two columns, and both are numbers that vary."""
+    return len(columns.names) == 2 and not (
+        columns.constant.any() or set(columns.kinds) & set(LABELLED)
+    )
+
+
+def fitted_rows(solution: Solution) -> tuple[Array, Array]:
+    """The point estimate's E[y] at a sample of the uncensored training rows, and their y."""
+    data = solution.problem.data.take(independent_rows(solution.problem, _PLOTTED_ROWS))
+    data = data if data.censored is None or data.censored.all() else data.take(~data.censored)
+    fitted = (
+        solution.at_point().draws().over_rows(solution.family.expectation, data, solution.family)
+    )
+    return fitted[0], solution.schema.observed(data)[1]
 
 
 def _typical_row(columns: Columns, x: Array) -> Array:

@@ -117,6 +117,7 @@ class MarkovFieldFit(Fit[MarkovField]):
         *,
         exposure: RowValues = None,
         trials: RowValues = None,
+        offset: RowValues = None,
         average: bool = False,
         joint: bool = True,
     ) -> xr.DataArray:
@@ -126,7 +127,7 @@ class MarkovFieldFit(Fit[MarkovField]):
         ----------
         X : table, array, number of rows or None
             The last two are for a fit with no X.
-        exposure, trials, average, joint
+        exposure, trials, offset, average, joint
             As in `Fit.predict`.
 
         Returns
@@ -135,7 +136,9 @@ class MarkovFieldFit(Fit[MarkovField]):
             On (chain, draw, obs, node), or on (obs, node) for a MAP or an `average`.
         """
         rows = self._rows(X)
-        return super().predict(rows, exposure=exposure, trials=trials, average=average, joint=joint)
+        return super().predict(
+            rows, exposure=exposure, trials=trials, offset=offset, average=average, joint=joint
+        )
 
     def classify(self, X: RowValues = None) -> Array:
         """The most probable set of labels for each row.
@@ -234,7 +237,7 @@ class MarkovFieldFit(Fit[MarkovField]):
         return replace(
             page,
             finding=text * self.converged + page.finding,
-            tables=[page.tables[0], (heading, edges), *page.tables[1:]],
+            tables=[(heading, edges), *page.tables],
             figures=figures,
         )
 

@@ -14,6 +14,8 @@ from bayes_kfam.checks import Check
 if TYPE_CHECKING:
     from matplotlib.figure import Figure, SubFigure
 
+type Figures = list[tuple[str, Callable[[], "Figure | SubFigure"]]]
+
 
 @dataclass(frozen=True)
 class Page:

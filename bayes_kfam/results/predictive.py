@@ -15,7 +15,7 @@ from bayes_kfam._util.arviz_notices import quiet_arviz
 from bayes_kfam.checks import Check
 from bayes_kfam.core.copies import independent_rows, left_out_weights
 from bayes_kfam.data.observations import Data
-from bayes_kfam.data.responses import Counts, LabelSets, Numbers
+from bayes_kfam.data.responses import AmountsWithZeros, Counts, LabelSets, Numbers
 from bayes_kfam.families.base import Family
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.point_process import PointProcess
@@ -165,7 +165,7 @@ def _statistics(family: Family, data_sets: Array) -> dict[str, Array]:
     named = {name: measure(data_sets, axis=1) for name, measure in _MEASURES.items()}
     return named | (
         {"share of zeros": (data_sets == 0).mean(axis=1)}
-        if isinstance(family.schema.response, Counts)
+        if isinstance(family.schema.response, Counts | AmountsWithZeros)
         else {}
     )
 
@@ -281,6 +281,8 @@ def check_predictions(fit: Solution, seed: int) -> PredictiveCheck:
         simulated, terms = (np.concatenate(each, axis=1) for each in zip(*parts, strict=True))
         arrays["posterior_predictive"] = fit.with_draw_dims(simulated, extra)
         arrays["log_likelihood"] = fit.with_draw_dims(terms * left_out_weights(problem)[rows], {})
+    if data.censored is not None:
+        arrays["observed_data"] = _completed(arrays, data.censored, rng)
     labels = rows if problem.data.weights is None else np.arange(len(rows))
     groups = {
         key: part.assign_coords(obs=labels).to_dataset(name=name) for key, part in arrays.items()
@@ -294,6 +296,21 @@ def check_predictions(fit: Solution, seed: int) -> PredictiveCheck:
     total = groups["log_likelihood"][name].sum("obs")
     groups["posterior"] = total.to_dataset(name="total_log_likelihood")
     return PredictiveCheck.of(xr.DataTree.from_dict(groups), family, seed)
+
+
+def _completed(
+    arrays: dict[str, xr.DataArray], censored: Array, rng: np.random.Generator
+) -> xr.DataArray:
+    """The observations, with each lower bound replaced by one of its row's simulations above it.
+
+    The simulated data sets are whole, so the real one must be too (Gelman and others 2005).
+    """
+    observed = arrays["observed_data"].to_numpy().copy()
+    simulated = arrays["posterior_predictive"].to_numpy().reshape(-1, len(observed))
+    for row in np.flatnonzero(censored):
+        above = simulated[simulated[:, row] > observed[row], row]
+        observed[row] = np.nextafter(rng.choice(above), np.inf) if len(above) else observed[row]
+    return arrays["observed_data"].copy(data=observed)
 
 
 def simulated_quantiles(

@@ -91,7 +91,7 @@ def _valid_draws(problem: Problem, rng: np.random.Generator) -> list[Array]:
         if (conjugate := term.latent.law) is not None:
             block[..., -1] = conjugate.draw(_BATCH, rng) - conjugate.mode
     draws = Draws(problem, values, weights, seed=int(rng.integers(2**31)))
-    theta = draws.theta(problem.sites, family)
+    theta = family.with_offset(draws.theta(problem.sites, family), data)
     outside = family.outside_domain(theta)
     valid = np.ones(_BATCH, bool) if outside is None else ~outside.reshape(_BATCH, -1).any(axis=1)
     theta = [part[valid] for part in theta]

@@ -22,7 +22,12 @@ class RegressionFit[F: RealFamily](Fit[F]):
     """A `Fit` of a family with a numeric response."""
 
     def noise(
-        self, X: TableLike, *, exposure: RowValues = None, trials: RowValues = None
+        self,
+        X: TableLike,
+        *,
+        exposure: RowValues = None,
+        trials: RowValues = None,
+        offset: RowValues = None,
     ) -> xr.DataArray:
         """The standard deviation of y about its mean at each row, for each draw.
 
@@ -30,8 +35,8 @@ class RegressionFit[F: RealFamily](Fit[F]):
         ----------
         X : table or array
             Rows with the training data's columns. A table's are matched by name.
-        exposure, trials : number or (rows,), optional
-            For the families that were fitted with them. By default 1.
+        exposure, trials, offset : number or (rows,), optional
+            For the families that were fitted with them. By default 1, and an offset 0.
 
         Returns
         -------
@@ -39,7 +44,7 @@ class RegressionFit[F: RealFamily](Fit[F]):
             On (chain, draw, obs), in the units of y.
         """
         return self._solution.per_draw(
-            "noise", self._family.noise_sd, X, self._encoded(X, None, exposure, trials), {}
+            "noise", self._family.noise_sd, X, self._encoded(X, None, exposure, trials, offset), {}
         )
 
     def plot(self, column: str | int | None = None, *, ax: "Axes | None" = None) -> "Axes":

@@ -124,7 +124,7 @@ class Solution:
     ) -> xr.DataArray:
         """`function` of θ for each draw at these rows, labelled. `data` is `X` in model units."""
         values = self.draws(joint=joint).over_rows(function, data, family or self.family)
-        return _blanked(self.with_draw_dims(values, row_labels(X) | coords).rename(name), data)
+        return blanked(self.with_draw_dims(values, row_labels(X) | coords).rename(name), data)
 
     def per_row(
         self,
@@ -140,12 +140,12 @@ class Solution:
         if len(draws) == 1 and unforeseen_gaps(self.problem, data.x).any():
             draws = draws.take(np.zeros(DONORS, dtype=int))  # one for each imputation
         values = draws.over_rows(function, data, family or self.family, axis=0)
-        return _blanked(
+        return blanked(
             labelled(values, ("obs", *coords), row_labels(X) | coords).rename(name), data
         )
 
 
-def _blanked(values: xr.DataArray, data: Data) -> xr.DataArray:
+def blanked(values: xr.DataArray, data: Data) -> xr.DataArray:
     """With NaN at the rows that have a gap, if the fit dropped such rows."""
     if data.incomplete is None:
         return values

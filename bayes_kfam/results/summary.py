@@ -1,6 +1,6 @@
 """A fit in words and tables."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +15,7 @@ from bayes_kfam.core.problem import Problem
 from bayes_kfam.data.responses import LabelSets
 from bayes_kfam.data.weights import are_whole, representative_rows
 from bayes_kfam.families.protocols import Likelihood
+from bayes_kfam.kernels.names import with_column_names
 from bayes_kfam.kernels.priors import describe
 from bayes_kfam.plots.diagnostics import diagnostic_figures
 from bayes_kfam.results.page import Page, cell
@@ -70,28 +71,23 @@ def summarise(
     fit: Solution, var_names: list[str] | None, options: Mapping[str, object]
 ) -> pd.DataFrame:
     """See `Fit.summary`."""
-    point = fit.point
-    posterior = xr.Dataset() if fit.method == "map" else fit.posterior
-    names = [var_names] if isinstance(var_names, str) else var_names or headline_names(fit)
-    if not names:
-        names = ["theta"]
-        dim = fit.problem.data.site_dim
-        rows = {dim: spread_indices(point.sizes[dim], 5)}
-        point, posterior = point.isel(rows), posterior.isel(rows, missing_dims="ignore")
+    drawn = xr.Dataset() if fit.method == "map" else fit.posterior
+    point: Mapping[Hashable, xr.DataArray] | dict[str, xr.DataArray] = fit.point
+    posterior: Mapping[Hashable, xr.DataArray] | dict[str, xr.DataArray] = drawn
+    names = [var_names] if isinstance(var_names, str) else var_names
+    if not names and (restated := in_data_units(fit.problem, fit.point)):
+        point, posterior = restated, in_data_units(fit.problem, drawn)
+        names = list(restated)
+    elif not names:
+        names, dim = ["theta"], fit.problem.data.site_dim
+        rows = {dim: spread_indices(fit.point.sizes[dim], 5)}
+        point, posterior = fit.point.isel(rows), drawn.isel(rows, missing_dims="ignore")
     if unknown := [name for name in names if name not in point]:
-        raise ValueError(f"The fit has no variable {unknown[0]!r}. It has {list(point.data_vars)}.")
-    entries = []
-    if not var_names:
-        restated = in_data_units(fit.problem, posterior)
-        for label, value in in_data_units(fit.problem, point).items():
-            entries.append(({label: value.item()}, restated.get(label)))
-        tabular = [term for term in fit.problem.terms if term.tabular]
-        by_column = [free.name for t in tabular for free in t.hyperparameters if free.labels]
-        names = [name for name in names if name not in by_column]
-    entries += [(scalars(point, [name]), posterior.get(name)) for name in names]
+        raise ValueError(f"The fit has no variable {unknown[0]!r}. It has {list(point)}.")
     tables = []
-    for values, draws in entries:
-        table = pd.DataFrame({"map": values}, dtype=float)
+    for name in names:
+        table = pd.DataFrame({"map": scalars({name: point[name]}, [name])}, dtype=float)
+        draws = posterior.get(name)
         if draws is not None and np.ptp(draws.to_numpy(), axis=(0, 1)).any():  # not held
             from arviz_stats import summary
 
@@ -102,6 +98,7 @@ def summarise(
         tables.append(table)
     table = pd.concat(tables)
     if fit.method == "laplace":  # its draws are independent, so R-hat and ESS would say nothing
+        table = table.assign(mean=table.get("mean", table["map"]).fillna(table["map"]))  # if held
         table = table.drop(columns=["r_hat", "ess_bulk", "ess_tail"], errors="ignore")
     return table
 
@@ -116,7 +113,7 @@ def model_table(fit: Solution, standardize: bool) -> pd.DataFrame:
     for term in problem.terms:
         latent = term.latent
         if term.kernel is not None:
-            rows[f"kernel{term.suffix}"] = repr(term.kernel)
+            rows[f"kernel{term.suffix}"] = repr(with_column_names(term.kernel, term.input_names))
         rows |= {name: describe(value) for name, value in term.scales.items()}
         if term.intercept:
             centre = f"{latent.intercept_mean:.3g}" if np.ndim(latent.intercept_mean) == 0 else "…"
@@ -159,6 +156,8 @@ def main_result(fit: Solution) -> str:
         text = f"Across the training values of {inputs}, the fitted mean of {response} "
         if np.ptp(observed) == 0 or low == high:
             return f"{text}is {low}."
+        if data.censored is not None:  # its variance is unknown
+            return f"{text}runs from {low} to {high}."
         explained = 1 - mean((observed - fitted) ** 2) / mean((observed - mean(observed)) ** 2)
         return f"{text}runs from {low} to {high}, and explains {explained:.0%} of its variance."
     if not isinstance(family, Likelihood):

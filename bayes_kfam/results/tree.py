@@ -104,7 +104,7 @@ def _point_estimate(estimate: PointEstimate) -> xr.Dataset:
     ]
     if alpha:
         # Where g is an integral, its quadrature nodes carry coefficients as well as the rows.
-        joined = family.mixed(alpha)
+        joined = family.mixed(alpha)[:, : point["theta"][0].size]  # less any dispersion
         dims = ("obs" if len(joined) == len(data) else "site", *dims[1:])
         point["alpha"] = labelled(joined if dims[1:] else joined[:, 0], dims, problem.coords)
     return point

@@ -19,6 +19,8 @@ def compare(
     y_test: RowValues = None,
     exposure: RowValues = None,
     trials: RowValues = None,
+    offset: RowValues = None,
+    censored: RowValues = None,
     random_seed: Seed = None,
 ) -> Comparison:
     """Set a MAP or Laplace result beside the posterior, and say whether it was enough.
@@ -28,7 +30,7 @@ def compare(
     *results
         Two or three fits of one model to the same data, or change tests of the same windows, each
         by a different method. The reference is the MCMC result, or else the Laplace one.
-    X_test, y_test, exposure, trials : optional
+    X_test, y_test, exposure, trials, offset, censored : optional
         Held-out rows, at which fits are then compared and scored. Without them the training rows
         serve, and those flatter a point estimate. Without `y_test` nothing is scored.
     random_seed : int or Generator, optional
@@ -62,14 +64,13 @@ def compare(
             "different models, use compare_models."
         )
     ordered = {each: results[methods.index(each)] for each in METHODS if each in methods}
-    if X_test is None and not (y_test is None and exposure is None and trials is None):
-        raise ValueError("y_test, exposure and trials need X_test.")
+    rows = {"exposure": exposure, "trials": trials, "offset": offset, "censored": censored}
+    if X_test is None and any(each is not None for each in (y_test, *rows.values())):
+        raise ValueError("y_test, exposure, trials, offset and censored need X_test.")
     reference = list(ordered.values())[-1]
     seed = reference.random_seed if random_seed is None else read_seed(random_seed)
     if are_fits:
-        return compare_fits(
-            cast(dict[str, Fit], ordered), X_test, y_test, seed, exposure=exposure, trials=trials
-        )
+        return compare_fits(cast(dict[str, Fit], ordered), X_test, y_test, seed, **rows)
     if X_test is not None:
         raise ValueError("Change tests are compared on their own rows, and take no X_test.")
     return compare_tests(cast(dict[str, ChangeTest], ordered), seed)

@@ -73,6 +73,8 @@ def _pit(family: Predictive, theta: Latents, data: Data, rng: np.random.Generato
         below += (draws < observed).sum(axis=0)
         tied += (draws == observed).sum(axis=0)
         total += len(draws)
+    if data.censored is not None:  # the rank of a bound's true value lies anywhere above its own
+        tied = np.where(data.censored, total - below, tied)
     return (below + rng.random(len(data)) * (tied + 1)) / (total + 1)
 
 
@@ -99,7 +101,9 @@ def simulate(fit: Solution, data: Data, rng: np.random.Generator) -> Data:
     if family.schema.conditional:
         response = family.schema.response
         y = response.encode(values, size) if isinstance(response, Numbers) else values
-        return family.prepare(Data(rows.x, y, exposure=rows.exposure, trials=rows.trials))
+        return family.prepare(
+            Data(rows.x, y, exposure=rows.exposure, trials=rows.trials, offset=rows.offset)
+        )
     return family.prepare(Data((values - columns.centre) / columns.scale))
 
 

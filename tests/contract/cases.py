@@ -27,6 +27,22 @@ def real(family, **settings):
     return bk.KernelModel(family, **settings), X, 50 + 10 * signal + rng.normal(0, 5, ROWS)
 
 
+def ratings():
+    X, signal, rng = rows(1)
+    return bk.KernelModel("ordinal"), X, pd.qcut(signal + rng.normal(0, 0.5, ROWS), 4, False) + 1
+
+
+def proportions():
+    X, signal, rng = rows(1)
+    return bk.KernelModel("beta"), X, rng.beta(6 + 3 * signal, 6 - 3 * signal)
+
+
+def with_zeros(family):
+    X, signal, rng = rows(1)
+    y = rng.gamma(4, np.exp(signal / 2)) * (rng.random(ROWS) < 0.7)
+    return bk.KernelModel(family), X, y if family == "hurdle_gamma" else np.ceil(y)
+
+
 def counts(family="poisson"):
     X, signal, rng = rows()
     return bk.KernelModel(family), X, rng.poisson(np.exp(1 + signal))
@@ -70,6 +86,11 @@ CASES = {
     "natural_normal": lambda: real("natural_normal"),
     "student_t": lambda: real("student_t"),
     "gamma": lambda: real("gamma"),
+    "weibull": lambda: real("weibull"),
+    "beta": proportions,
+    "ordinal": ratings,
+    "hurdle_gamma": lambda: with_zeros("hurdle_gamma"),
+    "hurdle_negative_binomial": lambda: with_zeros("hurdle_negative_binomial"),
     "poisson": counts,
     "negative_binomial": lambda: counts("negative_binomial"),
     "binomial": successes,

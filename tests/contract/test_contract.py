@@ -16,6 +16,7 @@ from bayes_kfam.core.objective import Objective
 from bayes_kfam.families.base import Family
 from bayes_kfam.families.markov_field.family import RelaxedField
 from bayes_kfam.families.protocols import Likelihood
+from bayes_kfam.inference.varying_noise import has_varying_noise
 from tests.contract.cases import CASES
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -27,6 +28,7 @@ def fitted(name, method="map"):
     model, X, y = CASES[name]()
     with warnings.catch_warnings(action="error"):
         warnings.filterwarnings("ignore", "The (R-hat|ESS) check")  # the chains are short
+        warnings.filterwarnings("ignore", "The single mode check")  # and the rows are few
         if model.max_rank:
             warnings.filterwarnings("ignore", "The basis check")
         return model.fit(X, y, method=method, draws=60, tune=60, chains=2, random_seed=1)
@@ -128,7 +130,10 @@ def test_the_map_is_the_optimum_of_the_pymc_model(name):
         return logp(as_pymc_point(model, problem, problem.unconstrain(values), moved))
 
     # At steps this small, a slope of 1e-3 would show as a gain on one side.
-    for step in 1e-4 * rng.normal(size=(10, len(weights))):
+    steps = 1e-4 * rng.normal(size=(10, len(weights)))
+    if has_varying_noise(problem):  # whose weights maximise the evidence: see test_varying_noise
+        steps[:, problem.weight_places[1][0]] = 0
+    for step in steps:
         assert max(at(weights + step), at(weights - step)) <= at(weights) + 1e-8
 
 

@@ -104,7 +104,7 @@ def ranks(problem, rng):
     )
     budget = Budget.of(problem, "mcmc", None, None)
     choice = choose_hyperparameters(problem, budget, timer, curvature=True)
-    samples = sample_posterior(plan_sampling(problem, choice, budget), sampling, timer)[1]
+    samples = sample_posterior(plan_sampling(choice, budget), sampling, timer)[1]
     posterior = samples.posterior.isel(draw=slice(0, None, THINNING))
     sites = [posterior[term.sites_name][0].to_numpy() for term in problem.terms]
     draws = zip(problem.flat_values(posterior, KEPT), *sites, strict=True)

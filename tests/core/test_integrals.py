@@ -89,6 +89,7 @@ def test_laplace_does_not_overstate_the_count_of_clustered_events():
     assert fit.expected_count().mean() == pytest.approx(80, rel=0.05)
 
 
+@pytest.mark.filterwarnings("ignore:The residuals check")  # the model has no intercept
 def test_a_log_linear_intensity_is_poisson_regression_on_its_cells():
     rng = np.random.default_rng(4)
     centres = np.arange(8) + 0.5

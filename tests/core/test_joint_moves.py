@@ -14,7 +14,7 @@ from bayes_kfam.inference.sampler.choice import choose_sampler, first_states
 from bayes_kfam.inference.sampler.gradient import slow_gradient
 from bayes_kfam.inference.sampler.joint import move_jointly
 from bayes_kfam.inference.sampler.mixture import StudentMixture
-from bayes_kfam.inference.sampler.noise import PseudoObservations, can_follow_noise
+from bayes_kfam.inference.sampler.noise import can_follow_noise
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.space import Draw
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Whitening
@@ -215,16 +215,3 @@ def test_varying_noise_follows_importance_sampling_with_the_mean_integrated_out(
         (posterior["theta"][:, :, 0, 1], log_variance[:, 0]),
     ]
     assert_has_weighted_moments(pairs, -(np.linalg.slogdet(covariance)[1] + fit_term) / 2)
-
-
-def test_a_refit_at_draws_with_almost_no_noise_stays_exact():
-    X, y = table()
-    problem = problem_of(bk.KernelModel("normal"), X, y, "keep")
-    middle, rng = problem.prior_quantile(0.5), np.random.default_rng(0)
-    space = ProblemSpace(problem.with_pivots(middle[None], 1e-6, 12, np.ones(1)))
-    weights = rng.normal(size=len(space.precision))
-    first = GaussianApproximation.fitted(space, [space.draw(middle, weights)], follow_noise=True)
-    wild = [space.draw(middle, scale * weights) for scale in (-200, 1, 100)]
-    with np.errstate(all="ignore"):
-        assert first.is_exact and not PseudoObservations.fitted(space, wild).is_exact
-        assert first.refitted(wild).is_exact

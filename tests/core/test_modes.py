@@ -18,7 +18,7 @@ from bayes_kfam._util.parallel import progress
 from bayes_kfam.families.protocols import Likelihood
 from bayes_kfam.inference import chains, time_estimate
 from bayes_kfam.inference.search.evidence import Evidence
-from bayes_kfam.inference.search.residuals import fine_structure
+from bayes_kfam.inference.search.residuals import strongest_structure
 from bayes_kfam.model import problem_of
 from tests.contract.cases import CASES
 
@@ -140,9 +140,10 @@ def test_fine_structure_in_a_few_columns_of_a_table_is_found(family, shape):
 def test_plain_noise_seldom_shows_fine_structure():
     rng = np.random.default_rng(0)
     found = [
-        fine_structure(rng.normal(size=(150, 5)), rng.normal(size=(150, 1))) for _ in range(100)
+        strongest_structure(rng.normal(size=(150, 5)), rng.standard_t(2, (150, 1)), range(5))
+        for _ in range(100)
     ]
-    assert sum(map(bool, found)) < 20
+    assert sum(each.p_value < 0.2 for each in found) < 20
 
 
 def test_laplace_expects_as_many_rare_events_as_were_seen():

@@ -61,7 +61,7 @@ def test_gibbs_sampling_warns_only_where_it_is_stuck():
     fields, couplings = random_field(20, 2, 2, strength=0.1, sd=0.1)
     gibbs(fields, couplings).warn_if_stuck()
     with pytest.warns(UserWarning, match="has not converged"):
-        gibbs(fields, 0.3 * (1 - np.eye(20))).warn_if_stuck()
+        gibbs(*random_field(20, 2, 2, strength=2, sd=0.1)).warn_if_stuck()
 
 
 def test_the_relaxation_is_the_minimum_of_the_published_dual():

@@ -106,13 +106,17 @@ def test_outliers_do_not_drag_a_student_t_line(size):
 
 @pytest.mark.parametrize("columns", [1, 4])
 @pytest.mark.parametrize("level", [3, 100])
-def test_only_overdispersed_counts_get_the_warning(level, columns):
+def test_overdispersed_counts_gain_row_noise_or_with_a_users_kernel_a_warning(level, columns):
     rng = np.random.default_rng(level)
     X = rng.normal(size=(150, columns))
     mean, model = level * np.exp(np.sin(2 * X[:, 0])), bk.KernelModel("poisson")
     assert all(check.passed for check in model.fit(X, rng.poisson(mean), method="map").checks)
+    scattered = rng.poisson(mean * rng.gamma(2, 0.5, 150))
+    assert model.fit(X, scattered, method="map").hyperparameters["dispersion"] == pytest.approx(
+        0.5, rel=0.5
+    )
     with pytest.warns(UserWarning) as caught:
-        model.fit(X, rng.poisson(mean * rng.gamma(2, 0.5, 150)), method="map")
+        bk.KernelModel("poisson", kernel=bk.kernels.RBF()).fit(X, scattered, method="map")
     assert any("negative_binomial" in str(each.message) for each in caught)
 
 

@@ -72,7 +72,9 @@ def test_overdispersed_counts_fail_and_poisson_counts_pass():
     rate = np.exp(2 + np.sin(x))
     assert laplace("poisson", x, rng.poisson(rate)).check_predictions().passed
     mixed = rng.poisson(rate * rng.gamma(3, 1 / 3, 200))
-    assert "LOO-PIT" in failed(laplace("poisson", x, mixed).check_predictions())
+    own = bk.KernelModel("poisson", kernel=bk.kernels.RBF(1.0))
+    assert "LOO-PIT" in failed(laplace(own, x, mixed).check_predictions())
+    assert laplace("poisson", x, mixed).check_predictions().passed  # the default gains row noise
 
 
 def test_noise_that_varies_fails_only_the_model_that_holds_it_constant():

@@ -212,9 +212,15 @@ class ModelSpace(Space[Array]):
         scale = np.exp(change.clip(-12, 12) / 2)
         return slope + bias * scale, expansion.gram * np.outer(scale, scale)
 
-    def variables(self, names: Sequence[str]) -> Callable[[Array, Array, Array], list[Array]]:
-        """A function from η, u and the weights to these variables of the model."""
+    def variables(
+        self, names: Sequence[str], scored: bool
+    ) -> Callable[[Array, Array, Array], list[Array]]:
+        """A function from η, u and the weights to these variables of the model.
+
+        If `scored`, each observed variable's pointwise log likelihood follows them.
+        """
         graphs = self.model.replace_rvs_by_values([self.model[name] for name in names])
+        graphs += self.model.logp(self.model.observed_RVs, sum=False) if scored else []
         return compile_graph(
             self._inputs, self._in_vectors(graphs), on_unused_input="ignore", trust_input=True
         )

@@ -118,7 +118,7 @@ def move_noise(chain: Chain) -> None:
     z = math.cos(step.value) * here + math.sin(step.value) * chain.rng.standard_normal(len(here))
     with suppress(np.linalg.LinAlgError):
         new = chain.sampler.whitening(old.whitening.prior, z).position(old.z)
-        rate = chain.accept(new, new.log_density - old.log_density + (z @ z - here @ here) / 2)
+        rate = chain.accept(new, new.log_density - old.log_density + float(z @ z - here @ here) / 2)
     if chain.tuning:
         step.adapt(rate)
 

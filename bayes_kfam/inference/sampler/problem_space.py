@@ -43,6 +43,7 @@ class ProblemSpace(Space[Latents]):
             designs.append(design if loadings is None else SparseDesign(loadings, design))
         self.linear = Objective(problem, designs, [])
         self.priors = [TermPrior(term) for term in problem.terms]
+        self.priors[0].mean = self.priors[0].mean + problem.family.offset(problem.data)
         self.with_level = [i for i, prior in enumerate(self.priors) if prior.level_at is not None]
         self.own_values = problem.own_values
         #: The places of the free levels among the hyperparameters.

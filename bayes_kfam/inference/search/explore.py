@@ -20,11 +20,15 @@ from bayes_kfam.core import additions
 from bayes_kfam.core.budget import FIRST_SEARCH, Budget
 from bayes_kfam.core.problem import FEW_GROUPS, GROUP_ROWS, Problem
 from bayes_kfam.families.curvature import Latents, RowCurvature
-from bayes_kfam.inference.gaussian import PseudoLikelihood
 from bayes_kfam.inference.mode import Mode
 from bayes_kfam.inference.search.evidence import COSTLY_CAP, Evidence
 from bayes_kfam.inference.search.optimiser import bfgs, maximise
-from bayes_kfam.inference.search.residuals import MOST_SITES, Structure, residual_structure
+from bayes_kfam.inference.search.residuals import (
+    MOST_SITES,
+    Structure,
+    is_exact_fit,
+    residual_structure,
+)
 from bayes_kfam.inference.search.starts import Search
 from bayes_kfam.kernels.stationary import Laplacian, Matern32, Matern52, Radial
 
@@ -279,17 +283,19 @@ class Explorer:
 
 
 def _noise_stays_constant(problem: Problem, simple: Search) -> bool:
-    """Whether a default noise latent would add little to a large local term but its great cost.
+    """Whether a default noise latent would add little but its cost.
 
-    That is so if the mean fits most of each residual, or if their sizes show no structure.
+    That is so if there is no noise. Beside a large local term it is so too if the mean fits most of
+    each residual, or if their sizes show no structure.
     """
     noise, fitted = problem.terms[1], simple.evidence.problem
+    if not (noise.latent.smooth and noise.is_default):
+        return False
+    if is_exact_fit(fitted, simple.optima[0].warm_start.theta):
+        return True
     large = fitted.has_local_term and fitted.terms[0].knots > _MANY_KNOTS
-    if not (large and noise.latent.smooth and noise.is_default):
+    if not (large and (mode := simple.evidence.mode_at(simple.optima[0]))):
         return False
-    if not (mode := simple.evidence.mode_at(simple.optima[0])):
-        return False
-    fitted = simple.evidence.problem
     variances = mode.laplace.factor.site_covariances([], fitted.widths)[:, 0, 0]
     leverages = (
         variances * cast(RowCurvature, simple.optima[0].warm_start.curvature).blocks[:, 0, 0]
@@ -319,8 +325,8 @@ def _start_with_local_term(search: Search, rival: Problem, name: str, lengths: A
 def _usable_columns(problem: Problem) -> list[int]:
     """Those that a local term can take: numbers with no gap."""
     x, categories = problem.basis_sites, problem.family.schema.columns.categories
-    width = x.shape[1] if problem.family.schema.conditional else len(categories)
-    return [j for j in range(width) if not categories[j] and not np.isnan(x[:, j]).any()]
+    categories = categories[: x.shape[1]]
+    return [j for j, count in enumerate(categories) if not count and not np.isnan(x[:, j]).any()]
 
 
 def _structure_in_all_rows(search: Search, mode: Mode) -> Structure | None:
@@ -334,7 +340,9 @@ def _structure_in_all_rows(search: Search, mode: Mode) -> Structure | None:
     if len(fitted.data) < len(search.problem.data) and not fitted.is_sparse:
         problem = search.problem.subsample(MOST_SITES)
         theta: Latents = fitted.theta_at(problem.sites, search.values, mode.weights)
-        gradient = PseudoLikelihood.at(problem, theta).gradient
+        gradient = problem.family.value_and_gradient(
+            problem.family.with_offset(theta, problem.data), problem.data
+        )[1]
         floor = 2 * mode.laplace.factor.effective_parameters() / len(fitted.data)
     found = residual_structure(problem, gradient, _usable_columns(search.problem))
     clear = found and found.p_value < _WORTH_AN_ADDITION and found.correlation > floor

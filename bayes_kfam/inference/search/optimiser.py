@@ -199,7 +199,7 @@ def bfgs[S](
             criterion.warm_start, step = best.warm_start, shrink * step
             if shrink * slope < least_gain or attempt == 5:
                 # If even a short step uphill loses, the gradient that is left is only error.
-                return best if trial is None else replace(best, gradient=0 * best.gradient)
+                return best if trial is None else replace(best, gradient=(1 - free) * best.gradient)
     return best
 
 

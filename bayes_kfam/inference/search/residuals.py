@@ -36,6 +36,8 @@ MOST_SITES = 100_000
 #: Structure fails the check at this p-value, if it has this correlation. A model is never exactly
 #: right, so a lower correlation would fail most fits of many rows.
 _SURPRISING, _NOTABLE = 1e-3, 0.02
+#: The errors, as a share of the response's sd, under which a fit counts as exact.
+_NEGLIGIBLE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,17 @@ def residual_structure(
     return strongest_structure(x, residuals[order], columns)
 
 
-def residual_checks(problem: Problem, gradient: Latents) -> list[Check]:
+def is_exact_fit(problem: Problem, theta: Latents) -> bool:
+    """Whether a measured response has no noise, so that its residuals are the fit's own ripples."""
+    family, data = problem.family, problem.data
+    if not (family.schema.conditional and family.has_independent_sites) or data.y.dtype.kind != "f":
+        return False
+    observed = family.schema.observed(data)[1]
+    errors = family.expectation(theta, data) - observed
+    return bool(np.abs(errors).mean() < _NEGLIGIBLE * observed.std())
+
+
+def residual_checks(problem: Problem, theta: Latents, gradient: Latents) -> list[Check]:
     """The check that a fit with independent sites has left no structure that matters."""
     schema, term = problem.family.schema, problem.terms[0]
     if not problem.family.has_independent_sites or term.kernel is None:
@@ -102,7 +114,7 @@ def residual_checks(problem: Problem, gradient: Latents) -> list[Check]:
     columns = [j for j, kind in enumerate(schema.columns.kinds) if kind != "identifier"]
     if not (found := residual_structure(problem, gradient, columns)):
         return []
-    if found.p_value > _SURPRISING or found.correlation < _NOTABLE:
+    if found.p_value > _SURPRISING or found.correlation < _NOTABLE or is_exact_fit(problem, theta):
         return [Check("residuals", True, "neighbouring rows' are not alike", convergence=False)]
     names = [term.input_names[j] for j in found.columns]
     levels = schema.columns.categories[list(found.columns)].all()
@@ -125,7 +137,9 @@ def strongest_structure(x: Array, residuals: Array, columns: Sequence[int]) -> S
         return None
     test = _CellTest(residuals)
     orders = {j: np.argsort(x[:, j], kind="stable") for j in columns}
-    found = {(j,): test(order) for j, order in orders.items()}
+    found: dict[tuple[int, ...], tuple[Array, Array]] = {
+        (j,): test(order) for j, order in orders.items()
+    }
     ranks = {j: np.argsort(order) for j, order in orders.items()}
     paired = columns
     if size * len(columns) ** 2 / 2 > _PAIR_WORK:

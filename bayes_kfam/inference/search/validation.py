@@ -74,6 +74,7 @@ class HeldOut(SearchCriterion[Latents | None]):
         guess = None if self.warm_start is None else objective.weights_near(self.warm_start)
         weights = rough_mode(objective, guess)
         theta = self.problem.theta_at(family.sites(self.held), values, weights)
+        theta = family.with_offset(theta, self.held)
         score = self.held.total(family.pointwise(theta, self.held)) + self.problem.log_prior(point)
         if score > self._best:
             self._best, self.warm_start = score, objective.theta(weights)

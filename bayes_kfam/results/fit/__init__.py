@@ -2,16 +2,24 @@
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from bayes_kfam._util.arguments import quoted
+from bayes_kfam.data.responses import Numbers
 from bayes_kfam.families.base import Family
 from bayes_kfam.families.conjugate import Conjugate
+from bayes_kfam.kernels.base import summands_of
+from bayes_kfam.plots.effects import plot_fitted
 from bayes_kfam.plots.fits import plot_expectation
+from bayes_kfam.results.coefficients import has_own_coefficients
+from bayes_kfam.results.effects import has_effects
 from bayes_kfam.results.extension import Extend, extended_model
 from bayes_kfam.results.fit.diagnostics import DiagnosticMethods
 from bayes_kfam.results.fit.effects import EffectMethods
 from bayes_kfam.results.fit.predictions import PredictionMethods
-from bayes_kfam.results.grids import PLOTTED_DRAWS, grid_through
-from bayes_kfam.results.page import Page, Reportable
+from bayes_kfam.results.fit.terms import TermMethods
+from bayes_kfam.results.grids import PLOTTED_DRAWS, fitted_rows, grid_through, is_numeric_plane
+from bayes_kfam.results.page import Figures, Page, Reportable
 from bayes_kfam.results.solution import Solution
 from bayes_kfam.results.summary import (
     finding,
@@ -19,6 +27,7 @@ from bayes_kfam.results.summary import (
     model_table,
     with_diagnostics,
 )
+from bayes_kfam.results.terms import has_terms
 from bayes_kfam.storage.archive import save
 from bayes_kfam.storage.atomic import FilePath
 from bayes_kfam.storage.registry import stored
@@ -29,7 +38,9 @@ if TYPE_CHECKING:
 
 
 @stored("fit")
-class Fit[F: Family](DiagnosticMethods[F], EffectMethods[F], PredictionMethods[F], Reportable):
+class Fit[F: Family](
+    DiagnosticMethods[F], EffectMethods[F], TermMethods[F], PredictionMethods[F], Reportable
+):
     """A fitted model. Predictions have dimensions (chain, draw, obs, ...); a MAP has only the rest.
 
     Attributes
@@ -115,15 +126,62 @@ class Fit[F: Family](DiagnosticMethods[F], EffectMethods[F], PredictionMethods[F
             settings.loc["intercept"] = repr(self.model.intercept)
         if self._extension:
             settings.loc["extended with"] = ", ".join(self._extension.names)
+        tables = [("Estimates", self.summary()), ("The model and its priors", settings)]
+        if has_own_coefficients(solution):
+            family = self._family
+            unit = (
+                f"units of {family.schema.response_name}"
+                if family.latent_is_mean
+                else family.link_name
+            )
+            tables.insert(0, (f"Coefficients, in {unit}, with 90% intervals", self.coefficients()))
         return Page(
-            title=f"Kernel model: {self._family.name}",
+            title=f"Kernel model: {self._family.schema.family}",
             finding="\n\n".join([*paragraphs, self._finding()]),
-            tables=[("The model and its priors", settings), ("Estimates", self.summary())],
-            figures=[("The data and the fit.", lambda: self.plot().figure)],
+            tables=tables,
+            figures=self._figures(),
             checks=self.checks,
             random_seed=self.random_seed,
             expand=lambda page: with_diagnostics(solution, self._with_effects(page)),
         )
+
+    def _figures(self) -> Figures:
+        """The fit beside its data, and its terms if it has several.
+
+        With several columns, a slice through them would lie beside rows that it is not about.
+        """
+        family, term = self._family, self._problem.terms[0]
+        figures: Figures = [("The data and the fit.", lambda: self.plot().figure)]
+        if has_effects(family) and np.sum(~family.schema.columns.constant) > 1:
+            if isinstance(family.schema.response, Numbers):
+                caption = "Each training row's response against its fitted mean. Expect more scatter on new rows."
+                figures = [
+                    (
+                        caption,
+                        lambda: (
+                            plot_fitted(
+                                *fitted_rows(self._solution), family.schema.response_name, None
+                            ).figure
+                        ),
+                    )
+                ]
+            elif self.converged and not (
+                family.schema.has_classes and is_numeric_plane(family.schema.columns)
+            ):
+                figures = []  # the columns' importance and effects come first
+        if (
+            has_terms(family)
+            and term.kernel
+            and not term.tabular
+            and len(summands_of(term.kernel)) > 1
+        ):
+            figures.append(
+                (
+                    "The additive terms, each about its own mean.",
+                    lambda: self.plot_terms()[0].figure,
+                )
+            )
+        return figures
 
     def _finding(self) -> str:
         return finding(self._problem, self.method, self.seconds, self.checks)

@@ -34,24 +34,23 @@ class DiagnosticMethods[F: Family](FitState[F]):
         Parameters
         ----------
         var_names : list of str, optional
-            By default, all but θ and the basis weights.
+            Variables of `idata`, to show as they are there. By default, all but θ and the basis
+            weights are shown in the data's units, under their columns' and terms' names.
         **options
             For `arviz.summary`.
 
         Returns
         -------
         pandas.DataFrame
-            Rows such as "lengthscale of age" are in the data's units, and the others as in `idata`.
-            A Laplace fit has "pareto_k" where MCMC has R-hat and ESS: above 0.7, its Gaussian
-            misses part of the joint posterior of the weights.
+            Intercepts and the sds of terms are on the scale of the link. A Laplace fit holds its
+            hyperparameters at one value, so they have no sd. It has "pareto_k" where MCMC has R-hat
+            and ESS: above 0.7 its Gaussian misses part of the weights' posterior, and 0 is ideal.
         """
         if self._extension:
             return self._extended_summary(var_names, options)
         table = summarise(self._solution, var_names, options)
         if self.method == "laplace":
-            table["pareto_k"] = np.where(
-                table.iloc[:, 1:].notna().any(axis=1), self._pareto_k, np.nan
-            )
+            table["pareto_k"] = max(self._pareto_k, 0.0)
         return table
 
     def log_likelihood(self) -> xr.DataArray:

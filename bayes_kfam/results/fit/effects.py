@@ -2,18 +2,27 @@
 
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import pandas as pd
 import xarray as xr
 
-from bayes_kfam.data.tables import TableLike
+from bayes_kfam._util.text import figure
+from bayes_kfam.data.responses import Numbers
 from bayes_kfam.families.base import Family
-from bayes_kfam.kernels.inputs import column_positions
+from bayes_kfam.kernels.inputs import ColumnChoice
 from bayes_kfam.plots.effects import plot_effect, plot_importance
-from bayes_kfam.results.effects import effect, importance, leading_columns, shows_effects
+from bayes_kfam.results.coefficients import has_own_coefficients
+from bayes_kfam.results.effects import (
+    At,
+    effect,
+    effect_columns,
+    importance,
+    leading_columns,
+    shows_effects,
+)
 from bayes_kfam.results.fit.state import FitState
-from bayes_kfam.results.page import Page
+from bayes_kfam.results.page import Figures, Page
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,23 +31,33 @@ if TYPE_CHECKING:
 class EffectMethods[F: Family](FitState[F]):
     """The methods of a `Fit` that say what each column does to the prediction."""
 
-    def effect(self, column: str | int, *, at: TableLike | None = None) -> xr.DataArray:
-        """E[y] with `column` set to each value in `at`, averaged over the training rows.
+    def effect(
+        self,
+        column: ColumnChoice,
+        *,
+        at: At = None,
+        exposure: float | None = None,
+        trials: float | None = None,
+    ) -> xr.DataArray:
+        """E[y] with one or two columns set to each of their values, averaged over the training rows.
 
         The difference between two values is a contrast, with a posterior. It describes the fit, and
         is no causal claim. With a `Group` kernel, the groups stand for their population.
 
         Parameters
         ----------
-        column : name or position
-        at : values, optional
+        column : name or position, or a list of two
+        at : values, or a dict of them by column; optional
             By default the column's levels, or a grid over all but its outer 2% on each side.
+        exposure, trials : number, optional
+            For every row, in place of its own. With 1, the effect is a rate or a probability.
 
         Returns
         -------
         xarray.DataArray
-            On (chain, draw, column), and "class" for labels. A large fit averages over a stratified
-            sample of its rows, whose error is in the draws, and a large MCMC fit uses 400 draws.
+            On (chain, draw), a dimension for each column, and "class" for labels. A large fit
+            averages over a stratified sample of its rows, whose error is in the draws, and a large
+            MCMC fit uses 400 draws.
 
         Examples
         --------
@@ -47,7 +66,7 @@ class EffectMethods[F: Family](FitState[F]):
         >>> round(float(fit.effect("arm").diff("arm").mean()))
         20
         """
-        return effect(self._solution, column, at)
+        return effect(self._solution, column, at, exposure=exposure, trials=trials)
 
     def importance(self) -> pd.DataFrame:
         """How much each column moves E[y]: its standard deviation as that column alone varies.
@@ -63,15 +82,20 @@ class EffectMethods[F: Family](FitState[F]):
         return self._importance.copy()
 
     def plot_effect(
-        self, column: str | int, *, at: TableLike | None = None, ax: "Axes | None" = None
+        self,
+        column: ColumnChoice,
+        *,
+        at: At = None,
+        exposure: float | None = None,
+        trials: float | None = None,
+        ax: "Axes | None" = None,
     ) -> "Axes":
-        """Plot the `effect` of a column, with its 90% band.
+        """Plot the `effect` of a column with its 90% band; of two, as curves by group or a map.
 
         Parameters
         ----------
-        column : name or position
-        at : values, optional
-            By default the column's levels, or a grid over all but its outer 2% on each side.
+        column, at, exposure, trials
+            As for `effect`.
         ax : matplotlib.axes.Axes, optional
             By default, those of a new figure.
 
@@ -79,11 +103,22 @@ class EffectMethods[F: Family](FitState[F]):
         -------
         matplotlib.axes.Axes
         """
-        draws, schema = self.effect(column, at=at), self._family.schema
-        (position,) = cast(list[int], column_positions(column, schema.columns.names))
-        return plot_effect(
-            draws, schema.response_name, bool(schema.columns.levels_of(position)), ax
+        draws, schema = (
+            self.effect(column, at=at, exposure=exposure, trials=trials),
+            self._family.schema,
         )
+        columns, response = schema.columns, schema.response_name
+        kinds = {
+            dim: "unordered"
+            if columns.categories[j]
+            else "ordered"
+            if columns.levels_of(j)
+            else "number"
+            for dim, j in effect_columns(self._solution, column).items()
+        }
+        if exposure or trials:
+            response += f" per {exposure:g} of exposure" if exposure else f" in {trials:g} trial(s)"
+        return plot_effect(draws, kinds, response, ax)
 
     def plot_importance(self, *, ax: "Axes | None" = None) -> "Axes":
         """Plot the columns' `importance`, with its 90% intervals.
@@ -106,18 +141,38 @@ class EffectMethods[F: Family](FitState[F]):
         return importance(self._solution)
 
     def _with_effects(self, page: Page) -> Page:
+        """The page, led by what the columns do."""
         if not shows_effects(self._family, self.converged):
             return page
         ranked = self._importance
-        figures = [
-            ("How much each column moves the prediction.", lambda: self.plot_importance().figure)
+        leading, captions = list(leading_columns(ranked)), {}
+        for names in [[name] for name in leading] + [leading[:2]] * self._shows_pairs(leading):
+            caption = f"The prediction along {' and '.join(names)}, averaged over the rows."
+            captions[f"{caption} It is no causal claim."] = names
+        figures: Figures = [
+            ("How much each column moves the prediction.", lambda: self.plot_importance().figure),
+            *(
+                (text, partial(lambda c: self.plot_effect(c).figure, names))
+                for text, names in captions.items()
+            ),
         ]
-        figures += [
-            (
-                f"The prediction along {name}, averaged over the rows. It is no causal claim.",
-                partial(lambda column: self.plot_effect(column).figure, name),
-            )
-            for name in leading_columns(ranked)
-        ]
-        tables = [*page.tables, ("Importance of the columns", ranked)]
-        return replace(page, tables=tables, figures=[*page.figures, *figures])
+        finding, tables = "\n\n".join([*_in_words(ranked), page.finding]), list(page.tables)
+        tables.insert(has_own_coefficients(self._solution), ("Importance of the columns", ranked))
+        return replace(
+            page,
+            finding=finding,
+            tables=tables,
+            figures=[*page.figures[:1], *figures, *page.figures[1:]],
+        )
+
+    def _shows_pairs(self, leading: list[str]) -> bool:
+        return len(leading) > 1 and isinstance(self._family.schema.response, Numbers)
+
+
+def _in_words(ranked: pd.DataFrame) -> list[str]:
+    """A paragraph on the columns that matter most, if any does."""
+    sizes = ranked["mean"][ranked["mean"] > ranked["mean"].max() / 3].head(4)
+    if sizes.empty:
+        return []
+    parts = [f"{name} (by {figure(size, 2)})" for name, size in sizes.items()]
+    return [f"The prediction moves most, as a standard deviation, with {', then '.join(parts)}."]

@@ -1,7 +1,6 @@
 """A fit's predictions at new rows."""
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
@@ -14,14 +13,12 @@ from bayes_kfam.data.observations import Data
 from bayes_kfam.data.responses import Numbers
 from bayes_kfam.data.schema import RowValues
 from bayes_kfam.data.tables import TableLike
+from bayes_kfam.data.weights import expanded
 from bayes_kfam.families.base import Family, encoded
 from bayes_kfam.families.gaussian import RealFamily
 from bayes_kfam.families.protocols import Predictive
 from bayes_kfam.results.fit.state import FitState
 from bayes_kfam.results.predictive import simulated_quantiles
-
-if TYPE_CHECKING:
-    pass
 
 
 class PredictionMethods[F: Family](FitState[F]):
@@ -56,6 +53,7 @@ class PredictionMethods[F: Family](FitState[F]):
         *,
         exposure: RowValues = None,
         trials: RowValues = None,
+        offset: RowValues = None,
         average: bool = False,
         joint: bool = True,
     ) -> xr.DataArray:
@@ -65,8 +63,8 @@ class PredictionMethods[F: Family](FitState[F]):
         ----------
         X : table or array
             Rows with the training data's columns. A table's are matched by name.
-        exposure, trials : number or (rows,), optional
-            For the families that were fitted with them. By default 1.
+        exposure, trials, offset : number or (rows,), optional
+            For the families that were fitted with them. By default 1, and an offset 0.
         average : bool
             Give the mean over the draws, without holding them all.
         joint : bool
@@ -84,7 +82,7 @@ class PredictionMethods[F: Family](FitState[F]):
         (('chain', 'draw', 'obs'), ('obs',))
         """
         family = self._family
-        data, coords = self._encoded(X, None, exposure, trials), family.schema.class_coords
+        data, coords = self._encoded(X, None, exposure, trials, offset), family.schema.class_coords
         if not (average or self.method == "map"):
             return self._solution.per_draw(
                 "prediction", family.expectation, X, data, coords, joint=joint
@@ -103,6 +101,7 @@ class PredictionMethods[F: Family](FitState[F]):
         *,
         exposure: RowValues = None,
         trials: RowValues = None,
+        offset: RowValues = None,
         joint: bool = True,
         random_seed: Seed = None,
     ) -> xr.DataArray:
@@ -112,8 +111,8 @@ class PredictionMethods[F: Family](FitState[F]):
         ----------
         X : table or array
             Rows with the training data's columns. A table's are matched by name.
-        exposure, trials : number or (rows,), optional
-            For the families that were fitted with them. By default 1.
+        exposure, trials, offset : number or (rows,), optional
+            For the families that were fitted with them. By default 1, and an offset 0.
         joint : bool
             As in `theta`.
         random_seed : int or Generator, optional
@@ -127,7 +126,7 @@ class PredictionMethods[F: Family](FitState[F]):
             self._predictive_family().for_sampling(),
             np.random.default_rng(read_seed(random_seed)),
         )
-        data = self._encoded(X, None, exposure, trials)
+        data = self._encoded(X, None, exposure, trials, offset)
         return self._solution.per_draw(
             "y",
             lambda theta, rows: family.replicate(theta, rows, rng),
@@ -145,6 +144,8 @@ class PredictionMethods[F: Family](FitState[F]):
         *,
         exposure: RowValues = None,
         trials: RowValues = None,
+        offset: RowValues = None,
+        censored: RowValues = None,
     ) -> xr.DataArray:
         """The log predictive density of each row, log p(y | x), with p averaged over the posterior.
 
@@ -154,8 +155,10 @@ class PredictionMethods[F: Family](FitState[F]):
             Rows with the training data's columns. A table's are matched by name.
         y : (rows,), optional
             The responses to score, for the families that have one.
-        exposure, trials : number or (rows,), optional
-            For the families that were fitted with them. By default 1.
+        exposure, trials, offset : number or (rows,), optional
+            For the families that were fitted with them. By default 1, and an offset 0.
+        censored : (rows,) of bool, optional
+            True where y is only a lower bound. Such a row scores the probability above it.
 
         Returns
         -------
@@ -170,7 +173,7 @@ class PredictionMethods[F: Family](FitState[F]):
             return logsumexp(terms, axis=0) - np.log(len(terms))
 
         return self._solution.per_row(
-            "log_density", averaged, X, self._encoded(X, y, exposure, trials), {}
+            "log_density", averaged, X, self._encoded(X, y, exposure, trials, offset, censored), {}
         )
 
     def interval(
@@ -180,6 +183,7 @@ class PredictionMethods[F: Family](FitState[F]):
         prob: float = 0.9,
         exposure: RowValues = None,
         trials: RowValues = None,
+        offset: RowValues = None,
     ) -> xr.DataArray:
         """The equal-tailed predictive interval for a new y at each row.
 
@@ -189,8 +193,8 @@ class PredictionMethods[F: Family](FitState[F]):
             Rows with the training data's columns. A table's are matched by name.
         prob : float
             The probability inside it. For counts the ends are whole, and it holds at least this.
-        exposure, trials : number or (rows,), optional
-            For the families that were fitted with them. By default 1.
+        exposure, trials, offset : number or (rows,), optional
+            For the families that were fitted with them. By default 1, and an offset 0.
 
         Returns
         -------
@@ -208,21 +212,36 @@ class PredictionMethods[F: Family](FitState[F]):
             "interval",
             lambda theta, rows: quantiles(theta, rows, np.array([tail, 1 - tail])),
             X,
-            self._encoded(X, None, exposure, trials),
+            self._encoded(X, None, exposure, trials, offset),
             {"ci_bound": ["lower", "upper"]},
             family,
         )
 
     def _unit_sizes(self) -> dict[str, RowValues]:
-        """An exposure or trials of 1, if the fit had them."""
+        """An exposure or trials of 1, and a typical offset, if the fit had them."""
         data = self._problem.data
-        return {name: 1.0 for name in ("exposure", "trials") if getattr(data, name) is not None}
+        sizes: dict[str, RowValues] = {
+            n: 1.0 for n in ("exposure", "trials") if getattr(data, n) is not None
+        }
+        if data.offset is not None:
+            sizes["offset"] = float(np.median(expanded(data.offset, data.weights)))
+        return sizes
 
-    def _encoded(self, X: TableLike, y: RowValues, exposure: RowValues, trials: RowValues) -> Data:
-        given = {"exposure": exposure, "trials": trials}
-        for name in self._unit_sizes():
-            if given[name] is None:
-                warn(f"The fit had {name}, but none is given here, so it is 1. Pass `{name}`.")
+    def _encoded(
+        self,
+        X: TableLike,
+        y: RowValues,
+        exposure: RowValues,
+        trials: RowValues,
+        offset: RowValues,
+        censored: RowValues = None,
+    ) -> Data:
+        given = {"exposure": exposure, "trials": trials, "offset": offset, "censored": censored}
+        for name, usual in {"exposure": 1, "trials": 1, "offset": 0}.items():
+            if given[name] is None and getattr(self._problem.data, name) is not None:
+                warn(
+                    f"The fit had {name}, but none is given here, so it is {usual}. Pass `{name}`."
+                )
         return encoded(self._family, X, y, **given)
 
     def _predictive_family(self) -> Predictive:
