@@ -74,7 +74,8 @@ def with_sparse_parts(problem: Problem, values: Array | None = None) -> Problem:
         terms.append(term if len(parts) == len(term.sparse) else replace(term, sparse=parts))
     if all(new is old for new, old in zip(terms, problem.terms, strict=True)):
         return problem
-    return with_simple_noise(replace(problem, terms=tuple(term.unplaced() for term in terms)))
+    unplaced, family = tuple(term.unplaced() for term in terms), problem.family.for_sparse_parts()
+    return with_simple_noise(replace(problem, family=family, terms=unplaced))
 
 
 def with_simple_noise(problem: Problem) -> Problem:

@@ -172,6 +172,10 @@ class Family(StoredByName, ABC):
         """
         return None
 
+    def for_sparse_parts(self) -> Self:
+        """The family as it must be once its kernel has a part with a sparse precision."""
+        return self
+
     def for_sampling(self) -> Self:
         """The family with quadrature nodes fine enough to draw from, if it has any."""
         return self

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special, stats
 
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
+from bayes_kfam._util.compiled import compiled
 from bayes_kfam.data.observations import Data
 from bayes_kfam.data.responses import Counts
 from bayes_kfam.data.schema import Reader
@@ -17,6 +18,9 @@ from bayes_kfam.families.latent import LatentFunction
 from bayes_kfam.families.parametric import Dispersed, constant, log_gamma, trigamma
 from bayes_kfam.families.trials import checked_trials, half_log_odds, trials_of
 from bayes_kfam.kernels.priors import LogNormal
+
+#: The most probabilities that are summed for one value of the distribution function.
+_MOST_TERMS = 200
 
 
 class BetaBinomial(Dispersed):
@@ -72,6 +76,19 @@ class BetaBinomial(Dispersed):
         shapes = self._shapes(theta[0][..., 0], theta[1][..., 0])
         return trials_of(data).astype("int64"), *(each.clip(1e-100) for each in shapes)
 
+    def cdf(self, y: Array, *parameters: Array) -> Array:
+        """Summed from the nearer end or, far from both, that of a beta with the same moments."""
+        y, n, a, b = np.broadcast_arrays(np.floor(y), *parameters)
+        upper = 2 * y >= n
+        terms, a, b = np.where(upper, n - y, y + 1), np.where(upper, b, a), np.where(upper, a, b)
+        first, far = np.exp(special.betaln(a, n + b) - special.betaln(a, b)), terms > _MOST_TERMS
+        flat = (np.ravel(each).astype(float) for each in (np.where(far, 0, terms), first, n, a, b))
+        tail = _sums(*flat).reshape(y.shape)
+        terms, n, a, b = (each[far] for each in (terms, n, a, b))
+        scale = (n - 1) / (a + b + n)
+        tail[far] = special.betainc(a * scale, b * scale, (terms - 0.5) / n)
+        return np.where(upper, 1 - tail, tail)
+
     def replicate(self, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
         trials, *shapes = self.parameters(theta, data)
         return rng.binomial(trials, rng.beta(*shapes))
@@ -83,3 +100,15 @@ class BetaBinomial(Dispersed):
         a, b = self._shapes(theta[0][:, 0], theta[1][:, 0], pt)
         trials = row_data("trials", trials_of(data).astype("int64"))
         return pm.BetaBinomial("y", trials, a, b, observed=self.observed_data(data), dims="obs")
+
+
+@compiled
+def _sums(terms: Array, first: Array, n: Array, a: Array, b: Array) -> Array:
+    """The sum of so many probabilities from that of zero, each found from the one before."""
+    totals = np.zeros(len(terms))
+    for i in range(len(terms)):
+        term = first[i]
+        for k in range(int(terms[i])):
+            totals[i] += term
+            term *= (n[i] - k) * (k + a[i]) / ((k + 1) * (n[i] - k - 1 + b[i]))
+    return totals

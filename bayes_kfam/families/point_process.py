@@ -11,7 +11,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -32,6 +32,7 @@ from bayes_kfam.kernels import RBF, Kernel, Linear
 from bayes_kfam.kernels.basis import Basis
 from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.kernels.priors import LogNormal
+from bayes_kfam.storage.registry import with_attributes
 
 #: (low, high), one such pair for each column, or pairs by the columns' names.
 type Window = Sequence[object] | Mapping[str, Sequence[object]] | Array
@@ -90,6 +91,8 @@ class PointProcess(IntegratedFamily, CoupledSites):
     _places: Array | None = None
     _values: Array
     _covariate_columns: Columns
+    #: The sides of the cells within which the intensity is constant, if it is.
+    _cell: Array | None = None
 
     def __init__(
         self,
@@ -203,8 +206,19 @@ class PointProcess(IntegratedFamily, CoupledSites):
             return pd.DataFrame(index=range(len(x)))
         return self._covariate_columns.to_frame(self.with_covariates(x)[:, x.shape[1] :])
 
+    def for_sparse_parts(self) -> Self:
+        """With an intensity that is constant within each cell, since a sparse part lives on those.
+
+        The other terms could otherwise rise between the nodes, at no cost in the integral.
+        """
+        return with_attributes(self, _cell=self.quadrature.widths[0])
+
     def sites(self, data: Data) -> Array:
-        return self.with_covariates(np.vstack([data.x, self.quadrature.nodes]))
+        x, (low, high) = np.vstack([data.x, self.quadrature.nodes]), self._corners
+        if self._cell is not None:
+            cells = np.floor((x - low) / self._cell).clip(0, np.rint((high - low) / self._cell) - 1)
+            x = np.where(self.outside(x)[:, None], x, low + self._cell * (cells + 0.5))
+        return self.with_covariates(x)
 
     def latents(self, data: Data) -> list[LatentFunction]:
         log_area = np.logaddexp.reduce(self.quadrature.log_weights)

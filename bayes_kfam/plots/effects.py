@@ -99,18 +99,22 @@ def plot_lines(
     """Each line's draws, whose last dimension has these `labels`.
 
     Many levels are sorted by their means unless they are `ordered`, and all are named. The figure
-    grows to make room for that, unless it is to `keep_height`.
+    grows to make room for that, unless it is to `keep_height`. Many curves have no bands, and are
+    named at their ends.
     """
+    crowded = not has_levels and len(lines) > _MOST_CURVES
     for k, (name, line) in enumerate({} if has_levels else lines.items()):
-        curve(ax, plottable(labels), line, plain(name), colour(k))
+        x, mean = plottable(labels), line.mean(line.dims[:-1])
+        curve(ax, x, mean if crowded else line, plain(name), colour(k))
+        if crowded and len(lines) <= _MOST_LABELS:
+            ax.text(x[-1], mean[-1].item(), f" {plain(name)}", color=colour(k), size="x-small")
     if has_levels:
         _plot_levels(ax, lines, labels, ordered, keep_height)
     upright = has_levels and len(labels) > _FEW_LEVELS and not keep_height
     label_axis(ax.yaxis if upright else ax.xaxis, labels)
     (ax.xaxis if upright else ax.yaxis).set_label_text(plain(response))
-    if len(lines) <= _MOST_LABELS and any(
-        name or "draw" in line.dims for name, line in lines.items()
-    ):
+    has_labels = any(name or "draw" in line.dims for name, line in lines.items())
+    if has_labels and not crowded and len(lines) <= _MOST_LABELS:
         legend(ax)
     return ax
 

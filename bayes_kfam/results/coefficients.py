@@ -29,7 +29,7 @@ from bayes_kfam.results.terms import (
 from bayes_kfam.results.units import amplitude, column_unit
 
 #: The step in a column, in its sds. On a curved scale the slope is that at the column's median.
-_STEP = 0.01
+_STEP = 0.1
 
 
 def _varying(summand: Kernel) -> list[Kernel]:

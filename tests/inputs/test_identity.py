@@ -114,7 +114,9 @@ def test_identifiers_that_are_rounded_already_are_refused():
 def test_long_integers_are_numbers_where_floats_can_hold_their_differences():
     seconds = np.arange(60)
     nanoseconds = (1_700_000_000 + seconds) * 10**9
-    np.testing.assert_allclose(predicted(nanoseconds), predicted(seconds), atol=1e-5)
+    np.testing.assert_allclose(
+        predicted(nanoseconds), predicted(seconds), atol=1e-3
+    )  # two searches
     np.testing.assert_allclose(RBF(1e9)(nanoseconds[:3]), RBF(1.0)(seconds[:3]), atol=1e-6)
     with pytest.warns(UserWarning, match="read as categories"):
         found = predicted(10**17 + GROUP)

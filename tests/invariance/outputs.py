@@ -126,13 +126,13 @@ def predictive_check(of):
 
 def summary(of):
     """Each length scale, σ or noise level, by a root, since the data say little of these."""
-    values, names = of.fit.summary()["map"], of.study.X[0] if isinstance(of.study.X, list) else None
-    values = values[values.index.str.match("lengthscale|sigma|noise|shape|dispersion")].copy()
-    numeric = ["x0"] if names is not None else list(of.study.X.select_dtypes(float))
+    values, is_list = of.fit.summary()["map"], isinstance(of.study.X, list)
+    values = values[values.index.str.contains("lengthscale|sd of|noise|shape|dispersion")].copy()
+    numeric = ["x0"] if is_list else list(of.study.X.select_dtypes(float))
     for label in values.index:
-        if label.partition(" of ")[2] in numeric:
+        if label.partition("lengthscale of ")[2] in numeric:
             values[label] /= of.form.x_unit
-        elif label.endswith(" of y") or label == "noise":
+        elif label == "noise" or (label.startswith("sd of") and of.family.latent_is_mean):
             values[label] /= of.y_unit
     return np.sort(values) ** 0.25
 

@@ -17,7 +17,7 @@ import pyarrow as pa
 import bayes_kfam as bk
 from bayes_kfam.data.responses import Amounts, Measurements
 from bayes_kfam.kernels import Group, Linear
-from tests.contract.cases import CASES
+from tests.contract.cases import CASES, ROWS
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,18 @@ def clinics(family, size=None, gaps=False, **settings):
     return Study(model, X, y, {size: sizes} if size else {}, "keep" if gaps else "error")
 
 
+def followed_up():
+    """Survival times with an offset, of which a quarter are censored."""
+    rng = np.random.default_rng(3)
+    rows = {"censored": rng.random(ROWS) < 0.25, "offset": rng.normal(0, 0.2, ROWS)}
+    return Study(*CASES["weibull"](), rows)
+
+
 GROUPED = Linear(columns=["dose", "stage"]) + Group(columns="clinic")
 STUDIES = {name: lambda case=case: Study(*case()) for name, case in CASES.items()} | {
     "groups_and_exposure": lambda: clinics("poisson", "exposure", kernel=GROUPED),
     "gaps_and_trials": lambda: clinics("binomial", "trials", gaps=True),
+    "censored_with_offset": followed_up,
 }
 
 

@@ -24,6 +24,10 @@ EXEMPT = {
         {"quartiles of draws", "spread of draws", "LOO"},
         "The counted labels are separable, so θ has an sd of 10, and two seeds differ as much.",
     ),
+    ("own", "row order"): (
+        {"importance's interval"},
+        "Its mean has a heavy tail, so that the upper end runs from 1.5 to 2.3 with the seed.",
+    ),
     ("own", "batches"): (
         {"interval"},
         "A user's family gives no quantiles, so its intervals come from simulated responses.",

@@ -100,8 +100,9 @@ def test_with_no_transitions_it_is_the_categorical_model(settings):
     (X, y), (new, labels) = hidden_markov(30, 0), hidden_markov(10, 1)
     chain = bk.KernelModel(bk.families.Chain(transition_sd=0), **settings).fit(X, y, method="map")
     rows = bk.KernelModel("categorical", **settings).fit(np.vstack(X), np.hstack(y), method="map")
-    if not settings:  # the two searches take their gradients differently, so stop a hair apart
-        assert chain.hyperparameters == pytest.approx(rows.hyperparameters, rel=1e-3)
+    if not settings:  # the two searches each stop once less than 0.001 is left to gain
+        assert chain.log_evidence == pytest.approx(rows.log_evidence, abs=0.02)
+        assert chain.hyperparameters == pytest.approx(rows.hyperparameters, rel=0.01)
         length, sigma = chain.hyperparameters.values()
         model = bk.KernelModel("categorical", kernel=bk.kernels.RBF(length), sigma=sigma)
         rows = model.fit(np.vstack(X), np.hstack(y), method="map")

@@ -62,6 +62,7 @@ def test_an_effect_has_the_mean_and_sd_of_joint_predictions(family):
         np.testing.assert_allclose(a.std(axis=0), b.std(axis=0), rtol=0.15)
 
 
+@pytest.mark.filterwarnings("ignore:The residuals check")  # the fixed kernel is too smooth
 @pytest.mark.parametrize("family", ["categorical", "markov_field"])
 def test_an_effect_on_a_subsample_gives_the_probabilities_of_all_rows(family, monkeypatch):
     X, y = trial(600)

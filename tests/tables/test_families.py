@@ -116,7 +116,7 @@ def test_overdispersed_counts_gain_row_noise_or_with_a_users_kernel_a_warning(le
         0.5, rel=0.5
     )
     with pytest.warns(UserWarning) as caught:
-        bk.KernelModel("poisson", kernel=bk.kernels.RBF()).fit(X, scattered, method="map")
+        bk.KernelModel("poisson", kernel=bk.kernels.RBF(2.0)).fit(X, scattered, method="map")
     assert any("negative_binomial" in str(each.message) for each in caught)
 
 

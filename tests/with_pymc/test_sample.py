@@ -323,3 +323,17 @@ def test_ctrl_c_stops_nuts_after_one_chain_has_finished(mode):
     with pytensor.config.change_flags(mode=mode), pytest.raises(KeyboardInterrupt):
         brief_extension(extend, sampler="nuts", chains=8)
     assert len(calls) < 180
+
+
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.filterwarnings("ignore::UserWarning")  # the chains are short
+def test_the_draws_have_their_log_likelihood_and_a_report(tmp_path):
+    y = np.sin(np.arange(12.0))
+    with pm.Model():
+        f = bk.gp.Latent(RBF(3.0), sigma=0.5).prior("f", np.arange(12.0))
+        pm.Normal("y", pm.Normal("level") + f, 1, observed=y)
+        idata = bk.sample(60, tune=30, chains=2, **QUIET)
+    mean = (idata["posterior"]["f"] + idata["posterior"]["level"]).to_numpy()
+    np.testing.assert_allclose(idata["log_likelihood"]["y"], stats.norm.logpdf(y, mean))
+    page = bk.report(idata, tmp_path / "page.html").read_text()
+    assert "level" in page and "Leave-one-out" in page and -20 < az.loo(idata).elpd < -12

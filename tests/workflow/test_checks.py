@@ -73,7 +73,9 @@ def test_overdispersed_counts_fail_and_poisson_counts_pass():
     assert laplace("poisson", x, rng.poisson(rate)).check_predictions().passed
     mixed = rng.poisson(rate * rng.gamma(3, 1 / 3, 200))
     own = bk.KernelModel("poisson", kernel=bk.kernels.RBF(1.0))
-    assert "LOO-PIT" in failed(laplace(own, x, mixed).check_predictions())
+    assert "LOO-PIT" in failed(
+        own.fit(x, mixed, method="laplace", random_seed=0).check_predictions()
+    )
     assert laplace("poisson", x, mixed).check_predictions().passed  # the default gains row noise
 
 

@@ -176,6 +176,7 @@ class Explorer:
         if not (mode := evidence.mode_at(best)):
             return
         is_coarse = evidence.cost_of_cap(mode, best) > COSTLY_CAP
+        is_coarse |= evidence.stops_at_cap and evidence.capped
         found = _structure_in_all_rows(search, mode)
         if self._may_add(problem):
             yield from self._with_local_term(search, found, is_coarse)
@@ -227,7 +228,7 @@ class Explorer:
             widths = found.widths(x)
         elif is_coarse and first and not problem.additions:
             lengths = np.broadcast_to(search.values[first.place], len(first.columns))
-            short = lengths < first.free.quantile(0.05)
+            short = (lengths < first.free.quantile(0.05)) | search.evidence.stops_at_cap
             widths = {j: w for j, w, s in zip(first.columns, lengths, short, strict=True) if s}
             widths = widths if len(widths) <= 3 and set(widths) <= set(usable) else {}
         else:

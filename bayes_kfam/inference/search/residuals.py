@@ -25,6 +25,7 @@ from bayes_kfam._util.arrays import Array
 from bayes_kfam._util.text import figure
 from bayes_kfam.checks import Check
 from bayes_kfam.core.problem import Problem
+from bayes_kfam.data.responses import Numbers
 from bayes_kfam.data.weights import distinct_rows, shuffled_rows
 from bayes_kfam.families.curvature import Latents
 
@@ -97,9 +98,13 @@ def residual_structure(
 
 
 def is_exact_fit(problem: Problem, theta: Latents) -> bool:
-    """Whether a measured response has no noise, so that its residuals are the fit's own ripples."""
+    """Whether the response has no noise, so that its residuals are the fit's own ripples."""
     family, data = problem.family, problem.data
-    if not (family.schema.conditional and family.has_independent_sites) or data.y.dtype.kind != "f":
+    if not (family.schema.conditional and family.has_independent_sites):
+        return False
+    if not np.ptp(data.y):
+        return True
+    if not isinstance(family.schema.response, Numbers):
         return False
     observed = family.schema.observed(data)[1]
     errors = family.expectation(theta, data) - observed

@@ -1,0 +1,94 @@
+"""A default fit finds what its residuals show, and a user's kernel is told what it misses."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import optimize, stats
+from scipy.signal import lfilter
+from sklearn.gaussian_process import kernels as sk
+
+import bayes_kfam as bk
+from bayes_kfam.families.beta_binomial import BetaBinomial
+from bayes_kfam.inference.search.residuals import strongest_structure
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def rmse(fit, X, truth):
+    return np.sqrt(np.mean((fit.predict(X, average=True).to_numpy() - truth) ** 2))
+
+
+def test_the_test_of_structure_keeps_its_level_under_unequal_noise_and_has_power():
+    rng, p_values = np.random.default_rng(0), []
+    for _ in range(200):
+        x = rng.uniform(size=(200, 3))
+        noise = np.exp(2 * x[:, :1]) * rng.standard_t(4, (200, 1))
+        p_values.append(strongest_structure(x, noise, range(3)).p_value)
+    assert np.mean(np.less(p_values, 0.05)) <= 0.08
+    found = strongest_structure(x, np.sin(30 * x[:, 1:2]) + rng.normal(0, 0.5, (200, 1)), range(3))
+    assert found.columns == (1,) and found.p_value < 1e-6
+
+
+def test_a_ripple_is_not_taken_for_noise():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 10, 300)
+    truth = x + 0.4 * np.sin(9 * x)
+    fit = bk.KernelModel("normal").fit(x, truth + rng.normal(0, 0.1, 300), method="map")
+    assert rmse(fit, x, truth) < 0.06
+
+
+def test_a_long_series_gains_a_local_term_and_a_users_kernel_is_told_of_one():
+    rng, x = np.random.default_rng(0), pd.DataFrame({"day": np.arange(2000)})
+    truth = lfilter([1], [1, -0.9], rng.normal(0, 0.4, 2000))
+    y, family = truth + rng.normal(0, 0.3, 2000), bk.families.Normal(constant_noise=True)
+    fit = bk.KernelModel(family).fit(x, y, method="map")
+    assert "local term in day" in str(fit)
+    assert rmse(fit, x, truth) < 0.25  # the Kalman smoother's is 0.237
+    with pytest.warns(bk.CheckWarning, match=r"add a term such as Matern32\(columns='day'\)"):
+        own = bk.KernelModel(family, kernel=bk.kernels.Linear()).fit(x, y, method="map")
+    assert "local term" not in str(own)
+
+
+def test_smooth_data_gains_nothing():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 6, 800)
+    fit = bk.KernelModel("poisson").fit(x, rng.poisson(np.exp(1 + np.sin(x))), method="map")
+    assert set(fit.hyperparameters) == {"lengthscale", "sigma"}
+
+
+def test_scattered_successes_gain_row_noise_and_intervals_that_cover():
+    rng = np.random.default_rng(0)
+    x, trials = rng.uniform(size=900), np.full(900, 50)
+    y = rng.binomial(trials, rng.beta(2 + 4 * x, 6 - 4 * x))
+    model = bk.KernelModel("binomial")
+    fit = model.fit(x[:300], y[:300], trials=50, method="laplace", draws=50, random_seed=0)
+    low, high = fit.interval(x[300:], trials=50).to_numpy().T
+    assert "noise in each row" in str(fit)
+    assert 0.87 < np.mean((low <= y[300:]) & (y[300:] <= high)) < 0.96
+
+
+def test_the_noise_maximises_the_likelihood_with_the_mean_integrated_out():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-2, 2, (25, 1))
+    y = rng.normal(np.sin(2 * x[:, 0]), 0.3 * np.exp(x[:, 0] / 2))
+    settings = {"sigma": 1.0, "intercept": False, "standardize": False}
+    model = bk.KernelModel(bk.families.Normal(noise=0.3), kernel=bk.kernels.RBF(0.5), **settings)
+    fit = model.fit(x, y, method="map")
+    root = fit.hyperparameters.get("sigma_log_variance", 1.0) * np.linalg.cholesky(
+        sk.RBF(0.5)(x) + 1e-9 * np.eye(25)
+    )
+
+    def loss(weights):
+        gram = sk.RBF(0.5)(x) + np.diag(0.09 * np.exp(root @ weights))
+        return (y @ np.linalg.solve(gram, y) + np.linalg.slogdet(gram)[1] + weights @ weights) / 2
+
+    best = optimize.minimize(loss, np.zeros(25)).x
+    np.testing.assert_allclose(fit.noise(x), 0.3 * np.exp(root @ best / 2), rtol=0.01)
+
+
+@pytest.mark.parametrize(("trials", "error"), [(1, 1e-9), (30, 1e-9), (5000, 0.002)])
+def test_the_beta_binomial_distribution_function_is_scipys(trials, error):
+    rng = np.random.default_rng(0)
+    y, shapes = rng.integers(-1, trials + 2, 50), np.exp(rng.uniform(-1, 6, (2, 50)))
+    expected = stats.betabinom.cdf(y, trials, *shapes)
+    np.testing.assert_allclose(BetaBinomial().cdf(y, trials, *shapes), expected, atol=error)
