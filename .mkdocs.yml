@@ -36,5 +36,5 @@ nav:
   - command-line.md
   - novelty.md
   - Changes: [change-test.md, change-search.md, monitor.md, normal-behaviour.md]
-  - Models: [choosing-a-model.md, tables.md, structure.md, markov-fields.md, priors.md, workflow.md, estimators.md, with-pymc.md, extending.md]
+  - Models: [choosing-a-model.md, tables.md, time-and-space.md, structure.md, markov-fields.md, priors.md, workflow.md, estimators.md, with-pymc.md, extending.md]
   - Reference: [mathematics.md, limits.md, performance.md, saved-format.md, architecture.md, api.md, glossary.md, bibliography.md, changelog.md]

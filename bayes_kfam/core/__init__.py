@@ -7,6 +7,7 @@ These words and symbols serve all of `core/` and `inference/`.
     width    the number of functions in a latent
     term     a latent with its kernel, σ, intercept and pivots
     pivots   the rows Z that span a term's low-rank basis; their number is its rank
+    knots    the distinct places or groups at which a term's sparse parts have a value
     level    a constant scale in a latent's prior mean, such as the noise's sd
     values   the free hyperparameters, as one flat vector
     point    η: the same on the unconstrained scale, which is mostly their logs

@@ -26,8 +26,8 @@ LOCAL_FROM = (500, 1000, 1500)
 def sparse_parts(term: Term, sites: Array, kernel: Kernel | None = None) -> tuple[SparsePart, ...]:
     """The term's sparse parts, with any more that it should have on these sites.
 
-    Many groups, and a rough or added kernel on many sites, need them at any hyperparameters. A smooth kernel
-    is tried only if `kernel` gives the term's kernel at some values.
+    Many groups, and a rough or added kernel on many sites, need them at any hyperparameters. A
+    smooth kernel is tried only if `kernel` gives the term's kernel at some values.
     """
     if term.kernel is None or term.latent.smooth:
         return term.sparse

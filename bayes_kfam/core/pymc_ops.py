@@ -1,7 +1,8 @@
 """A low-rank Gaussian process, σ φ(x) · w, inside a PyTensor graph. Importing this is slow.
 
 `Varying` builds it. `AtPivots` marks it in the graph, so that the default sampler can find it in
-any PyMC model. `AtKnots` adds any sparse parts. `AtRows` evaluates it in NumPy at inputs that `pm.set_data` may replace.
+any PyMC model. `AtKnots` adds any sparse parts. `AtRows` evaluates it in NumPy at inputs that
+`pm.set_data` may replace.
 """
 
 import zlib

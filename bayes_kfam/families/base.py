@@ -75,7 +75,7 @@ class Family(StoredByName, ABC):
     sums_exponentials: ClassVar[bool] = False
     #: Whether the sites include the nodes of an integral, and so are not just the rows.
     has_quadrature: ClassVar[bool] = False
-    #: Whether the log likelihood is a sum over the sites, so that its curvature is a `RowCurvature`.
+    #: Whether the log likelihood is a sum over the sites, so that it has a `RowCurvature`.
     has_independent_sites: ClassVar[bool] = False
     #: Whether E[y] is the exponential of the first latent.
     has_log_link: ClassVar[bool] = False

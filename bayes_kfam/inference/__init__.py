@@ -7,7 +7,9 @@
     pymc_sampling.py                   the same chains for any PyMC model
     diagnostics.py, family_checks.py   checks
     learning_rate.py, sandwich.py      the width of a posterior whose loss is no likelihood
-    gaussian.py                        Cholesky factors, and Gaussian approximations
+    gaussian.py                        Gaussian approximations
+    factors.py, bordered.py            their Cholesky factors, dense or sparse
+    varying_noise.py                   the mode of a noise latent, by REML
     options.py, time_estimate.py       the settings of a run, and the warning of a long one
 
 `core/__init__.py` defines the symbols. Nothing here knows a concrete family, or warns of a failed

@@ -58,10 +58,10 @@ class SamplingPlan:
         """A plan that also serves these draws (n, η), or None if a new basis would gain little.
 
         A term needs a new one if it leaves out far more than its tolerance at the draws' 3%
-        quantiles of the length scales, and has room to grow.
+        quantiles of the length scales, and has room to grow. A local term makes up for a basis.
         """
         problem = self.with_basis
-        if not any(term.reference for term in problem.terms):
+        if problem.has_local_term or not any(term.reference for term in problem.terms):
             return None
         low, middle, high = np.quantile(points, [0.03, 0.5, 0.97], axis=0)
         short = problem.is_lengthscale
@@ -114,6 +114,8 @@ def plan_sampling(choice: Choice, budget: Budget) -> SamplingPlan:
     best = solve_point(problem.with_pivots(values, allowed, cap), values, dense=True, near=near)
     if not budget.tolerance_is_set and len(problem.sites) > _FEW_SITES:
         allowed = np.minimum(5 * affordable_tolerance(best.problem, best.mode), _LOOSEST_TOLERANCE)
+    if not budget.tolerance_is_set and problem.has_local_term:
+        allowed = np.full_like(allowed, _LOOSEST_TOLERANCE)
     if cap < max_rank and best.problem.basis_error(values) > TRUSTED_ERROR:
 
         def evidence(rank: int) -> float:

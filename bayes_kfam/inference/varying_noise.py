@@ -5,7 +5,7 @@ It comes out too small where h is large, the mean then follows those rows closer
 two can spiral to no noise at all. So the noise's weights ψ maximise the evidence, as
 hyperparameters do. Given ψ, the mean's posterior is exactly normal.
 
-With the log variance v = Φ ψ and the residuals r, the gradient in vᵢ is (rᵢ² exp(−vᵢ) − 1 + hᵢ) / 2.
+With the log variance v = Φ ψ and residuals r, the gradient in vᵢ is (rᵢ² exp(−vᵢ) − 1 + hᵢ) / 2.
 Steps take the average information (Gilmour, Thompson and Cullis 1995) for the Hessian:
 
     I + (Φᵀ diag(r² exp(−v)) Φ − Bᵀ H⁻¹ B) / 2,    B = Dᵀ diag(r exp(−v)) Φ,
@@ -26,8 +26,8 @@ from bayes_kfam.families.curvature import Latents, RowCurvature, weighted_gram
 from bayes_kfam.inference.factors import Factor, factorised
 from bayes_kfam.inference.gaussian import PseudoLikelihood
 
-#: The most that one step changes a site's log variance. Longer ones overshoot, and each trial of the
-#: line search costs a factorisation.
+#: The most that one step changes a site's log variance. Longer ones overshoot, and each trial of
+#: the line search costs a factorisation.
 _LONGEST_STEP = 3.0
 
 

@@ -79,7 +79,7 @@ class Inputs:
         warped = [axis.width is not None for axis in self.axes] or [False] * width
         if (odd := own & ((mixed.categories > 0) | warped)).any():
             raise ValueError(
-                f"same_units is for plain numbers, but {quoted(np.array(self.names)[odd].tolist())} "
+                f"same_units is for numbers, but {quoted(np.array(self.names)[odd].tolist())} "
                 "holds levels, or is on a curved scale. Choose the coordinates with `columns`."
             )
         own &= np.isfinite(self.scale)  # a constant column has no scale

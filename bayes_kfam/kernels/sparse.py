@@ -129,7 +129,7 @@ class SparsePart:
         return len(distinct_rows(self.coordinates(x))[0])
 
     def placed(self, summand: Kernel, x: Array) -> Self:
-        """With a knot at each distinct site, and the nearest neighbours by this summand's metric."""
+        """With a knot at each distinct site, and its neighbours by this summand's metric."""
         points, radial = self.coordinates(x), radial_factor(summand)
         points, units = points[distinct_rows(points)[0]], np.full(points.shape[1], APART**-2)
         count = 0

@@ -115,7 +115,7 @@ def _steps(
 
 
 def _contrasts(fit: Solution, term: Term) -> dict[str, Array]:
-    """The combinations of the link's entries that get coefficients, by the prefix of their names."""
+    """The combinations of the link's entries that get coefficients, by their names' prefix."""
     if not (coords := link_coords(fit)):
         return {"": np.ones(1)}
     ((dim, labels),) = cast(dict[str, list[object]], coords).items()

@@ -1,8 +1,8 @@
 """θ split into the summands of its kernel, each with its own uncertainty.
 
 A fit has draws of the total f = Σ fⱼ, and the data say nothing more about the split. So each fⱼ is
-drawn from its prior given that total, by Matheron's rule (Wilson and others 2021): with a prior draw
-f̃ⱼ of every summand,
+drawn from its prior given that total, by Matheron's rule (Wilson and others 2021): with a prior
+draw f̃ⱼ of every summand,
 
     fⱼ = f̃ⱼ + Cov(fⱼ, f) Cov(f, f)⁻¹ (f − Σ f̃ₖ).
 
@@ -152,7 +152,7 @@ def summand_draws(draws: Draws, latent: int, sites: Array, total: Array | None) 
 
 @dataclass
 class _Piece:
-    """A summand at some sites: its draws (draws, sites, width), and its covariance with the total."""
+    """A summand at some sites: draws (draws, sites, width), and covariance with the total."""
 
     number: int
     draws: Array
@@ -160,7 +160,7 @@ class _Piece:
 
 
 class _Split:
-    """The summands of one latent, for draws that share their hyperparameters. A MAP has no `rng`."""
+    """The summands of one latent, for draws with the same hyperparameters. A MAP has no `rng`."""
 
     def __init__(
         self, bound: BoundTerm, weights: Array, at_knots: Array, rng: np.random.Generator | None

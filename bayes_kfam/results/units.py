@@ -1,4 +1,4 @@
-"""A fit's hyperparameters and intercepts in the data's units, under its columns' and terms' names."""
+"""A fit's hyperparameters and intercepts in the data's units, named by column and term."""
 
 import math
 from collections import Counter
@@ -162,7 +162,7 @@ def column_unit(problem: Problem, column: int, per: bool = False) -> tuple[str, 
 def _model_unit(
     problem: Problem, inputs: Inputs, leaf: Kernel, place: int, column: int
 ) -> tuple[str, float]:
-    """As `column_unit`, as this kernel sees it. On a curved scale, that is at the column's median."""
+    """As `column_unit`, as this kernel sees it. On a curved scale, that is at the median."""
     (name, unit), mixed = column_unit(problem, column), mixed_columns(leaf)
     axis = mixed.axes[place] if mixed else Axis()
     middle = np.nanmedian(inputs.x[:, column], keepdims=True)

@@ -44,6 +44,7 @@ def table(text, **options):
         ("natural_normal", "level", "prediction"),
         ("conditional_density", "level", "prediction"),
         ("poisson", "count", "prediction"),
+        ("hurdle_negative_binomial", "count", "prediction"),
         ("density", None, "density"),
         ("point_process", None, "intensity"),
         ("one_class", None, "novel"),
@@ -66,6 +67,19 @@ def test_each_family_predicts_as_the_library_does(data, succeeds, family, target
 def test_the_target_chooses_the_family(data, succeeds, target, family):
     outcome = succeeds("fit", "data.csv", "--target", target, "--columns", "x", *SAVE)
     assert outcome.out.startswith(f"The {family} model was fitted to 50 observations")
+
+
+def test_censoring_an_offset_and_an_order_reach_the_fit(data, succeeds):
+    options = "--target", "hours", "--columns", "x", "--censored", "on", "--offset", "level"
+    succeeds("fit", "data.csv", *options, *SAVE)
+    found = table(succeeds("predict", "fit.nc", "data.csv", "--offset", "level").out)
+    rows = {"censored": data["on"] == 1, "offset": data["level"]}
+    fit = bk.KernelModel("weibull").fit(data[["x"]], data["hours"], **rows, method="map")
+    expected = fit.predict(data[["x"]], offset=data["level"])
+    np.testing.assert_allclose(found["prediction"], expected, 1e-4)
+    order = "EU", "NA", "01"
+    succeeds("fit", "data.csv", "--target", "region", "--columns", "x", "--order", *order, *SAVE)
+    assert tuple(bk.load("fit.nc").classes_) == order
 
 
 def whole_numbers(kind, x, rng):

@@ -74,9 +74,14 @@ class Fitted:
         return values
 
 
+def before_y(sizes):
+    """The per-row arguments that are known before the response is."""
+    return {name: values for name, values in sizes.items() if name != "censored"}
+
+
 def prediction(of, average=True):
     X, _, sizes = of.new
-    return of.restored(of.fit.predict(X, **sizes, average=average)) / of.prediction_unit
+    return of.restored(of.fit.predict(X, **before_y(sizes), average=average)) / of.prediction_unit
 
 
 def quartiles(of):
@@ -89,12 +94,12 @@ def spread(of):
 
 def interval(of):
     X, _, sizes = of.new
-    return of.fit.interval(X, **sizes) / of.y_unit
+    return of.fit.interval(X, **before_y(sizes)) / of.y_unit
 
 
 def log_density(of):
     X, y, sizes = of.new
-    return np.exp(of.fit.log_density(X, y, **sizes)) * of.volume
+    return np.exp(of.fit.log_density(X, y, **before_y(sizes))) * of.volume
 
 
 def effects(of):

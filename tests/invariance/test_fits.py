@@ -28,6 +28,10 @@ EXEMPT = {
         {"importance's interval"},
         "Its mean has a heavy tail, so that the upper end runs from 1.5 to 2.3 with the seed.",
     ),
+    ("censored_with_offset", "units of y"): (
+        {"LOO"},
+        "A censored row scores a probability and the others a density, so they scale unalike.",
+    ),
     ("own", "batches"): (
         {"interval"},
         "A user's family gives no quantiles, so its intervals come from simulated responses.",
@@ -124,7 +128,9 @@ def test_an_interval_holds_its_own_estimate(study):
         table = of.fit.importance()
         assert table["mean"].between(table["low"], table["high"]).all()
         X, column = of.study.X, of.study.X.columns[0]
-        by_hand = of.fit.predict(X.assign(**{column: 2.0}), **of.study.sizes).median(DRAWS)
+        by_hand = of.fit.predict(
+            X.assign(**{column: 2.0}), **outputs.before_y(of.study.sizes)
+        ).median(DRAWS)
         low, high = of.fit.effect(column, at=[2.0]).quantile([0.05, 0.95], DRAWS)
         assert ((low < by_hand.mean("obs")) & (by_hand.mean("obs") < high)).all()
     elif not outputs.has_interval(of):

@@ -107,7 +107,7 @@ def test_a_hurdles_two_parts_are_a_logistic_and_a_truncated_regression(family):
     assert_maximum_likelihood(fit.coefficients().filter(like="amount", axis=0), of_amounts, 4)
     assert_maximum_likelihood(fit.coefficients().filter(like="nonzero", axis=0), of_zeros, 3)
     low, high = fit.interval(X).to_numpy().T
-    assert low.min() == 0 and 0.88 < np.mean((low <= y) & (y <= high))
+    assert low.min() == 0 and np.mean((low <= y) & (y <= high)) > 0.88
 
 
 def test_the_sd_between_groups_is_that_of_the_analysis_of_variance():

@@ -412,7 +412,7 @@ class PseudoField(MarkovField):
     def matched_to(
         self, theta: Latents, data: Data, shares: Array, rng: np.random.Generator
     ) -> "PseudoField":
-        """With a shift at which the labels have these `shares`, as they would by maximum likelihood.
+        """With a shift at which the labels have these `shares`, as by maximum likelihood.
 
         Newton's steps find it, from sets of labels that are simulated at these draws of θ.
         """

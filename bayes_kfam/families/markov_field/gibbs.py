@@ -3,7 +3,8 @@
 Given the others, a spin is +1 with the log odds 2β f, where f = hᵢ + Σⱼ Jᵢⱼ sⱼ is its local field
 and β the inverse temperature. The graph is coloured, and the spins of one colour are updated
 together. Labels that go together have two modes, between which single spins never pass, so each
-sweep also tries to reverse every such cluster whole, by Metropolis's rule. Shapes are as in `enumeration`.
+sweep also tries to reverse every such cluster whole, by Metropolis's rule. Shapes are as in
+`enumeration`.
 """
 
 from collections.abc import Iterator

@@ -32,8 +32,8 @@ COSTLY_CAP = 5.0
 #: search and at an optimum. Higher limits allow sharper peaks, with a worse integral. The first is
 #: looser, so that a search may pass through such points.
 _REFUSED_HEIGHT, _TRUSTED_HEIGHT = 3.0, 0.1
-#: How far η may move before a capped basis, or one beside sparse parts, is chosen anew. Less keeps the pivots better suited, but
-#: each choice makes the evidence jump.
+#: How far η may move before a capped basis, or one beside sparse parts, is chosen anew. Less keeps
+#: the pivots better suited, but each choice makes the evidence jump.
 _SAME_PIVOTS = 0.7
 
 #: A point of the search, which holds the likelihood's expansion at its mode of θ.
@@ -147,7 +147,7 @@ class Evidence(SearchCriterion):
         if not mode.check.passed or family.unseen_height(theta, data) > _REFUSED_HEIGHT:
             return None
         self.warm_start = PseudoLikelihood(theta, mode.gradient, objective.curvature(theta))
-        # Neighbours approximate the evidence less closely than a basis, so precision would be wasted.
+        # Neighbours approximate the evidence less closely than a basis, so precision is wasted.
         slack = 30 if self.problem.has_local_term else 1 / 3
         self._affordable = slack * affordable_tolerance(self.problem, mode)
         return objective, mode, mode.log_evidence + prior

@@ -36,7 +36,7 @@ _MOST_ORDERED, _PURSUED = 3, 3
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """A kernel's free hyperparameter: the numbers of its term and summand, its kernel, and its place in η."""
+    """A kernel's free hyperparameter: its term, summand and kernel, and its place in η."""
 
     term: int
     summand: int

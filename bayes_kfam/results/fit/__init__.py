@@ -154,7 +154,7 @@ class Fit[F: Family](
         figures: Figures = [("The data and the fit.", lambda: self.plot().figure)]
         if has_effects(family) and np.sum(~family.schema.columns.constant) > 1:
             if isinstance(family.schema.response, Numbers):
-                caption = "Each training row's response against its fitted mean. Expect more scatter on new rows."
+                caption = "The training rows against their fitted means. New rows scatter more."
                 figures = [
                     (
                         caption,

@@ -39,7 +39,7 @@ class EffectMethods[F: Family](FitState[F]):
         exposure: float | None = None,
         trials: float | None = None,
     ) -> xr.DataArray:
-        """E[y] with one or two columns set to each of their values, averaged over the training rows.
+        """E[y] with one or two columns set to each value, averaged over the training rows.
 
         The difference between two values is a contrast, with a posterior. It describes the fit, and
         is no causal claim. With a `Group` kernel, the groups stand for their population.

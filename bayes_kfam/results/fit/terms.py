@@ -44,8 +44,9 @@ class TermMethods[F: Family](FitState[F]):
         pandas.DataFrame
             With "mean", "sd" and a 90% interval "low" to "high". A row "age" is the change for one
             unit of that column, "sex[male]" the contrast with the first level, "sd(school)" that of
-            the groups' intercepts at the columns' means, and "sd(school: age)" that of their slopes.
-            Only MCMC gives those sds an interval. Of several classes, each is set against the first.
+            the groups' intercepts at the columns' means, and "sd(school: age)" that of their
+            slopes. Only MCMC gives those sds an interval. Several classes are each set against the
+            first.
 
         Examples
         --------
