@@ -215,11 +215,9 @@ class Kriging:
         means = spread @ given.regression[:, : len(self.part.knots)]
         return self._at_knots + means, spread @ given.sds
 
-    def correlated_normals(self, summand: Kernel, normals: Array) -> Array:
-        """From independent standard normals (new places, c), ones with the errors' correlation.
-
-        Each new place is drawn given its surrounding knots and the nearest places before it.
-        """
+    @cached_property
+    def _in_sequence(self) -> tuple[Array, Neighbourhoods]:
+        """The new places in an order, with their surrounding knots and nearest earlier places."""
         part, knots = self.part, len(self.part.knots)
         order = coarse_to_fine(self.new_places / part.units)
         earlier = part.earlier_neighbours(
@@ -228,7 +226,12 @@ class Kriging:
         neighbours = np.hstack(
             [self._surrounding[order], np.where(earlier < 0, -1, earlier + knots)]
         )
-        given = conditionals(self._after_knots(self.new_places[order], neighbours), summand, 1.0)
+        return order, self._after_knots(self.new_places[order], neighbours)
+
+    def correlated_normals(self, summand: Kernel, normals: Array) -> Array:
+        """From independent standard normals (new places, c), ones with the errors' correlation."""
+        order, neighbourhoods = self._in_sequence
+        given = conditionals(neighbourhoods, summand, 1.0)
         errors = np.empty((len(order), normals.shape[1]))
         errors[order] = given.simulate(normals)
         return errors / conditionals(self._neighbourhoods, summand, 1.0).sds[:, None]
