@@ -17,6 +17,10 @@ from bayes_kfam.families.latent import LatentFunction
 from bayes_kfam.families.parametric import Dispersed, constant
 from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper
 
+#: The z beyond which exp z is continued as a parabola, so that Newton's method can start far from
+#: the mode. Such a time has a probability under exp(−20,000) either way.
+_STEEPEST = 10.0
+
 
 class Weibull(Dispersed):
     """Positive times with the scale exp θ(x), so that slopes are log ratios of times.
@@ -63,21 +67,21 @@ class Weibull(Dispersed):
     def pointwise(self, theta: list[Tensor], data: Data, xp: Namespace = np) -> Tensor:
         log_shape = theta[1][..., 0] / 2
         z = xp.exp(log_shape) * (np.log(data.y) - theta[0][..., 0])
-        return data.is_exact * (log_shape + z - np.log(data.y)) - xp.exp(z)
+        return data.is_exact * (log_shape + z - np.log(data.y)) - _cumulative_hazard(z, xp)[0]
 
-    def _parts(self, theta: list[Array], data: Data) -> tuple[Array, Array, Array]:
-        """k, z and the cumulative hazard exp z."""
+    def _parts(self, theta: list[Array], data: Data) -> tuple[Array, ...]:
+        """k, z, and the cumulative hazard's two derivatives in z."""
         shape = np.exp(theta[1] / 2)
-        return shape, (z := shape * (np.log(data.y) - theta[0])), np.exp(z)
+        return shape, (z := shape * (np.log(data.y) - theta[0])), *_cumulative_hazard(z)[1:]
 
     def slopes(self, theta: list[Array], data: Data) -> list[Array]:
-        (shape, z, hazard), ended = self._parts(theta, data), data.is_exact
-        return [shape * (hazard - ended), (ended * (1 + z) - z * hazard) / 2]
+        (shape, z, first, _), ended = self._parts(theta, data), data.is_exact
+        return [shape * (first - ended), (ended * (1 + z) - z * first) / 2]
 
     def second_derivatives(self, theta: list[Array], data: Data) -> list[list[Array]]:
-        (shape, z, hazard), ended = self._parts(theta, data), data.is_exact
-        excess = hazard * (1 + z) - ended
-        return [[-(shape**2) * hazard], [shape * excess / 2, -z * excess / 4]]
+        shape, z, first, second = self._parts(theta, data)
+        excess = first + z * second - data.is_exact
+        return [[-(shape**2) * second], [shape * excess / 2, -z * excess / 4]]
 
     def expectation(self, theta: Latents, data: Data) -> Array:
         shape, _, scale = self.parameters(theta, data)
@@ -95,3 +99,9 @@ class Weibull(Dispersed):
 
         shape, scale = pm.math.exp(theta[1][:, 0] / 2), pm.math.exp(theta[0][:, 0])
         return observe_censored(self, data, pm.Weibull, shape, scale)
+
+
+def _cumulative_hazard(z: Tensor, xp: Namespace = np) -> tuple[Tensor, Tensor, Tensor]:
+    """exp z, and its first two derivatives."""
+    height, over = xp.exp(xp.minimum(z, _STEEPEST)), xp.maximum(z - _STEEPEST, 0)
+    return height * (1 + over + over**2 / 2), height * (1 + over), height

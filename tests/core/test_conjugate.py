@@ -155,7 +155,7 @@ def test_as_an_intercept_with_no_kernel_to_speak_of_it_updates_exactly(family, m
     )
     assert fit.log_evidence == pytest.approx(prior.log_evidence(y), abs=0.4)
     fit.save(tmp_path / "fit.nc")
-    assert repr(prior) in bk.load(tmp_path / "fit.nc")._repr_page_().tables[0][1].to_numpy()
+    assert repr(prior) in bk.load(tmp_path / "fit.nc")._repr_page_().tables[-1][1].to_numpy()
 
 
 def test_the_pymc_model_and_the_prior_check_have_the_gamma_distribution():
