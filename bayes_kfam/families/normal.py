@@ -31,6 +31,8 @@ _LEAST_NOISE = 3e-4
 #: The floor as a share of the constant noise's sd, if one value of y has this share of the rows, at
 #: so many places. A lower floor narrows the intervals at those rows, and bends the mean elsewhere.
 _LEAST_BESIDE_TIES, _TIED_SHARE, _TIED_PLACES = 0.25, 0.1, 5
+#: How common a nearby value must be, beside the commonest, for the ties to count as rounding.
+_ROUNDED_SHARE = 1 / 3
 
 
 class Normal(GaussianFamily):
@@ -99,14 +101,18 @@ class Normal(GaussianFamily):
         """Where many rows share a value of y, the noise stays above a share of its constant size.
 
         It would otherwise vanish there. A smooth mean must then pass through all those rows, and
-        whatever else it misses is taken for noise.
+        whatever else it misses is taken for noise. If nearby values are about as common, the ties
+        come from rounding, and the noise need only stay above the error of that.
         """
-        _, which = np.unique(data.y, return_inverse=True)
+        values, which = np.unique(data.y, return_inverse=True)
         tied, rows = np.bincount(which, data.weights), data.total(np.ones(len(data)))
         places = len(distinct_rows(data.x[which == tied.argmax()])[0])
         if not self._floor or tied.max() < _TIED_SHARE * rows or places < _TIED_PLACES:
             return self
         floor = _LEAST_BESIDE_TIES**2 * float(np.exp(theta[1].mean()))
+        nearby = np.argsort(np.abs(values - values[tied.argmax()]))[1:5]
+        if _ROUNDED_SHARE * tied.max() < tied[nearby].max(initial=0):
+            floor = min(floor, (values[nearby[0]] - values[tied.argmax()]) ** 2 / 12)
         return with_attributes(self, _floor=max(self._floor, floor))
 
     def is_normal(self, data: Data) -> bool:

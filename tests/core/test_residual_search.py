@@ -92,3 +92,11 @@ def test_the_beta_binomial_distribution_function_is_scipys(trials, error):
     y, shapes = rng.integers(-1, trials + 2, 50), np.exp(rng.uniform(-1, 6, (2, 50)))
     expected = stats.betabinom.cdf(y, trials, *shapes)
     np.testing.assert_allclose(BetaBinomial().cdf(y, trials, *shapes), expected, atol=error)
+
+
+@pytest.mark.filterwarnings("ignore:The single mode check")
+def test_ties_from_rounding_leave_a_quiet_stretch_its_small_noise():
+    rng, x = np.random.default_rng(0), np.linspace(0, 1, 150)
+    y = np.rint(rng.normal(0, np.exp(3.5 * (2 * x - 0.7).clip(0, 1))))
+    assert np.mean(y == 0) > 0.1
+    assert 0.6 < bk.KernelModel("normal").fit(x, y, method="map").noise([0.15]).item() < 1.6
