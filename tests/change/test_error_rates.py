@@ -24,9 +24,9 @@ def rng():
         ("evidence", "normal"),
         ("evidence", "AR(1) 0.8"),
         pytest.param("glr", "normal", marks=pytest.mark.slow),
-        ("glr", "AR(1) 0.5"),
+        pytest.param("glr", "AR(1) 0.5", marks=pytest.mark.slow),
         pytest.param("novelty", "normal", marks=pytest.mark.slow),
-        ("novelty", "AR(1) 0.5"),
+        pytest.param("novelty", "AR(1) 0.5", marks=pytest.mark.slow),
     ],
 )
 def test_false_alarms_of_the_test(statistic, noise, rng):

@@ -112,11 +112,23 @@ def ranks(problem, rng):
     return (np.array(drawn) < quantities(problem, values, theta)).sum(axis=0)
 
 
+#: These have only the long simulation, so that the checks end in time.
+SLOW_ONLY = {
+    *("binomial", "chain_with_gaps", "conditional_density", "field_ising", "gamma"),
+    *("hurdle_negative_binomial", "natural_normal", "negative_binomial", "normal_constant"),
+    *("point_process", "similar_classes", "student_t"),
+}
+
+
 @pytest.mark.parametrize(
-    "runs",
-    [pytest.param(40, marks=pytest.mark.calibration), pytest.param(200, marks=pytest.mark.slow)],
+    ("name", "runs"),
+    [
+        pytest.param(name, runs, marks=pytest.mark.calibration if runs == 40 else pytest.mark.slow)
+        for runs in (40, 200)
+        for name in (*NAMES, "table")
+        if runs == 200 or name not in SLOW_ONLY
+    ],
 )
-@pytest.mark.parametrize("name", [*NAMES, "table"])
 def test_ranks_are_uniform(name, runs):
     problem, rng = template(name), np.random.default_rng(0)
     with warnings.catch_warnings(action="ignore"):

@@ -13,7 +13,7 @@ from bayes_kfam.estimators import (
 )
 
 # The checks' data is tiny and degenerate, and is meant to draw warnings.
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 FIXED = {"kernel": bk.kernels.RBF(2.0), "sigma": 2.0}  # spares each fit the search
 QUICK = [

@@ -10,6 +10,7 @@ import bayes_kfam as bk
 from bayes_kfam.estimators import DensityEstimator, KernelRegressor, NoveltyDetector
 from tests.inputs.cases import X, response
 
+pytestmark = pytest.mark.long
 Y = response("normal")
 CONTAINERS = {
     "polars": (pl.from_pandas, pl.from_pandas),

@@ -21,6 +21,7 @@ import pytest
 import bayes_kfam as bk
 from bayes_kfam.change import Changes, ChangeTest, detect_each
 
+pytestmark = pytest.mark.long
 REFERENCE, AT, ROWS = 55, 70, 130
 #: Names that sort in the opposite order.
 RENAMED = {"day": "z", "evening": "m", "night": "b", "weekend": "a", "01": "second", "02": "first"}

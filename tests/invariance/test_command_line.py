@@ -10,6 +10,7 @@ import pytest
 import bayes_kfam as bk
 from bayes_kfam.cli import main
 
+pytestmark = pytest.mark.long
 #: Each way to save a table: the file's name, and the function that writes it.
 FORMS = {
     "plain.csv": lambda rows, path: rows.to_csv(path, index=False),

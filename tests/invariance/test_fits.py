@@ -73,7 +73,11 @@ def differences(first, second, exact=False):
 
 @pytest.mark.parametrize(
     "equivalents",
-    [*AT_ONCE, *(pytest.param((name,), marks=pytest.mark.slow) for name in EQUIVALENTS)],
+    [
+        AT_ONCE[0],
+        pytest.param(AT_ONCE[1], marks=pytest.mark.long),
+        *(pytest.param((name,), marks=pytest.mark.slow) for name in EQUIVALENTS),
+    ],
     ids=lambda names: names[0] + " and more" * (len(names) > 1),
 )
 @every_study
