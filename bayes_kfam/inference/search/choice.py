@@ -141,7 +141,10 @@ def _by_evidence(search: Search, budget: Budget, timer: TimeEstimate, curvature:
         evidence, allowed = finer, 5 * _REFINED_GAIN
     optima = [each for each in optima if each.value > optima[0].value - CONTENDING_GAP]
     if curvature or len(optima) > 1:
-        optima = by_mass(distinct(with_curvature(evidence, each) for each in optima))
+        optima = [with_curvature(evidence, each) for each in optima]
+        if max(each.gain_left for each in optima) > allowed / 2:  # more than BFGS had foreseen
+            optima = [with_curvature(evidence, e) for e in maximise(evidence, optima, allowed / 10)]
+        optima = by_mass(distinct(optima))
     best = optima[0]
     detail = f"a further step would add {figure(best.gain_left, 2)} to the log evidence"
     checks = [Check("hyperparameter search", best.gain_left < allowed, detail)]
