@@ -89,7 +89,6 @@ def test_laplace_does_not_overstate_the_count_of_clustered_events():
     assert fit.expected_count().mean() == pytest.approx(80, rel=0.05)
 
 
-@pytest.mark.filterwarnings("ignore:The residuals check")  # the model has no intercept
 def test_a_log_linear_intensity_is_poisson_regression_on_its_cells():
     rng = np.random.default_rng(4)
     centres = np.arange(8) + 0.5
@@ -100,7 +99,8 @@ def test_a_log_linear_intensity_is_poisson_regression_on_its_cells():
     family = bk.families.PointProcess([(0, 8), (0, 8)], covariates=grid, nodes=64)
     kernel = bk.kernels.Linear(columns="height")
     model = bk.KernelModel(family, kernel=kernel, sigma=1.0, intercept=False, standardize=False)
-    fit = model.fit(events + rng.uniform(-0.45, 0.45, events.shape), method="map")
+    with pytest.warns(bk.CheckWarning, match="residuals"):  # the model has no intercept
+        fit = model.fit(events + rng.uniform(-0.45, 0.45, events.shape), method="map")
     base = np.full(64, counts.mean())
     peer = PoissonRegressor(alpha=1 / base.sum(), fit_intercept=False, tol=1e-12)
     peer.fit(grid[["height"]], counts / base, sample_weight=base)

@@ -134,10 +134,11 @@ def summary(of):
     values, is_list = of.fit.summary()["map"], isinstance(of.study.X, list)
     values = values[values.index.str.contains("lengthscale|sd of|noise|shape|dispersion")].copy()
     numeric = ["x0"] if is_list else list(of.study.X.select_dtypes(float))
+    in_units_of_y = "noise", "lengthscale of y"
     for label in values.index:
         if label.partition("lengthscale of ")[2] in numeric:
             values[label] /= of.form.x_unit
-        elif label == "noise" or (label.startswith("sd of") and of.family.latent_is_mean):
+        elif label in in_units_of_y or (label.startswith("sd of") and of.family.latent_is_mean):
             values[label] /= of.y_unit
     return np.sort(values) ** 0.25
 

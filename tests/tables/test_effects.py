@@ -1,5 +1,7 @@
 """Groups, effects and importance, against closed forms and predictions averaged by hand."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -62,12 +64,13 @@ def test_an_effect_has_the_mean_and_sd_of_joint_predictions(family):
         np.testing.assert_allclose(a.std(axis=0), b.std(axis=0), rtol=0.15)
 
 
-@pytest.mark.filterwarnings("ignore:The residuals check")  # the fixed kernel is too smooth
 @pytest.mark.parametrize("family", ["categorical", "markov_field"])
 def test_an_effect_on_a_subsample_gives_the_probabilities_of_all_rows(family, monkeypatch):
     X, y = trial(600)
     y = np.digitize(y, [10, 25]) if family == "categorical" else np.c_[y > 25, X["idle"] > 1]
-    fit = bk.KernelModel(family, kernel=RBF(2.0), sigma=1.0).fit(X, y, method="map")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The residuals check")  # the fixed kernel is too smooth
+        fit = bk.KernelModel(family, kernel=RBF(2.0), sigma=1.0).fit(X, y, method="map")
     expected = fit.predict(X.assign(arm="b")).mean("obs")
     monkeypatch.setattr("bayes_kfam.results.effects._affordable_rows", lambda *_: 300)
     np.testing.assert_allclose(fit.effect("arm").sel(arm="b"), expected, atol=0.008)
@@ -78,9 +81,10 @@ def test_a_summary_is_in_the_units_of_the_data(fit):
     other = bk.KernelModel("normal").fit(X.assign(dose=1000 * X["dose"]), 10 * y, method="map")
     ratios = other.summary()["map"] / fit.summary()["map"]
     expected = {
-        "lengthscale_mean of dose": 1000,
-        "lengthscale_mean of idle": 1,
-        "sigma_mean of y": 10,
+        "lengthscale of dose": 1000,
+        "lengthscale of idle": 1,
+        "sd of Matern52(dose, arm, idle, flag)": 10,
+        "noise": 10,
     }
     np.testing.assert_allclose(ratios[list(expected)], list(expected.values()), rtol=0.05)
     assert fit.hyperparameters["lengthscale_mean"].shape == (4,)
