@@ -145,24 +145,22 @@ def substitute(
     lower triangular if `ascending`.
     """
     size, count = x.shape
-    vector = x.reshape(
-        -1
-    )  # one right-hand side has loops of its own, which are several times as fast
+    vector = x.reshape(-1)  # one right-hand side has loops of its own, which are far quicker
     for step in range(size):
         i = step if ascending else size - 1 - step
-        entries = range(starts[i], starts[i + 1])
+        places, factors = indices[starts[i] : starts[i + 1]], values[starts[i] : starts[i + 1]]
         if count == 1 and gather:
             total = 0.0
-            for entry in entries:
-                total += values[entry] * vector[np.uint32(indices[entry])]
+            for entry in range(len(places)):
+                total += factors[entry] * vector[np.uint32(places[entry])]
             vector[i] -= total
         elif count == 1:
             known = vector[i]
-            for entry in entries:
-                vector[np.uint32(indices[entry])] -= values[entry] * known
+            for entry in range(len(places)):
+                vector[np.uint32(places[entry])] -= factors[entry] * known
         else:
-            for entry in entries:
-                own, other, value = x[i], x[indices[entry]], values[entry]
+            for entry in range(len(places)):
+                own, other, value = x[i], x[places[entry]], factors[entry]
                 target, source = (own, other) if gather else (other, own)
                 for c in range(count):
                     target[c] -= value * source[c]

@@ -46,6 +46,8 @@ HELD_OUT, CROSS_VALIDATION = Cap(500), Cap(300)
 PILOT = Cap(200)
 #: Sampled hyperparameters, which cost a factorisation for each draw; and with many classes.
 SAMPLED, SAMPLED_CLASSES = Cap(500, 1500), Cap(300)
+#: The same beside a local term, which holds the detail. Each feature then costs a sparse solve.
+SAMPLED_BESIDE_LOCAL = Cap(150)
 
 
 @dataclass(frozen=True)

@@ -24,49 +24,54 @@ from bayes_kfam.families.curvature import RowCurvature, latent_functions
 _BLOCK_SITES = 50_000
 
 
-class BorderedCholesky:
-    """R, for a problem's first few terms. Its methods take rows that are laid out as the weights.
+class BorderedGram:
+    """The likelihood's part of H, for a problem's first few terms. No hyperparameter enters it.
 
-    Parameters
-    ----------
-    problem : Problem
-    terms : sequence of BoundTerm or None
-        For each of those terms that has sparse parts, their prior.
-    designs : list of arrays
-        Their dense designs.
-    curvature : RowCurvature
-        W, in their latent functions.
-    dense_precision : array
-        The prior precision of the dense weights.
+    `designs` are those terms' dense designs, and `curvature` is W in their latent functions.
     """
 
-    def __init__(
-        self,
-        problem: Problem,
-        terms: Sequence[BoundTerm | None],
-        designs: list[Array],
-        curvature: RowCurvature,
-        dense_precision: Array,
-    ) -> None:
-        self.sparsity = sparsity = problem.sparsity
-        widths = problem.widths[: len(designs)]
-        self.designs, self.places = latent_functions(designs, widths)
-        self.at_knots, self.at_dense = problem.knots_and_dense(len(designs))
-        self.sparse = sparsity.pattern.cholesky(sparsity.precision(terms, curvature.blocks))
-
-        # Y is kept only as far as it has columns that are not zero: a noise latent's mostly are.
+    def __init__(self, problem: Problem, designs: list[Array], curvature: RowCurvature) -> None:
+        self.problem, self.designs, self.curvature = problem, designs, curvature
+        sparsity, widths = problem.sparsity, problem.widths[: len(designs)]
+        each, places = latent_functions(designs, widths)
         coupled = [
             (block, g)
             for block in sparsity.blocks
             for g in np.flatnonzero(curvature.blocks[:, block.function].any(axis=0))
         ]
-        self._reach = reach = max((self.places[g].stop for _, g in coupled), default=0)
-        border = np.zeros((sparsity.size, reach))
+        reach = max((places[g].stop for _, g in coupled), default=0)
+        #: C, only as far as it has columns that are not zero: a noise latent's mostly are.
+        self.border = np.zeros((sparsity.size, reach))
         for block, g in coupled:
             weighted = sparsity.matrix(block, curvature.blocks[:, block.function, g])
-            border[block.place, self.places[g]] = weighted.T @ self.designs[g]
-        self._border = border = self.sparse.solve(border)
-        complement = curvature.gram(designs, widths) + dense_precision
+            self.border[block.place, places[g]] = weighted.T @ each[g]
+        #: E, without the prior precision.
+        self.corner = curvature.gram(designs, widths)
+
+
+class BorderedCholesky:
+    """R, for a problem's first few terms. Its methods take rows that are laid out as the weights.
+
+    Parameters
+    ----------
+    gram : BorderedGram
+    terms : sequence of BoundTerm or None
+        For each of those terms that has sparse parts, their prior.
+    dense_precision : array
+        The prior precision of the dense weights.
+    """
+
+    def __init__(
+        self, gram: BorderedGram, terms: Sequence[BoundTerm | None], dense_precision: Array
+    ) -> None:
+        problem, count = gram.problem, len(gram.designs)
+        self.sparsity = sparsity = problem.sparsity
+        self.designs, self.places = latent_functions(gram.designs, problem.widths[:count])
+        self.at_knots, self.at_dense = problem.knots_and_dense(count)
+        self.sparse = sparsity.pattern.cholesky(sparsity.precision(terms, gram.curvature.blocks))
+        self._border = border = self.sparse.solve(gram.border)
+        self._reach = reach = border.shape[1]
+        complement = gram.corner + dense_precision
         complement[:reach, :reach] -= border.T @ border
         #: Rₑ, the factor of the dense weights' marginal precision.
         self.dense = cholesky(complement) if complement.size else complement

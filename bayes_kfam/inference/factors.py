@@ -15,7 +15,7 @@ from bayes_kfam._util.linalg import cholesky, inverse, solve
 from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.sparsity import SparseDesign
 from bayes_kfam.families.curvature import Curvature, RowCurvature, site_covariances
-from bayes_kfam.inference.bordered import BorderedCholesky
+from bayes_kfam.inference.bordered import BorderedCholesky, BorderedGram
 
 
 class Factor(ABC):
@@ -100,9 +100,8 @@ class SparseFactor(Factor):
         self._curvature = curvature
         self.terms = [d.bound if isinstance(d, SparseDesign) else None for d in objective.designs]
         prior = np.diag(problem.precision[problem.knots_and_dense()[1]])
-        self.bordered = BorderedCholesky(
-            problem, self.terms, objective.dense_designs, curvature, prior
-        )
+        gram = BorderedGram(problem, objective.dense_designs, curvature)
+        self.bordered = BorderedCholesky(gram, self.terms, prior)
 
     def to_weights(self, rows: Array, **how: bool) -> Array:
         """U applied to the knots' entries of each row, in place. `how` may invert or transpose."""

@@ -14,7 +14,7 @@ from typing import Self
 import numpy as np
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.core.budget import SAMPLED, SAMPLED_CLASSES, Budget
+from bayes_kfam.core.budget import SAMPLED, SAMPLED_BESIDE_LOCAL, SAMPLED_CLASSES, Budget
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.inference.gaussian import PseudoLikelihood
 from bayes_kfam.inference.point import solve_point
@@ -107,6 +107,7 @@ def plan_sampling(choice: Choice, budget: Budget) -> SamplingPlan:
     cap = max_rank = budget.max_rank
     if any_rank and len(values):
         cap = budget.rank(SAMPLED_CLASSES if has_many_classes(problem) else SAMPLED)
+        cap = min(cap, budget.rank(SAMPLED_BESIDE_LOCAL)) if problem.has_local_term else cap
     allowed = np.full(len(problem.terms), budget.tolerance)
     if not problem.family.is_smooth:
         return SamplingPlan(problem, mixture, *served, allowed, cap)

@@ -7,6 +7,7 @@ and such a latent is the block update of Knorr-Held and Rue (2002).
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self, cast
 
 import numpy as np
@@ -14,7 +15,7 @@ from scipy.linalg import block_diag
 
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.families.curvature import Latents, RowCurvature
-from bayes_kfam.inference.bordered import BorderedCholesky
+from bayes_kfam.inference.bordered import BorderedCholesky, BorderedGram
 from bayes_kfam.inference.sampler.blocks import Block
 from bayes_kfam.inference.sampler.expansions import MOST_AVERAGED
 from bayes_kfam.inference.sampler.noise import PseudoObservations
@@ -23,11 +24,9 @@ from bayes_kfam.inference.sampler.roots import SparseRoot
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior
 
 
-def _factor(
-    space: ProblemSpace, prior: LatentPrior, terms: int, curvature: RowCurvature
-) -> BorderedCholesky:
-    """That of K⁻¹ + G, for the first few terms."""
-    problem, dense = space.problem, []
+def _factor(space: ProblemSpace, prior: LatentPrior, gram: BorderedGram) -> BorderedCholesky:
+    """That of K⁻¹ + G, for the terms that G covers."""
+    problem, terms, dense = space.problem, len(gram.designs), []
     for root, width in zip(prior.roots[:terms], problem.widths, strict=False):
         lower = np.tril(root.precision())
         dense += [lower + np.tril(lower, -1).T] * width
@@ -35,8 +34,7 @@ def _factor(
     flat = np.flatnonzero(space.precision[problem.knots_and_dense(terms)[1]] == 0)
     precision[flat, flat] = space.flat_precision
     bound = [root.bound if isinstance(root, SparseRoot) else None for root in prior.roots]
-    designs = space.linear.dense_designs[:terms]
-    return BorderedCholesky(problem, bound, designs, curvature, precision)
+    return BorderedCholesky(gram, bound, precision)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,24 +64,32 @@ class SiteExpansion:
         linear = list(map(np.add, slope, curvature.apply(centre)))
         return cls(space, Block.of(space, range(len(space.places))), linear, curvature)
 
+    @cached_property
+    def _gram(self) -> BorderedGram:
+        return BorderedGram(self.space.problem, self.space.linear.dense_designs, self.curvature)
+
     def factorised(self, prior: LatentPrior, noise: Array) -> tuple[BorderedCholesky, Array]:
         """The factor of K⁻¹ + G, and b, at the prior's hyperparameters."""
         means = [mean + 0 * part for mean, part in zip(prior.means, self.linear, strict=True)]
         linear = self.space.linear.pull(
             list(map(np.subtract, self.linear, self.curvature.apply(means)))
         )
-        return _factor(self.space, prior, len(means), self.curvature), linear[None]
+        return _factor(self.space, prior, self._gram), linear[None]
 
 
 class SparsePseudoObservations(PseudoObservations):
     """Pseudo-observations of a first term that has sparse parts."""
 
+    def _factor(self, prior: LatentPrior, precisions: Array) -> BorderedCholesky:
+        space, curvature = self.space, RowCurvature(precisions[:, None, None])
+        gram = BorderedGram(space.problem, space.linear.dense_designs[:1], curvature)
+        return _factor(space, prior, gram)
+
     def factorised(self, prior: LatentPrior, noise: Array) -> tuple[BorderedCholesky, Array]:
         """The factor of K⁻¹ + G, and b, given the noise latent's part of u."""
         precisions = self.scaled(prior, noise)[0]
-        factor = _factor(self.space, prior, 1, RowCurvature(precisions[:, None, None]))
+        factor = self._factor(prior, precisions)
         return factor, (precisions * self.targets)[None] @ self.space.linear.designs[0]
 
     def leverages(self, prior: LatentPrior) -> Array:
-        factor = _factor(self.space, prior, 1, RowCurvature(self.precisions[:, None, None]))
-        return self.precisions * factor.site_covariances[:, 0, 0]
+        return self.precisions * self._factor(prior, self.precisions).site_covariances[:, 0, 0]
