@@ -33,7 +33,7 @@ _NEGLIGIBLE = 1e-6
 
 
 class AtPivots(NumPyOp):
-    """The identity on a term's values at its pivots, by which `sample` finds the term.
+    """The identity on a term's values at its knots and pivots, by which `sample` finds the term.
 
     Its other inputs are the weights and the vector of free hyperparameters.
     """
@@ -287,16 +287,19 @@ class Varying:
     def fitted(self, rows: Rows | None = None) -> Tensor:
         """With shape (sites, width), at the training sites or at whatever the `rows` hold."""
         term, (weights, values) = self.term, self._inputs()
-        varying = self._low_rank(weights[:, term.knots :] if term.sparse else weights, values)
+        design, u = self._low_rank(weights[:, term.knots :] if term.sparse else weights)
         if term.sparse:
             at_knots: Tensor = AtKnots(term)(weights[:, : term.knots], values)
-            for part, at in zip(term.sparse, term.knot_places, strict=True):
-                knots = at.start + part.nearest_knots(part.coordinates(self.sites))
-                varying += part.multipliers(self.sites)[:, None] * at_knots[knots]
+            u = pt.concatenate([at_knots.T, u], axis=1)
+        marked: Tensor = AtPivots(term, self.sites)(u, self.weights, values)
+        varying = pt.as_tensor(design) @ marked.T[term.knots :]
+        for part, at in zip(term.sparse, term.knot_places, strict=True):
+            knots = at.start + part.nearest_knots(part.coordinates(self.sites))
+            varying += part.multipliers(self.sites)[:, None] * marked.T[knots]
         return varying if rows is None else self.at(rows, varying, np.empty((0, 0)))
 
-    def _low_rank(self, weights: Tensor, values: Tensor) -> Tensor:
-        """The basis's part at the training sites. It is marked even where there is no basis."""
+    def _low_rank(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """A design and the values at the pivots, whose product is the basis's part at the sites."""
         term, bound = self.term, self.term.bind(self.values, pt)
         if (design := term.interpolator(self.sites)) is not None:
             weights = weights @ bound.basis.symbolic_factor(pt).T
@@ -304,8 +307,7 @@ class Varying:
             design = bound.basis.symbolic_features(self.sites, pt)
         else:
             design = bound.basis.features(self.sites) if term.rank else self.sites[:, :0]
-        marked: Tensor = AtPivots(term, self.sites)(bound.sigma * weights, self.weights, values)
-        return pt.as_tensor(design) @ marked.T
+        return design, bound.sigma * weights
 
     def at(self, rows: Rows, fitted: Tensor, normals: Tensor) -> Tensor:
         """With shape (sites, width), at the `rows`. `fitted` and `normals` are as for `AtRows`."""

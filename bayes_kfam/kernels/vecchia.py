@@ -103,6 +103,12 @@ class Conditionals:
         """Uᵀ U, at the pairs of the pattern."""
         return self._outer_products(self.rows, self.rows)
 
+    def dense_precision(self) -> Array:
+        """The lower triangle of Uᵀ U, as a dense matrix."""
+        near = self.neighbourhoods
+        root = by_rows(near.members, self.rows, near.pattern.size)
+        return sparse.tril(root.T @ root).toarray()
+
     def evidence_gradient(self, second_moments: Array) -> Array:
         """The gradient in U's entries of log det U − tr(Uᵀ U S) / 2, given S at the pairs."""
         gradient = -_multiply_each(second_moments, self.neighbourhoods.entries, self.rows)

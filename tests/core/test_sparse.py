@@ -132,6 +132,14 @@ def test_mcmc_samples_the_exact_hyperparameters():
     assert_exact_hyperparameters(fit.idata["posterior"], X, y)
 
 
+@pytest.mark.long
+def test_the_default_sampler_takes_the_pymc_model_and_finds_the_same_hyperparameters():
+    model, X, y = with_free_hyperparameters()
+    idata = bk.sample(model=model.build(X, y), random_seed=0)
+    assert "hyper_acceptance_rate" in idata["sample_stats"]
+    assert_exact_hyperparameters(idata["posterior"], X, y)
+
+
 def test_the_pymc_model_has_the_exact_covariance_and_its_own_gradient():
     model, X, y = with_free_hyperparameters()
     built, rng = model.build(X, y), np.random.default_rng(0)

@@ -1,9 +1,9 @@
 """Any PyMC model that holds our terms, by its own compiled log density. Importing this is slow.
 
-A term is one of this package's low-rank Gaussian processes. η holds the variables on which the
-terms' priors depend, and a few other bounded scalars, such as a noise sd, since those set the
-likelihood's curvature. u holds the terms' values at their pivots, and then all other variables.
-The "likelihood" is the model's whole log density but for the prior of the terms' weights.
+A term is one of this package's Gaussian processes. η holds the variables on which the terms' priors
+depend, and a few other bounded scalars, such as a noise sd, since those set the likelihood's
+curvature. u holds the terms' values at their knots and pivots, and then all other variables. The
+"likelihood" is the model's whole log density but for the prior of the terms' weights.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -17,10 +17,11 @@ from pymc.pytensorf import compile as compile_graph
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile import SharedVariable
 from pytensor.graph import Apply, ancestors, graph_replace
+from scipy.linalg import block_diag
 
 from bayes_kfam._util.arrays import Array, Tensor, spread_indices
 from bayes_kfam.core.pymc_ops import AtPivots, marked_terms
-from bayes_kfam.inference.sampler.roots import DiagonalRoot, TermPrior
+from bayes_kfam.inference.sampler.roots import DiagonalRoot, SparseRoot, TermPrior
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space, TaylorExpansion
 
 #: The most bounded scalars that join η. There the whitening adapts to them, but Metropolis steps
@@ -80,7 +81,6 @@ class ModelSpace(Space[Array]):
         if (
             not nodes
             or model.discrete_value_vars
-            or any(mark.term.sparse for mark in self.marks)
             or any(each not in model.free_RVs for each in weights)
             or any(mark.term.low_rank_slots and not mark.term.reference for mark in self.marks)
         ):
@@ -96,7 +96,7 @@ class ModelSpace(Space[Array]):
         self.outer, self._own = _ValueVector(outer, start), _ValueVector(own, start)
         self.rest = _ValueVector([v for v in rest if v not in set(outer)], start)
 
-        shapes = [(mark.term.latent.width, mark.term.rank) for mark in self.marks]
+        shapes = [(mark.term.latent.width, mark.term.size) for mark in self.marks]
         self._first, others = self._own.places[-1].stop, len(self.rest.flat(start))
         self.places = list(zip(self._own.places, shapes, strict=True))
         self.places += [(slice(self._first, self._first + others), (1, others))] if others else []
@@ -155,6 +155,13 @@ class ModelSpace(Space[Array]):
             roots.append(prior.root(values))
         roots += [DiagonalRoot(np.ones(shape[1])) for _, shape in self.places[len(roots) :]]
         return LatentPrior(point, point, 0.0, roots, [], np.empty(0))
+
+    def prior_precision(self, prior: LatentPrior, term: int) -> Array:
+        """It covers any knots too, since the curvature of such a model is a dense matrix."""
+        dense, root = super().prior_precision(prior, term), prior.roots[term]
+        if not isinstance(root, SparseRoot):
+            return dense
+        return block_diag(*(part.dense_precision() for part in root.bound.sparse_priors), dense)
 
     def likelihood(self, prior: LatentPrior, u: Array) -> tuple[float, Array]:
         value, gradient = self._logp(prior.point, np.ascontiguousarray(u))
