@@ -15,6 +15,9 @@ from bayes_kfam._util.arrays import Array
 
 #: Steps before giving up. A concave problem needs about ten, so more only prolong a failure.
 MAX_STEPS = 200
+#: The share of its linear forecast that a step must gain, by Armijo's rule. Less lets the steps
+#: swing from side to side where H is too small, and more shortens good ones.
+_ARMIJO = 0.1
 
 
 class NewtonResult(NamedTuple):
@@ -58,11 +61,11 @@ def newton[S](
         if decrement < tolerance or at_rounding or steps == MAX_STEPS:
             # The step is already paid for, and so near the mode it doubles the correct digits.
             return NewtonResult(point + step if decrement < 1e-7 else point, decrement, steps)
-        previous = decrement
+        # Very near the mode the gain is lost in rounding, and a step is safe unless it overshoots.
+        safe, previous = decrement < min(1e-4, previous / 4), decrement
         for length in 0.5 ** np.arange(60):
             trial = evaluate(point + length * step)
-            # Armijo's rule. Very near the mode the gain is lost in rounding, and the step is safe.
-            if trial[0] - value > (1e-4 * length * decrement if decrement > 1e-4 else -1.0):
+            if trial[0] - value > (-1.0 if safe else _ARMIJO * length * decrement):
                 point, (value, state) = point + length * step, trial
                 break
         else:

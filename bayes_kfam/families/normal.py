@@ -98,21 +98,24 @@ class Normal(GaussianFamily):
         ]
 
     def given_constant_noise(self, theta: Latents, data: Data) -> Self:
-        """Where many rows share a value of y, the noise stays above a share of its constant size.
+        """The family with a floor on the noise where rows share a value of y.
 
-        It would otherwise vanish there. A smooth mean must then pass through all those rows, and
-        whatever else it misses is taken for noise. If nearby values are about as common, the ties
-        come from rounding, and the noise need only stay above the error of that.
+        The noise would otherwise vanish there. A smooth mean must then pass through all those rows,
+        and whatever else it misses is taken for noise. The floor is the error of rounding y to its
+        smallest step. It is a share of the constant noise if that is less, or if one value is a
+        point mass: common, at many places, and far commoner than those nearby.
         """
         values, which = np.unique(data.y, return_inverse=True)
-        tied, rows = np.bincount(which, data.weights), data.total(np.ones(len(data)))
-        places = len(distinct_rows(data.x[which == tied.argmax()])[0])
-        if not self._floor or tied.max() < _TIED_SHARE * rows or places < _TIED_PLACES:
+        if not self._floor or len(values) < 2:
             return self
-        floor = _LEAST_BESIDE_TIES**2 * float(np.exp(theta[1].mean()))
+        tied, rows = np.bincount(which, data.weights), data.total(np.ones(len(data)))
         nearby = np.argsort(np.abs(values - values[tied.argmax()]))[1:5]
-        if _ROUNDED_SHARE * tied.max() < tied[nearby].max(initial=0):
-            floor = min(floor, (values[nearby[0]] - values[tied.argmax()]) ** 2 / 12)
+        has_point_mass = (
+            tied.max() >= max(_TIED_SHARE * rows, tied[nearby].max() / _ROUNDED_SHARE)
+            and len(distinct_rows(data.x[which == tied.argmax()])[0]) >= _TIED_PLACES
+        )
+        floor = _LEAST_BESIDE_TIES**2 * float(np.exp(theta[1].mean()))
+        floor = floor if has_point_mass else min(floor, np.diff(values).min() ** 2 / 12)
         return with_attributes(self, _floor=max(self._floor, floor))
 
     def is_normal(self, data: Data) -> bool:

@@ -23,7 +23,14 @@ from bayes_kfam._util.arrays import Array, labelled, spread_indices
 from bayes_kfam._util.parallel import blas_threads, may_start_workers, progress, run_tasks
 from bayes_kfam.inference.diagnostics import SamplerOutput, Watch
 from bayes_kfam.inference.options import RunOptions
-from bayes_kfam.inference.sampler.chain import STATISTICS, Chain, ChainState, Sampler, Transition
+from bayes_kfam.inference.sampler.chain import (
+    STATISTICS,
+    Chain,
+    ChainState,
+    Evaluations,
+    Sampler,
+    Transition,
+)
 from bayes_kfam.inference.sampler.space import Draw
 from bayes_kfam.inference.sampler.warm_up import (
     largest_autocorrelation,
@@ -55,7 +62,6 @@ _MOST_GRADIENTS = 150
 type ChainDraws = Sequence[Sequence[Draw]]
 #: The model's variables, from its hyperparameters and weights (chain, draw, ...) and those draws.
 type Naming = Callable[[Array, Array, ChainDraws], xr.Dataset]
-type _Gradients = list[tuple[Array, Array]]
 
 
 @dataclass
@@ -66,8 +72,8 @@ class Chains:
     states: list[ChainState]
     options: RunOptions
     timer: TimeEstimate
-    #: What the last segment saw of the gradient, and how long each of its iterations took.
-    _gradients: _Gradients = field(default_factory=list)
+    #: What the last segment saw of the log density, and how long each of its iterations took.
+    _seen: Evaluations = field(default_factory=lambda: Evaluations([], []))
     _seconds: float = 0.0
     #: Whether the chains have moved to workers unasked, or None while that is open.
     _in_workers: bool | None = None
@@ -153,7 +159,7 @@ class Chains:
 
     def _refit(self, draws: Sequence[Draw], correlation: float, last: bool) -> None:
         with blas_threads(1):
-            self.sampler = refitted(self.sampler, draws, correlation, self._gradients, last)
+            self.sampler = refitted(self.sampler, draws, correlation, self._seen, last)
 
     def _thin(self, thinning: int) -> None:
         for state in self.states:
@@ -183,8 +189,8 @@ class Chains:
             began = time.perf_counter()
             results = self._run(partial(_segment, self.sampler, length, tuning))
             self._seconds = (time.perf_counter() - began) / (length * thinning)
-            self.states, new, gradients = map(list, zip(*results, strict=True))
-            self._gradients = list(itertools.chain(*gradients))
+            self.states, new, seen = map(list, zip(*results, strict=True))
+            self._seen = Evaluations(*(list(itertools.chain(*p)) for p in zip(*seen, strict=True)))
             for chain, more in zip(kept, new, strict=True):
                 chain += more
             bar.update(length)
@@ -203,11 +209,12 @@ class Chains:
 
 def _segment(
     sampler: Sampler, count: int, tuning: bool, state: ChainState
-) -> tuple[ChainState, list[Transition], _Gradients]:
+) -> tuple[ChainState, list[Transition], Evaluations]:
     """Advance one chain. Its state is returned, since a worker changes only a copy."""
     chain = Chain(sampler, state, tuning)
-    kept, seen = list(chain.run(count)), chain.gradients
-    return state, kept, [seen[i] for i in spread_indices(len(seen), _MOST_GRADIENTS)]
+    kept, (gradients, trials) = list(chain.run(count)), chain.seen
+    gradients = [gradients[i] for i in spread_indices(len(gradients), _MOST_GRADIENTS)]
+    return state, kept, Evaluations(gradients, trials)
 
 
 def _draws(kept: Sequence[Sequence[Transition]]) -> ChainDraws:

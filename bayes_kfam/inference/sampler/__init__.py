@@ -30,7 +30,8 @@ Read the files in this order:
    `expansions.py` or, where it follows a noise latent, from `noise.py`. `sparse.py` has
    both for a model with sparse parts.
 3. The moves. `hamiltonian.py` moves z. `moves.py` moves η with no gradient, mostly by proposals
-   from `mixture.py`. `joint.py` moves both together, with `gradient.py` and `metric.py`.
+   from `mixture.py` that `surrogate.py` guides. `joint.py` moves both together, with `gradient.py`
+   and `metric.py`.
 4. The chain. `choice.py` picks a model's moves, `chain.py` makes them in turn, and `warm_up.py`
    refits what they use.
 

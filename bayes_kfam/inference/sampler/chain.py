@@ -17,6 +17,7 @@ from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space
+from bayes_kfam.inference.sampler.surrogate import Surrogate, Trial
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Position, Whitening
 
 #: What a chain reports of each draw, with its type.
@@ -50,6 +51,8 @@ class Sampler:
     #: Only for moves that follow the gradient in η.
     metric: Metric | None = None
     slow: SlowEntries | None = None
+    #: Only for Metropolis steps in η.
+    surrogate: Surrogate | None = None
 
     def whitening(
         self, prior: LatentPrior, noise_z: Array | None = None, u: Array | None = None
@@ -116,6 +119,15 @@ class Transition(NamedTuple):
     statistics: tuple[float, ...]
 
 
+class Evaluations(NamedTuple):
+    """What the moves have computed of the log density, to which the sampler is refitted."""
+
+    #: Pairs of a point and the gradient there, for the next metric.
+    gradients: list[tuple[Array, Array]]
+    #: For the next surrogate.
+    trials: list[Trial]
+
+
 class Chain:
     """A chain that resumes from its `ChainState`, and updates that. With `tuning`, it adapts."""
 
@@ -126,8 +138,7 @@ class Chain:
         self.position = sampler.position(last.point, last.u) if last else self._dispersed_start()
         #: For a move whose momentum persists: that momentum, and its uniform variable.
         self.persistent: tuple[Array, float] | None = None
-        #: Pairs of a point and the log density's gradient there, for the next metric.
-        self.gradients: list[tuple[Array, Array]] = []
+        self.seen = Evaluations([], [])
         #: Since the last kept draw: any divergence, the leapfrog steps, and the acceptance rates.
         self.diverged, self.steps = False, 0
         self.latent_rates, self.hyper_rates = [1.0], [1.0]

@@ -75,8 +75,7 @@ def _for_sparse_parts(
     every: list[Move] = [moves.move_latents]
     every += [moves.move_hyperparameters] if len(space.is_lengthscale) else []
     every += [moves.move_noise] if approximations[0].noise else []
-    cycle = [every, every[:1]] if len(space.precision) > _COSTLY else [every]
-    return Sampler(space, cycle, starts, mixture, approximations)
+    return Sampler(space, [every], starts, mixture, approximations)
 
 
 def _gradient_pays(space: ProblemSpace) -> bool:

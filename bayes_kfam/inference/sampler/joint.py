@@ -59,7 +59,7 @@ def move_jointly(chain: Chain) -> None:
     path = refine(integrator.follow, chain.position, momentum)
     if abs(uniform) < (ratio := np.exp(-path.energy_error)):
         chain.position, chain.persistent = path.end, (path.momentum, uniform / ratio)
-        chain.gradients += [] if path.refined else integrator.gradients
+        chain.seen.gradients.extend([] if path.refined else integrator.gradients)
     else:
         chain.persistent = -momentum, uniform
     chain.diverged |= integrator.diverged(path)

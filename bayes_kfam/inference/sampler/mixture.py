@@ -87,6 +87,19 @@ class StudentMixture:
         shares = np.exp(logs - logs[top])
         return Location(whitened, shares, logs[top] + math.log(shares.sum()), self.modes[top])
 
+    def log_densities(self, points: Array) -> Array:
+        """The `log_density` that `locate` gives, for each of the points (n, η)."""
+        whitened = (points - self.centres[:, None]) @ self._inverses.mT
+        falls = self._power * np.log(_FREEDOM + np.vecdot(whitened, whitened))
+        return np.logaddexp.reduce(self._heights[:, None] - falls)
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        """Independent points (count, η)."""
+        components = rng.choice(len(self.weights), count, p=self.weights)
+        whitened = rng.standard_normal((count, self.centres.shape[1], 1))
+        whitened *= np.sqrt(_FREEDOM / rng.chisquare(_FREEDOM, (count, 1, 1)))
+        return self.centres[components] + (self.roots[components] @ whitened)[..., 0]
+
     def step(self, here: Location, angle: float, rng: np.random.Generator) -> Array:
         """Propose a point by a Crank–Nicolson step, which leaves the mixture invariant.
 

@@ -23,10 +23,15 @@ from bayes_kfam.inference.sampler.chain import Chain
 from bayes_kfam.inference.sampler.hamiltonian import propose
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
+from bayes_kfam.inference.sampler.surrogate import Surrogate, Trial
 from bayes_kfam.inference.sampler.whitening import Position, log_posterior
 
 #: The share of moves in η that are short. They escape the tails, and do little elsewhere.
 _SHORT_SHARE = 0.15
+#: The most of the moves in η that a surrogate guides. The rest do not depend on its being right.
+_GUIDED_SHARE = 0.85
+#: The candidates for a guided jump. More follow the surrogate further into the mixture's tails.
+_CANDIDATES = 200
 #: How often a swap of modes is tried. Each costs a factorisation.
 _SWAP_SHARE = 0.3
 #: The redraws of slow hyperparameters after each trajectory. Each costs a factorisation too.
@@ -50,8 +55,15 @@ def move_latents(chain: Chain) -> None:
 
 
 def move_hyperparameters(chain: Chain) -> None:
-    """A Crank–Nicolson step in η, as in `mixture.py`. The step size is its angle."""
-    mixture, step = chain.sampler.mixture, chain.state.hyper_step
+    """A Crank–Nicolson step in η, as in `mixture.py`. The step size is its angle.
+
+    Where long steps are accepted, most give way to a jump that any surrogate guides.
+    """
+    sampler, step = chain.sampler, chain.state.hyper_step
+    mixture, share = sampler.mixture, _GUIDED_SHARE * math.sin(min(step.value, math.pi / 2)) ** 2
+    if sampler.surrogate and chain.rng.random() < share:
+        chain.hyper_rates.append(_guided_jump(chain, sampler.surrogate))
+        return
     here = mixture.locate(chain.position.whitening.prior.point)
     # Some shorter moves, which get out of a tail where the mixture is too thin.
     angle = step.value * (0.3 if chain.rng.random() < _SHORT_SHARE else 1.0)
@@ -60,6 +72,22 @@ def move_hyperparameters(chain: Chain) -> None:
     chain.hyper_rates.append(rate)
     if chain.tuning:
         step.adapt(rate)
+
+
+def _guided_jump(chain: Chain, surrogate: Surrogate) -> float:
+    """Multiple-try Metropolis with independent candidates (Liu, Liang and Wong 2000).
+
+    One of many draws from the mixture q is chosen with a probability in proportion to w = exp(r),
+    where r is the surrogate. With W the sum of the other candidates' w, the proposal density is in
+    effect q w / (W + w), both at the new point and at the old.
+    """
+    mixture, old = chain.sampler.mixture, chain.position.whitening.prior.point
+    points = np.vstack([mixture.draw(_CANDIDATES, chain.rng), old])
+    weights = np.exp(surrogate(points))
+    total = weights[:-1].sum()
+    pair = [chosen := chain.rng.choice(_CANDIDATES, p=weights[:-1] / total), -1]
+    logs = mixture.log_densities(points[pair]) - np.log1p((total - weights[chosen]) / weights[pair])
+    return _try_point(chain, points[chosen], logs[0] - logs[1])
 
 
 def redraw_slow_hyperparameters(chain: Chain) -> None:
@@ -91,7 +119,9 @@ def _try_point(chain: Chain, point: Array, log_proposal_ratio: float) -> float:
     sampler, old = chain.sampler, chain.position
     with suppress(np.linalg.LinAlgError):
         new = sampler.whitening(sampler.space.prior(point), old.whitening.noise_z).position(old.z)
-        return chain.accept(new, new.log_density - old.log_density - log_proposal_ratio)
+        if math.isfinite(gain := new.log_density - old.log_density):
+            chain.seen.trials.append(Trial(old.whitening.prior.point, point, gain))
+        return chain.accept(new, gain - log_proposal_ratio)
     return 0.0
 
 

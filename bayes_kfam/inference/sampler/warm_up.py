@@ -1,7 +1,7 @@
 """The parts of the warm-up, which runs in stages.
 
 After each stage the chains pool their draws to refit what they share: the Gaussian approximation,
-and the mixture or the metric. `inference/chains.py` runs the stages.
+and the mixture and surrogate, or the metric. `inference/chains.py` runs the stages.
 """
 
 import itertools
@@ -12,15 +12,18 @@ from dataclasses import replace
 import numpy as np
 
 from bayes_kfam._util.arrays import Array, spread_indices
-from bayes_kfam.inference.sampler.chain import Sampler, SlowEntries
+from bayes_kfam.inference.sampler.chain import Evaluations, Sampler, SlowEntries
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.space import Draw
+from bayes_kfam.inference.sampler.surrogate import Surrogate
 
 #: Where each stage ends, as a share of the warm-up. More stages improve the sampler sooner, and
 #: each costs a refit.
 _STAGES = (0.01, 0.04, 0.14, 0.32, 0.56, 0.88, 1.0)
 #: The draws from which an approximation or a metric is refitted. Fewer would fit their noise.
 _FEWEST_REFITTED = 30
+#: The hyperparameters from which a surrogate guides Metropolis steps. The mixture fits fewer well.
+_GUIDED_FROM = 3
 #: Entries of u whose mixing is watched. More catch a slow one, and also more noise.
 _PROBES = 48
 #: A hyperparameter is slow if its autocorrelation at this lag is above the second number. Lower
@@ -41,7 +44,7 @@ def refitted(
     sampler: Sampler,
     draws: Sequence[Draw],
     correlation: float,
-    gradients: Sequence[tuple[Array, Array]],
+    seen: Evaluations,
     last: bool,
 ) -> Sampler:
     """The sampler, fitted to what its chains have seen.
@@ -53,8 +56,8 @@ def refitted(
         Of all the chains.
     correlation : float
         Their lag-1 autocorrelation, which gives their effective sample size.
-    gradients : Sequence[tuple[array, array]]
-        The joint move's points and gradients, under the present approximation.
+    seen : Evaluations
+        Of all the chains, under the present approximation.
     last : bool
         Whether no refit follows. The joint move then keeps the approximation that its metric saw.
 
@@ -64,9 +67,9 @@ def refitted(
     """
     points, metric = np.array([draw.point for draw in draws]), sampler.metric
     if metric:
-        if len(gradients) < _FEWEST_REFITTED:
+        if len(seen.gradients) < _FEWEST_REFITTED:
             return sampler
-        metric = metric.refitted(*map(np.array, zip(*gradients, strict=True)))
+        metric = metric.refitted(*map(np.array, zip(*seen.gradients, strict=True)))
         sampler = replace(sampler, slow=_slow_entries(points))
         if last:
             return replace(sampler, metric=metric)
@@ -79,7 +82,10 @@ def refitted(
         approximations[mode] = approximations[mode].refitted(own)
     if points.size:
         mixture = mixture.refitted(points, modes, (1 - correlation) / (1 + correlation))
-    return replace(sampler, approximations=approximations, mixture=mixture)
+    trials = [*(sampler.surrogate.trials if sampler.surrogate else []), *seen.trials]
+    guided = points.shape[1] >= _GUIDED_FROM and len(trials) >= _FEWEST_REFITTED
+    surrogate = Surrogate(mixture, trials) if guided else None
+    return replace(sampler, approximations=approximations, mixture=mixture, surrogate=surrogate)
 
 
 def _slow_entries(points: Array) -> SlowEntries | None:
