@@ -67,3 +67,11 @@ def test_newtons_method_stays_in_the_domain_where_a_full_step_would_leave_it():
     assert result.point == pytest.approx([0.25], abs=1e-12)
     with pytest.raises(np.linalg.LinAlgError, match="not finite"):
         newton(evaluate, direction, [np.array([-1.0])], 1e-12)
+
+
+def test_newtons_method_settles_where_its_hessian_is_less_than_half_the_truth():
+    def direction(x):
+        return -x / 0.45, x @ x / 0.45
+
+    result = newton(lambda x: (-x @ x / 2, x), direction, [np.ones(1)], 1e-12)
+    assert result.steps < 20 and abs(result.point[0]) < 1e-3

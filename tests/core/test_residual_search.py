@@ -100,3 +100,11 @@ def test_ties_from_rounding_leave_a_quiet_stretch_its_small_noise():
     y = np.rint(rng.normal(0, np.exp(3.5 * (2 * x - 0.7).clip(0, 1))))
     assert np.mean(y == 0) > 0.1
     assert 0.6 < bk.KernelModel("normal").fit(x, y, method="map").noise([0.15]).item() < 1.6
+
+
+@pytest.mark.filterwarnings("ignore:The single mode check")
+def test_whole_numbers_that_repeat_exactly_keep_the_noise_of_their_rounding():
+    rng, x = np.random.default_rng(0), np.arange(40.0).repeat(3)
+    y = np.rint(3 * x + (x > 20) * rng.normal(0, 20, len(x)))
+    fit = bk.KernelModel("normal").fit(x, y, method="map")
+    assert fit.noise([5.0, 30.0]).to_numpy() == pytest.approx([12**-0.5, 20], rel=0.35)

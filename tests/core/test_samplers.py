@@ -13,7 +13,9 @@ from sklearn.gaussian_process import kernels as sk
 import bayes_kfam as bk
 from bayes_kfam.inference import chains
 from bayes_kfam.inference.diagnostics import convergence_checks
-from bayes_kfam.inference.sampler import hamiltonian
+from bayes_kfam.inference.sampler import hamiltonian, moves, warm_up
+from bayes_kfam.inference.sampler.mixture import StudentMixture
+from bayes_kfam.inference.sampler.surrogate import Surrogate, Trial
 from tests.contract.cases import CASES
 from tests.own import WaitingTime
 
@@ -53,14 +55,33 @@ def test_bernoulli_agrees_with_a_hand_written_latent_gp():
     assert_same_posterior(fit.idata, plain, ["lengthscale", "sigma", "theta"])
 
 
+def test_the_surrogate_learns_how_a_curved_ridge_departs_from_its_proposal():
+    def log_posterior(points):
+        return -(points[:, 0] ** 2 + (points[:, 1] - points[:, 0] ** 2 / 4) ** 2) / 2
+
+    rng = np.random.default_rng(0)
+    mixture = StudentMixture.at_modes(np.ones(1), np.zeros((1, 2)), np.eye(2)[None])
+    old, new = mixture.draw(1000, rng).reshape(2, 500, 2)
+    gains = log_posterior(new) - log_posterior(old) + rng.normal(0, 0.5, 500)
+    surrogate = Surrogate(mixture, list(map(Trial, old, new, gains)))
+    points = rng.uniform(-2, 2, (200, 2))
+    exact = log_posterior(points) - [mixture.locate(point).log_density for point in points]
+    assert np.std(surrogate(points) - exact) < np.std(exact) / 4
+
+
 @pytest.mark.long
-def test_sampled_hyperparameters_follow_the_exact_marginal_likelihood():
+@pytest.mark.parametrize("misled", [False, True])
+def test_sampled_hyperparameters_follow_the_exact_marginal_likelihood(misled, monkeypatch):
+    if misled:  # jumps among few candidates, guided by a surrogate that is far off
+        monkeypatch.setattr(warm_up, "_GUIDED_FROM", 1)
+        monkeypatch.setattr(moves, "_CANDIDATES", 3)
+        monkeypatch.setattr(Surrogate, "__call__", lambda _, points: 2 * points[:, 0])
     rng = np.random.default_rng(1)
     x = rng.uniform(-2, 2, (25, 1))
     y = np.sin(2 * x[:, 0]) + rng.normal(0, 0.3, 25)
     family = bk.families.Normal(constant_noise=True, noise=pz.Uniform(0.1, 0.8))
     model = bk.KernelModel(family, kernel=bk.kernels.RBF(pz.Gamma(3, 3)), sigma=1.0, **PAPER)
-    posterior = model.fit(x, y, random_seed=0).idata["posterior"]
+    posterior = model.fit(x, y, random_seed=0, n_jobs=1).idata["posterior"]
 
     lengths, noises = np.linspace(0.02, 3, 100), np.linspace(0.105, 0.795, 70)
     mass = np.empty((100, 70))
