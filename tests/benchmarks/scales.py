@@ -39,13 +39,13 @@ def ours(X, y, new):
     return row | {"RMSE": error, "95% cover": np.mean((low <= y[new]) & (y[new] <= high))}
 
 
-def gpboost(X, y, new):
-    """Matérn 3/2 with GPBoost's default Vecchia approximation."""
+def gpboost(X, y, new, kernel):
+    """With GPBoost's default Vecchia approximation, and the kernel that suits it best."""
     import gpboost as gpb
 
     start, X, y = time.process_time(), np.asarray(X, float), np.asarray(y, float)
     model = gpb.GPModel(
-        gp_coords=X[~new], cov_function="matern", gp_approx="vecchia", num_parallel_threads=1
+        gp_coords=X[~new], cov_function=kernel, gp_approx="vecchia", num_parallel_threads=1
     )
     model.fit(y[~new], np.ones(((~new).sum(), 1)))
     row, start = {"seconds": time.process_time() - start}, time.process_time()
@@ -60,7 +60,7 @@ def taxi(folder):
     X, y, steps = table.iloc[:, :1], table.iloc[:, 1], np.arange(len(table))
     new = np.random.default_rng(1).random(len(table)) < 0.1
     lines = rmse(np.interp(steps[new], steps[~new], y[~new]), y[new])
-    rows = {"ours": ours(X, y, new), "GPBoost": gpboost(steps[:, None], y, new)}
+    rows = {"ours": ours(X, y, new), "GPBoost": gpboost(steps[:, None], y, new, "matern")}
     return {name: row | {"over lines'": row["RMSE"] / lines} for name, row in rows.items()}
 
 
@@ -74,7 +74,7 @@ def satellite(folder):
 
 
 def satellite_gpboost(folder):
-    return {"GPBoost": gpboost(*temperatures(folder))}
+    return {"GPBoost": gpboost(*temperatures(folder), "exponential")}
 
 
 def rough(rows, rng):
