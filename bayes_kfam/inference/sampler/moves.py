@@ -28,8 +28,6 @@ from bayes_kfam.inference.sampler.whitening import Position, log_posterior
 
 #: The share of moves in η that are short. They escape the tails, and do little elsewhere.
 _SHORT_SHARE = 0.15
-#: The most of the moves in η that a surrogate guides. The rest do not depend on its being right.
-_GUIDED_SHARE = 0.85
 #: The candidates for a guided jump. More follow the surrogate further into the mixture's tails.
 _CANDIDATES = 200
 #: How often a swap of modes is tried. Each costs a factorisation.
@@ -57,18 +55,18 @@ def move_latents(chain: Chain) -> None:
 def move_hyperparameters(chain: Chain) -> None:
     """A Crank–Nicolson step in η, as in `mixture.py`. The step size is its angle.
 
-    Where long steps are accepted, most give way to a jump that any surrogate guides.
+    Any surrogate guides the long ones, if those are accepted often enough to be of use.
     """
-    sampler, step = chain.sampler, chain.state.hyper_step
-    mixture, share = sampler.mixture, _GUIDED_SHARE * math.sin(min(step.value, math.pi / 2)) ** 2
-    if sampler.surrogate and chain.rng.random() < share:
-        chain.hyper_rates.append(_guided_jump(chain, sampler.surrogate))
-        return
-    here = mixture.locate(chain.position.whitening.prior.point)
+    sampler, step, rng = chain.sampler, chain.state.hyper_step, chain.rng
+    mixture, surrogate = sampler.mixture, sampler.surrogate
     # Some shorter moves, which get out of a tail where the mixture is too thin.
-    angle = step.value * (0.3 if chain.rng.random() < _SHORT_SHARE else 1.0)
-    point = mixture.step(here, angle, chain.rng)
-    rate = _try_point(chain, point, mixture.locate(point).log_density - here.log_density)
+    is_short = rng.random() < _SHORT_SHARE
+    if surrogate and not is_short and rng.random() < math.sin(min(step.value, math.pi / 2)) ** 2:
+        rate = _guided_jump(chain, surrogate)
+    else:
+        here = mixture.locate(chain.position.whitening.prior.point)
+        point = mixture.step(here, step.value * (0.3 if is_short else 1.0), rng)
+        rate = _try_point(chain, point, mixture.locate(point).log_density - here.log_density)
     chain.hyper_rates.append(rate)
     if chain.tuning:
         step.adapt(rate)

@@ -7,7 +7,8 @@ posterior. Gaussian process regression on those differences estimates
     r(η) = log posterior(η) − log q(η),
 
 up to a constant. Rasmussen (2003) guides a sampler likewise. It only steers the proposals, so an
-error in it costs speed and never accuracy.
+error in it costs speed and never accuracy. Too low an estimate costs far more than too high a one,
+since that is what makes a chain stick, so it is raised by its own posterior sd.
 """
 
 from collections.abc import Sequence
@@ -28,8 +29,8 @@ _AMPLITUDE, _SQUARED_LENGTH = 8.0, 2.0
 #: A trial's error has a variance of 1, and an sd of this share of its gain as well. So hopeless
 #: proposals count for little.
 _RELATIVE_ERROR = 0.25
-#: The range of r about its median. A wider one corrects more, and lets an error trap a chain.
-_RANGE = -4.0, 5.0
+#: The range of r about its mean. A wider one corrects more, and lets an error trap a chain.
+_RANGE = -2.0, 4.0
 
 
 class Trial(NamedTuple):
@@ -56,12 +57,15 @@ class Surrogate:
         weighted = design.T / (1 + (_RELATIVE_ERROR * gains) ** 2)
         prior = (self._features(centres) + 1e-6 * np.eye(len(centres))) / _AMPLITUDE**2
         targets = gains - mixture.log_densities(new) + mixture.log_densities(old)
-        self._weights = np.linalg.solve(weighted @ design + prior, weighted @ targets)
-        self._median = np.median(self._features(old) @ self._weights)
+        self._root = np.linalg.inv(np.linalg.cholesky(weighted @ design + prior)).T
+        self._weights = self._root @ (self._root.T @ (weighted @ targets))
+        self._usual = self._features(old).mean(axis=0)
 
     def _features(self, points: Array) -> Array:
         return np.exp(-cdist(points @ self._scaling, self._centres, "sqeuclidean") / 2)
 
     def __call__(self, points: Array) -> Array:
-        """r at each of the points (n, η)."""
-        return np.clip(self._features(points) @ self._weights - self._median, *_RANGE)
+        """r at each of the points (n, η), less its mean over the chains, plus its sd."""
+        features = self._features(points) - self._usual
+        sds = np.linalg.norm(features @ self._root, axis=1)
+        return np.clip(features @ self._weights + sds, *_RANGE)
