@@ -10,9 +10,13 @@ Steps take the average information (Gilmour, Thompson and Cullis 1995) for the H
 
     I + (Φᵀ diag(r² exp(−v)) Φ − Bᵀ H⁻¹ B) / 2,    B = Dᵀ diag(r exp(−v)) Φ,
 
-where D is the mean's design and H its information.
+where D is the mean's design and H its information. That is far off where the noise nears its floor,
+so BFGS updates from the latest steps correct it.
 """
 
+from collections import deque
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -29,6 +33,9 @@ from bayes_kfam.inference.gaussian import PseudoLikelihood
 #: The most that one step changes a site's log variance. Longer ones overshoot, and each trial of
 #: the line search costs a factorisation.
 _LONGEST_STEP = 3.0
+#: The latest points that correct the information, while no step between them is longer than the
+#: second number. Those further off would tell of another curvature.
+_REMEMBERED, _SHORT_STEP = 10, 0.5
 
 
 class GivenNoise(NamedTuple):
@@ -53,6 +60,7 @@ def restricted_mode(
     problem, noise = objective.problem, objective.dense_designs[1]
     (mean_at, _), (noise_at, _) = problem.weight_places
     identity, latest = np.eye(noise.shape[1]), cast(list[GivenNoise], [])
+    path: deque[tuple[Array, Array]] = deque(maxlen=_REMEMBERED)
 
     def evaluate(psi: Array) -> tuple[float, GivenNoise | None]:
         latest.clear()  # to free its factor
@@ -83,7 +91,10 @@ def restricted_mode(
         shared[:, mean_at] = (noise.T * hessian[:, 0, 1]) @ objective.designs[0]
         shared = state.factor.pull(shared)
         information = identity + weighted_gram(noise, own, noise) - shared @ shared.T / 2
-        step = solve(cholesky(information), slope)
+        if path and np.abs(noise @ (state.weights[noise_at] - path[-1][0])).max() > _SHORT_STEP:
+            path.clear()
+        path.append((state.weights[noise_at], slope))
+        step = solve(cholesky(_corrected(information, path)), slope)
         step *= min(1, _LONGEST_STEP / np.abs(noise @ step).max(initial=1e-300))
         return step, float(step @ slope)
 
@@ -98,6 +109,17 @@ def restricted_mode(
     if not latest:  # the line search failed
         direction(evaluate(result.point)[1])
     return latest[0], result
+
+
+def _corrected(information: Array, path: Iterable[tuple[Array, Array]]) -> Array:
+    """The information after a BFGS update for each step along a path of points and gradients."""
+    for (start, before), (end, after) in pairwise(path):
+        step, change = end - start, before - after
+        expected = information @ step
+        if (seen := step @ change) > 0.02 * (foreseen := step @ expected) > 0:
+            information = information + np.outer(change, change / seen)
+            information -= np.outer(expected, expected / foreseen)
+    return information
 
 
 def _blocks(objective: Objective, theta: Latents) -> Array:
