@@ -108,7 +108,8 @@ def sample_peer(problem, folder, hilbert=None, draws=1000, target_accept=0.8):
         theta = latent(ours.terms[0])
         if problem is mcycle:
             log_variance = latent(ours.terms[1]) + 2 * pm.math.log(scales["noise"])
-            pm.Normal("y", theta, pm.math.exp(log_variance / 2), observed=data.y)
+            floor = model.fit(X, y, method="map")._problem.family._floor
+            pm.Normal("y", theta, pm.math.sqrt(pm.math.exp(log_variance) + floor), observed=data.y)
             theta = pm.math.stack([theta, log_variance], axis=1)
         elif problem is coal:
             expected = pm.math.exp(theta[rows:] + ours.family.quadrature.log_weights).sum()
