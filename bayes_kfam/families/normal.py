@@ -98,12 +98,12 @@ class Normal(GaussianFamily):
         ]
 
     def given_constant_noise(self, theta: Latents, data: Data) -> Self:
-        """The family with a floor on the noise where rows share a value of y.
+        """The family with a floor on the noise that suits how y was recorded.
 
-        The noise would otherwise vanish there. A smooth mean must then pass through all those rows,
-        and whatever else it misses is taken for noise. The floor is the error of rounding y to its
-        smallest step. It is a share of the constant noise if that is less, or if one value is a
-        point mass: common, at many places, and far commoner than those nearby.
+        Without one the noise vanishes where rows share a value. A smooth mean must then pass
+        through them all, and whatever else it misses is taken for noise. The floor is the error of
+        rounding y to its smallest step. It is a share of the constant noise if that is less, or if
+        one value is a point mass: common, at many places, and far commoner than those nearby.
         """
         values, which = np.unique(data.y, return_inverse=True)
         if not self._floor or len(values) < 2:

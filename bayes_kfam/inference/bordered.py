@@ -31,9 +31,10 @@ class BorderedGram:
     """
 
     def __init__(self, problem: Problem, designs: list[Array], curvature: RowCurvature) -> None:
-        self.problem, self.designs, self.curvature = problem, designs, curvature
+        self.problem, self.curvature, self.terms = problem, curvature, len(designs)
         sparsity, widths = problem.sparsity, problem.widths[: len(designs)]
-        each, places = latent_functions(designs, widths)
+        #: Each latent function's dense design, and its place among the dense weights.
+        self.designs, self.places = each, places = latent_functions(designs, widths)
         coupled = [
             (block, g)
             for block in sparsity.blocks
@@ -64,10 +65,9 @@ class BorderedCholesky:
     def __init__(
         self, gram: BorderedGram, terms: Sequence[BoundTerm | None], dense_precision: Array
     ) -> None:
-        problem, count = gram.problem, len(gram.designs)
-        self.sparsity = sparsity = problem.sparsity
-        self.designs, self.places = latent_functions(gram.designs, problem.widths[:count])
-        self.at_knots, self.at_dense = problem.knots_and_dense(count)
+        self.sparsity = sparsity = gram.problem.sparsity
+        self.designs, self.places = gram.designs, gram.places
+        self.at_knots, self.at_dense = gram.problem.knots_and_dense(gram.terms)
         self.sparse = sparsity.pattern.cholesky(sparsity.precision(terms, gram.curvature.blocks))
         self._border = border = self.sparse.solve(gram.border)
         self._reach = reach = border.shape[1]

@@ -113,10 +113,10 @@ def plan_sampling(choice: Choice, budget: Budget) -> SamplingPlan:
         return SamplingPlan(problem, mixture, *served, allowed, cap)
     expansions, near = [each.warm_start for each in choice.optima], choice.near
     best = solve_point(problem.with_pivots(values, allowed, cap), values, dense=True, near=near)
-    if not budget.tolerance_is_set and len(problem.sites) > _FEW_SITES:
-        allowed = np.minimum(5 * affordable_tolerance(best.problem, best.mode), _LOOSEST_TOLERANCE)
     if not budget.tolerance_is_set and problem.has_local_term:
         allowed = np.full_like(allowed, _LOOSEST_TOLERANCE)
+    elif not budget.tolerance_is_set and len(problem.sites) > _FEW_SITES:
+        allowed = np.minimum(5 * affordable_tolerance(best.problem, best.mode), _LOOSEST_TOLERANCE)
     if cap < max_rank and best.problem.basis_error(values) > TRUSTED_ERROR:
 
         def evidence(rank: int) -> float:

@@ -105,9 +105,7 @@ class Conditionals:
 
     def dense_precision(self) -> Array:
         """The lower triangle of Uᵀ U, as a dense matrix."""
-        near = self.neighbourhoods
-        root = by_rows(near.members, self.rows, near.pattern.size)
-        return sparse.tril(root.T @ root).toarray()
+        return self.neighbourhoods.pattern.matrix(self.precision()).T.toarray()
 
     def evidence_gradient(self, second_moments: Array) -> Array:
         """The gradient in U's entries of log det U − tr(Uᵀ U S) / 2, given S at the pairs."""

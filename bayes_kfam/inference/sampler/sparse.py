@@ -26,7 +26,7 @@ from bayes_kfam.inference.sampler.space import Draw, LatentPrior
 
 def _factor(space: ProblemSpace, prior: LatentPrior, gram: BorderedGram) -> BorderedCholesky:
     """That of K⁻¹ + G, for the terms that G covers."""
-    problem, terms, dense = space.problem, len(gram.designs), []
+    problem, terms, dense = space.problem, gram.terms, []
     for root, width in zip(prior.roots[:terms], problem.widths, strict=False):
         lower = np.tril(root.precision())
         dense += [lower + np.tril(lower, -1).T] * width

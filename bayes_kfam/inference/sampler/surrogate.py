@@ -53,13 +53,13 @@ class Surrogate:
         centres = new[spread_indices(len(new), _CENTRES)]
         self._centres = centres @ self._scaling
 
-        design = self._features(new) - self._features(old)
+        design = self._features(new) - (at_old := self._features(old))
         weighted = design.T / (1 + (_RELATIVE_ERROR * gains) ** 2)
         prior = (self._features(centres) + 1e-6 * np.eye(len(centres))) / _AMPLITUDE**2
         targets = gains - mixture.log_densities(new) + mixture.log_densities(old)
         self._root = np.linalg.inv(np.linalg.cholesky(weighted @ design + prior)).T
         self._weights = self._root @ (self._root.T @ (weighted @ targets))
-        self._usual = self._features(old).mean(axis=0)
+        self._usual = at_old.mean(axis=0)
 
     def _features(self, points: Array) -> Array:
         return np.exp(-cdist(points @ self._scaling, self._centres, "sqeuclidean") / 2)
