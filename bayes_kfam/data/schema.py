@@ -302,6 +302,7 @@ def _refuse_gaps(table: Table, missing: str, remedy: str) -> None:
     for name, kind, gaps in zip(table.names, table.kinds, _gaps(table).T, strict=True):
         where = f"Column {name!r} of X" if table.named or len(table.names) > 1 else "X"
         fault = "missing time(s)" if "time" in kind else "missing or infinite value(s) (NaN)"
+        fault = "missing or blank value(s)" if kind == "category" else fault
         refuse_rows(gaps, where, fault, remedy)
 
 

@@ -22,6 +22,7 @@ from bayes_kfam.data.weights import distinct_rows
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature
 from bayes_kfam.families.gaussian import GaussianFamily
 from bayes_kfam.families.latent import LatentFunction
+from bayes_kfam.families.predictive_density import has_few_effective_draws
 from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper
 from bayes_kfam.storage.registry import with_attributes
 
@@ -140,6 +141,16 @@ class Normal(GaussianFamily):
         z = error / xp.sqrt(variance)
         tail = special.log_ndtr(-z) if xp is np else xp.log(xp.erfc(z / math.sqrt(2)) / 2)
         return xp.where(data.censored, tail, exact)
+
+    def log_predictive(self, theta: Latents, data: Data) -> Array:
+        """Where few draws come near y, the mean's variance is added to the noise's instead."""
+        has_few = has_few_effective_draws(self.log_probability(theta, data))[:, None]
+        mean, log_variance = theta
+        integrated = [
+            np.where(has_few, mean.mean(axis=0), mean),
+            np.log(np.exp(log_variance) + has_few * mean.var(axis=0)),
+        ]
+        return super().log_predictive(integrated, data)
 
     def value_and_gradient(self, theta: Latents, data: Data) -> tuple[float, Latents]:
         error = data.y[:, None] - theta[0]

@@ -1,6 +1,7 @@
 """Families whose rows follow a distribution that SciPy knows, and those with a dispersion."""
 
 from abc import abstractmethod
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from bayes_kfam.data.observations import Data
 from bayes_kfam.families.curvature import Latents, RowCurvature
 from bayes_kfam.families.gaussian import RealFamily
 from bayes_kfam.families.latent import LatentFunction
+from bayes_kfam.families.predictive_density import by_quadrature, has_few_effective_draws
 from bayes_kfam.families.protocols import Likelihood
 from bayes_kfam.kernels.priors import Hyper
 
@@ -48,6 +50,15 @@ class ParametricFamily(RealFamily):
 
     def noise_sd(self, theta: Latents, data: Data) -> Array:
         return self.distribution.std(*self.parameters(theta, data))
+
+    def log_predictive(self, theta: Latents, data: Data) -> Array:
+        """Where few draws come near y, the first latent is integrated out by quadrature."""
+        terms = self.log_probability(theta, data)
+        logs = special.logsumexp(terms, axis=0) - np.log(len(terms))
+        if len(rows := np.flatnonzero(has_few_effective_draws(terms))):
+            of_rows = partial(self.log_probability, data=data.take(rows))
+            logs[rows] = by_quadrature(of_rows, [part[:, rows] for part in theta])
+        return logs
 
     def predictive_quantiles(self, theta: Latents, data: Data, levels: Array) -> Array:
         half = len(theta[0]) // 2

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.special import logsumexp
 
 from bayes_kfam._util.arrays import Array, Tensor
 from bayes_kfam.data.observations import Data
@@ -22,6 +23,11 @@ class Predictive(Family):
     def log_probability(self, theta: Latents, data: Data) -> Array:
         """log p(y | θ) for each observation (..., rows). For a likelihood it is `pointwise`."""
         return self.pointwise(theta, data)
+
+    def log_predictive(self, theta: Latents, data: Data) -> Array:
+        """log p(y) for each observation, with p averaged over the draws on the first axis of θ."""
+        terms = self.log_probability(theta, data)
+        return logsumexp(terms, axis=0) - np.log(len(terms))
 
     @property
     def why_unscored(self) -> str | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
-from scipy.special import logsumexp, rel_entr
+from scipy.special import rel_entr
 
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.data.observations import Data
@@ -47,7 +47,7 @@ def predict(fit: Solution, data: Data, *, scored: bool, rng: np.random.Generator
             moments = Moments.of(function(theta, chunk))
             parts[name].append(np.stack([moments.mean, moments.sd], axis=-1))
         if scored:
-            parts["log_density"].append(_mixed(family.log_probability(theta, chunk)))
+            parts["log_density"].append(family.log_predictive(theta, chunk))
         if wants_pit:
             try:
                 parts["pit"].append(_pit(family, theta, chunk, rng))
@@ -58,10 +58,6 @@ def predict(fit: Solution, data: Data, *, scored: bool, rng: np.random.Generator
     return Predictions(
         theta_moments, mean, *(joined.get(name, np.empty(0)) for name in ("log_density", "pit"))
     )
-
-
-def _mixed(log_terms: Array) -> Array:
-    return logsumexp(log_terms, axis=0) - np.log(len(log_terms))
 
 
 def _pit(family: Predictive, theta: Latents, data: Data, rng: np.random.Generator) -> Array:
@@ -80,11 +76,7 @@ def _pit(family: Predictive, theta: Latents, data: Data, rng: np.random.Generato
 
 def log_density(fit: Solution, data: Data) -> Array:
     family = cast(Predictive, fit.family)
-    return (
-        fit.thinned(_DRAWS)
-        .draws()
-        .over_rows(lambda t, rows: _mixed(family.log_probability(t, rows)), data, family, axis=0)
-    )
+    return fit.thinned(_DRAWS).draws().over_rows(family.log_predictive, data, family, axis=0)
 
 
 def simulate(fit: Solution, data: Data, rng: np.random.Generator) -> Data:

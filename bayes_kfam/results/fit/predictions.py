@@ -4,10 +4,9 @@ from functools import partial
 
 import numpy as np
 import xarray as xr
-from scipy.special import logsumexp
 
 from bayes_kfam._util.arguments import check_fraction, read_seed
-from bayes_kfam._util.arrays import Array, Seed
+from bayes_kfam._util.arrays import Seed
 from bayes_kfam.checks import warn
 from bayes_kfam.data.observations import Data
 from bayes_kfam.data.responses import Numbers
@@ -167,14 +166,8 @@ class PredictionMethods[F: Family](FitState[F]):
         """
         family = self._predictive_family()
         family.schema.check_response(y)
-
-        def averaged(theta: list[Array], rows: Data) -> Array:
-            terms = family.log_probability(theta, rows)
-            return logsumexp(terms, axis=0) - np.log(len(terms))
-
-        return self._solution.per_row(
-            "log_density", averaged, X, self._encoded(X, y, exposure, trials, offset, censored), {}
-        )
+        data = self._encoded(X, y, exposure, trials, offset, censored)
+        return self._solution.per_row("log_density", family.log_predictive, X, data, {})
 
     def interval(
         self,
