@@ -9,6 +9,7 @@ from sklearn.gaussian_process import kernels as sk
 
 import bayes_kfam as bk
 from bayes_kfam.inference import mcmc
+from bayes_kfam.inference.sampler import moves
 from bayes_kfam.inference.sampler.chain import Chain
 from bayes_kfam.inference.sampler.choice import choose_sampler, first_states
 from bayes_kfam.inference.sampler.gradient import slow_gradient
@@ -215,3 +216,21 @@ def test_varying_noise_follows_importance_sampling_with_the_mean_integrated_out(
         (posterior["theta"][:, :, 0, 1], log_variance[:, 0]),
     ]
     assert_has_weighted_moments(pairs, -(np.linalg.slogdet(covariance)[1] + fit_term) / 2)
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("joint_only")
+def test_exchanged_length_scales_follow_importance_sampling(monkeypatch):
+    monkeypatch.setattr(moves, "_EXCHANGE_SHARE", 1.0)
+    rng, prior = np.random.default_rng(0), pz.LogNormal(0, 1)
+    a, b, c = rng.normal(size=(3, 8))
+    x, y = np.c_[a, a + b / 3, c], np.sin(2 * a)
+    assert np.corrcoef(x.T)[0, 1] > 0.9
+    family = bk.families.Normal(constant_noise=True, noise=0.2)
+    model = bk.KernelModel(family, kernel=RBF(prior, **EACH), sigma=prior, **PAPER)
+    drawn = np.log(model.fit(x, y, chains=2, random_seed=0).idata["posterior"]["lengthscale"])
+    lengths, _, covariance = from_prior(x, 200_000, rng)
+    covariance += 0.04 * np.eye(8)
+    heights = -(np.linalg.solve(covariance, y) @ y + np.linalg.slogdet(covariance)[1]) / 2
+    pairs = [(drawn[..., 0], lengths[:, 0]), (drawn[..., 1], lengths[:, 1])]
+    assert_has_weighted_moments(pairs, heights)

@@ -93,6 +93,7 @@ def _with_joint_moves(
     slow: list[Move] = [move_jointly, moves.redraw_slow_hyperparameters]
     slow += [] if follow_noise or space.priors[0].sigma_at is None else [moves.rescale]
     slow += [moves.move_noise_level] if follow_noise and 1 in space.with_level else []
+    slow += [moves.exchange_lengthscales] if len(space.correlated_lengthscales) else []
     slow += [moves.swap_modes] if mixture.is_multimodal else []
     metric = Metric.first(approximation, mixture.centres[0], mixture.covariances[0] / 2)
     return Sampler(space, [slow, [moves.move_latents]], starts, mixture, [approximation], metric)

@@ -5,6 +5,7 @@
 | `move_latents`                | z                  | η           | A few likelihoods      |
 | `move_hyperparameters`        | η                  | z           | A factorisation        |
 | `redraw_slow_hyperparameters` | A few entries of η | z           | Two factorisations     |
+| `exchange_lengthscales`       | Two entries of η   | z           | A factorisation        |
 | `swap_modes`                  | η, to another mode | z           | A factorisation        |
 | `move_noise_level`            | The noise level    | z           | A factorisation        |
 | `move_noise`                  | A noise block's z  | η and z     | A factorisation        |
@@ -30,8 +31,8 @@ from bayes_kfam.inference.sampler.whitening import Position, log_posterior
 _SHORT_SHARE = 0.15
 #: The candidates for a guided jump. More follow the surrogate further into the mixture's tails.
 _CANDIDATES = 200
-#: How often a swap of modes is tried. Each costs a factorisation.
-_SWAP_SHARE = 0.3
+#: How often a swap of modes is tried, and an exchange of length scales. Each costs a factorisation.
+_SWAP_SHARE, _EXCHANGE_SHARE = 0.3, 0.5
 #: The redraws of slow hyperparameters after each trajectory. Each costs a factorisation too.
 _SLOW_JUMPS = 2
 #: The sd of a jump in the log of the noise level, and how often one is tried at most. Longer jumps
@@ -101,6 +102,19 @@ def redraw_slow_hyperparameters(chain: Chain) -> None:
         here = slow.mixture.locate(point[slow.entries])
         point[slow.entries] = new = slow.mixture.step(here, math.pi / 2, chain.rng)
         _try_point(chain, point, slow.mixture.locate(new).log_density - here.log_density)
+
+
+def exchange_lengthscales(chain: Chain) -> None:
+    """Now and then, exchange the length scales of a random pair of correlated columns.
+
+    Either column can explain what the two share. So one length scale must be short and the other is
+    free, and trajectories seldom pass from one such case to the other.
+    """
+    if chain.rng.random() < _EXCHANGE_SHARE:
+        pair = chain.rng.choice(cast(ProblemSpace, chain.sampler.space).correlated_lengthscales)
+        point = chain.position.whitening.prior.point.copy()
+        point[pair] = point[pair[::-1]]
+        _try_point(chain, point, 0.0)
 
 
 def swap_modes(chain: Chain) -> None:

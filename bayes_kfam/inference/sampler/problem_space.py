@@ -15,6 +15,8 @@ from bayes_kfam.core.sparsity import Design, SparseDesign
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature, weighted_gram
 from bayes_kfam.inference.sampler.roots import TermPrior
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space, TaylorExpansion
+from bayes_kfam.inference.search.starts import slots_of
+from bayes_kfam.kernels.base import mixed_columns
 
 #: The length scales from which moves follow the gradient. Such a move costs about three Metropolis
 #: steps, and mixes better the more there are.
@@ -22,6 +24,9 @@ MANY_LENGTHSCALES = 3
 #: The weights from which three or more classes share one curvature even for few length scales. That
 #: is a far smaller factorisation, but a rougher approximation.
 _WIDE_CLASSES = 600
+#: The correlation from which one column may stand in for another. Below it, an exchange of their
+#: length scales is seldom accepted.
+_ALIKE = 0.8
 
 
 class ProblemSpace(Space[Latents]):
@@ -79,6 +84,18 @@ class ProblemSpace(Space[Latents]):
         pivots = np.array([places[pivot.tobytes()] for pivot in term.pivots])
         others = np.setdiff1d(np.arange(len(sites)), pivots)
         return np.append(pivots, others), self.linear.dense_designs[0][others, : term.rank]
+
+    @cached_property
+    def correlated_lengthscales(self) -> Array:
+        """The pairs (k, 2) of entries of η that are the length scales of two correlated columns."""
+        pairs: list[Array] = []
+        for slot in slots_of(self.problem):
+            if slot.attribute == "lengthscale" and slot.free.size == len(slot.columns) > 1:
+                x, mixed = self.problem.basis_sites[:, slot.columns], mixed_columns(slot.leaf)
+                with np.errstate(all="ignore"):  # a category counts as a constant, and gives NaN
+                    correlations = np.corrcoef((mixed.numbers(x) if mixed else x).T)
+                pairs += [*slot.place.start + np.argwhere(np.triu(abs(correlations) > _ALIKE, 1))]
+        return np.array(pairs)
 
     def prior(self, point: Array) -> LatentPrior:
         values, log_density = self.problem.constrained_with_prior(point)
