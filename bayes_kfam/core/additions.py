@@ -1,6 +1,7 @@
 """Other forms of a problem: with sparse parts, with more in its default model, or a simpler one."""
 
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -11,12 +12,26 @@ from bayes_kfam.core.problem import FEW_GROUPS, Problem
 from bayes_kfam.core.terms import Term
 from bayes_kfam.data.weights import distinct_rows
 from bayes_kfam.families.base import Family
-from bayes_kfam.kernels.base import Constant, Kernel, Sum, name_of, named, resolved, summands_of
+from bayes_kfam.kernels.base import (
+    Constant,
+    Kernel,
+    Sum,
+    factors_of,
+    mixed_columns,
+    name_of,
+    named,
+    positions_of,
+    resolved,
+    summands_of,
+)
 from bayes_kfam.kernels.basis import TRUSTED_ERROR, Basis, choose_pivots
 from bayes_kfam.kernels.inputs import median_distance
+from bayes_kfam.kernels.mixed import MixedColumns
 from bayes_kfam.kernels.priors import LogNormal
 from bayes_kfam.kernels.sparse import SparsePart, radial_factor
-from bayes_kfam.kernels.stationary import Laplacian, Matern32, Radial
+from bayes_kfam.kernels.stationary import RBF, Laplacian, Matern32, Radial
+from bayes_kfam.kernels.tabular import for_few_columns
+from bayes_kfam.storage.registry import with_attributes
 
 #: The rank beyond which a kernel in one, two or three columns gets a sparse precision. A basis is
 #: exact, and neighbours are not, but they are then far quicker.
@@ -106,6 +121,52 @@ def with_local_term(problem: Problem, kind: type[Radial], columns: list[int], na
     return replace(problem, terms=(term, *problem.terms[1:]), additions=(*problem.additions, words))
 
 
+def with_own_scales(problem: Problem) -> Problem | None:
+    """The problem with a scale for each column, in place of a default RBF on one or two.
+
+    It is None for any other kernel, and for one column that has no long tail.
+    """
+    term, family, names = problem.terms[0], problem.family, problem.terms[0].input_names
+    if type(term.kernel) is not RBF or len(names) > 2 or not family.schema.conditional:
+        return None
+    mixed = mixed_columns(kernel := for_few_columns(family.kernel_inputs(problem.data)))
+    curved = [names[j] for j, axis in enumerate(mixed.axes if mixed else ()) if axis.width]
+    changes = ["a length scale for each column"] * (len(names) > 1)
+    changes += [f"{' and '.join(curved)} on an asinh scale"] * bool(curved)
+    if not changes:
+        return None
+    words = f"a Matern52 kernel with {' and '.join(changes)}"
+    terms = replace(term, kernel=kernel), *problem.terms[1:]
+    return replace(problem, terms=terms, additions=(*problem.additions, words))
+
+
+def with_variance_for_levels(problem: Problem, values: Array) -> Problem | None:
+    """The default kernel for tables, with its linear term split into numbers and categories.
+
+    It is None unless their shared variance is improbably large a priori. Steep slopes then make the
+    levels look as far apart, so that a new level could have any effect at all.
+    """
+    term, categories = problem.terms[0], problem.family.schema.columns.categories
+    if not (term.tabular and term.kernel):
+        return None
+    nonlinear, linear, *added = summands_of(term.kernel)
+    variance, leaf = factors_of(linear)
+    columns = positions_of(leaf, len(term.input_names))
+    numbers, levels = ([j for j in columns if bool(categories[j]) == kind] for kind in (0, 1))
+    fitted = problem.named_values(values)[f"variance{term.suffix}"]
+    if not (numbers and levels) or fitted < cast(Constant, variance).variance.ppf(0.99):
+        return None
+
+    def on(chosen: list[int]) -> Kernel:
+        mixed = cast(MixedColumns, mixed_columns(leaf)).select([*map(columns.index, chosen)])
+        return with_attributes(leaf, columns=chosen, _mixed=mixed)
+
+    parts = nonlinear, variance * on(numbers), *added, named(variance, "levels") * on(levels)
+    terms = replace(term, kernel=Sum(parts)), *problem.terms[1:]
+    words = "a variance of its own for the effects of levels"
+    return replace(problem, terms=terms, additions=(*problem.additions, words))
+
+
 def with_family(problem: Problem, family: Family) -> Problem:
     """The problem under another family with the same first latent, and constants for the rest."""
     first, *constants = family.latents(problem.data)
@@ -128,7 +189,7 @@ def simplified(problem: Problem) -> Problem | None:
         latent = term.latent
         if latent.smooth and term.kernel is not None:
             term = replace(term, kernel=None, sigma=None)
-        elif latent.level and latent.simple_level:
+        elif latent.level and latent.simple_level and latent.level[1] is not latent.simple_level:
             term = replace(
                 term, latent=replace(latent, level=(latent.level[0], latent.simple_level))
             )

@@ -45,6 +45,11 @@ def for_the_noise(inputs: Inputs, columns: list[int]) -> Kernel:
     return resolved(kernel, _warped(inputs))
 
 
+def for_few_columns(inputs: Inputs) -> Kernel:
+    """Matérn 5/2 with a length scale for each column, and an asinh scale for any long tail."""
+    return resolved(Matern52(per_column=len(inputs.names) > 1), _warped(inputs))
+
+
 def _warped(inputs: Inputs) -> Inputs:
     """The inputs with an asinh transform on each column that has long tails."""
     x, width = inputs.x, inputs.x.shape[1]

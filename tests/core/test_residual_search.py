@@ -108,3 +108,49 @@ def test_whole_numbers_that_repeat_exactly_keep_the_noise_of_their_rounding():
     y = np.rint(3 * x + (x > 20) * rng.normal(0, 20, len(x)))
     fit = bk.KernelModel("normal").fit(x, y, method="map")
     assert fit.noise([5.0, 30.0]).to_numpy() == pytest.approx([12**-0.5, 20], rel=0.35)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("family", ["normal", "student_t", "negative_binomial"])
+def test_doses_over_many_decades_get_a_curved_scale(family, seed):
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame({"dose": 10 ** rng.uniform(-2, 3, 260), "batch": rng.uniform(size=260)})
+    truth = 200 + 800 * X["dose"] / (X["dose"] + 1)
+    y = np.round(truth + rng.normal(0, 30, 260))
+    fit = bk.KernelModel(family).fit(X[:160], y[:160], method="map")
+    assert "dose on an asinh scale" in str(fit)
+    assert rmse(fit, X[160:], truth[160:]) < 20  # two thirds of the noise
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_steep_slopes_do_not_widen_the_interval_for_a_new_level(seed):
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame({"before": rng.normal(0, 100, 120), "site": rng.choice(list("abcdefgh"), 120)})
+    X["after"] = X["before"] + (change := rng.normal(size=120))
+    family = bk.families.Normal(constant_noise=True)
+    y = change + rng.normal(0, 0.1, 120)
+    fit = bk.KernelModel(family).fit(X, y, method="laplace", random_seed=0)
+    with pytest.warns(UserWarning, match="new level"):
+        low, high = fit.interval(X[:5].assign(site="new"), prob=0.9).to_numpy().T
+    assert (low < change[:5]).all() and (change[:5] < high).all()
+    assert (high - low).max() < 1  # the noise alone gives 0.33, and no site has an effect
+
+
+@pytest.mark.parametrize("ratio", [30, 300, 3000])
+@pytest.mark.parametrize("family", ["normal", "poisson", "bernoulli"])
+def test_a_small_difference_between_two_columns_is_found(family, ratio):
+    rng = np.random.default_rng(ratio)
+    X = pd.DataFrame({"before": rng.normal(0, ratio, 400), "idle": rng.normal(size=400)})
+    X["after"] = X["before"] + (change := rng.normal(size=400))
+    y = {
+        "normal": change + rng.normal(0, 0.3, 400),
+        "poisson": rng.poisson(np.exp(1 + change)),
+        "bernoulli": rng.logistic(size=400) < 4 * change,
+    }[family]
+    fit = bk.KernelModel(family).fit(X[:300], y[:300], method="map")
+    assert (
+        stats.spearmanr(
+            fit.theta(X[300:]).to_numpy().reshape(100, -1)[:, 0], change[300:]
+        ).statistic
+        > 0.95
+    )

@@ -4,6 +4,7 @@
 2. Where the residuals have structure, the search starts again from shorter length scales.
 3. If that is not enough, the kernel's local summands get a sparse precision, and a default kernel
    is offered a local term. Counts that vary too much are offered noise in each row.
+4. Where a default kernel's columns share a length scale or a variance, it is offered separate ones.
 
 The evidence decides on each of these. A user's own kernel stays the same function throughout.
 """
@@ -30,6 +31,7 @@ from bayes_kfam.inference.search.residuals import (
     residual_structure,
 )
 from bayes_kfam.inference.search.starts import Search
+from bayes_kfam.kernels.base import Kernel, leaves_of, name_of
 from bayes_kfam.kernels.stationary import Laplacian, Matern32, Matern52, Radial
 
 #: Rows for the first search, unless there are under twice as many; and the same with sparse parts.
@@ -180,13 +182,15 @@ class Explorer:
         found = _structure_in_all_rows(search, mode)
         if self._may_add(problem):
             yield from self._with_local_term(search, found, is_coarse)
+            if not additions.simplified(problem):  # the flexible model inherits its kernel
+                yield from self._with_less_shared(search, is_coarse)
         elif not self.budget.rank_is_set:
             yield from self._with_sparse_parts(search, found, is_coarse)
         noisy = problem.family.with_row_noise(problem.data) if len(problem.terms) == 1 else None
         if noisy and problem.terms[0].is_default and _is_overdispersed(evidence.problem, mode):
             rival = additions.with_family(problem, noisy)
             rival = replace(rival, additions=(*problem.additions, "noise in each row"))
-            if problem.additions:
+            if _local_terms(problem):
                 middle = rival.prior_quantile(0.5)
                 yield self._from(
                     rival, additions.carried_values(problem, search.values, rival, middle)
@@ -194,6 +198,17 @@ class Explorer:
             else:  # a θ that has chased the scatter is no start
                 self._shorten(fresh := self._from_the_prior(rival), again=False)
                 yield fresh
+
+    def _with_less_shared(self, search: Search, is_coarse: bool) -> Iterator[Search]:
+        """The default kernel with a scale or a variance apart, where its columns had shared one."""
+        problem = search.problem
+        rival = additions.with_variance_for_levels(problem, search.values)
+        if not (rival := rival or (None if is_coarse else additions.with_own_scales(problem))):
+            return
+        middle = rival.prior_quantile(0.5)
+        fresh = self._from(rival, additions.carried_values(problem, search.values, rival, middle))
+        fresh.pursue([fresh.start_at(middle, rival.is_lengthscale)])
+        yield fresh
 
     def _with_sparse_parts(
         self, search: Search, found: Structure | None, is_coarse: bool
@@ -226,7 +241,7 @@ class Explorer:
             widths, first_kind = {j: w for own in each for j, w in own.items()}, Matern52
         elif found and len(found.columns) <= 3:
             widths = found.widths(x)
-        elif is_coarse and first and not problem.additions:
+        elif is_coarse and first and not _local_terms(problem):
             lengths = np.broadcast_to(search.values[first.place], len(first.columns))
             short = (lengths < first.free.quantile(0.05)) | search.evidence.stops_at_cap
             widths = {j: w for j, w, s in zip(first.columns, lengths, short, strict=True) if s}
@@ -235,7 +250,7 @@ class Explorer:
             return
         if not (columns := sorted(widths)[:_MOST_COLUMNS]):
             return
-        count = sum("local" in words for words in problem.additions)
+        count = _local_terms(problem)
         name = "local" + (str(count + 1) if count else "")
 
         def with_kind(kind: type[Radial]) -> Problem:
@@ -306,6 +321,12 @@ def _noise_stays_constant(problem: Problem, simple: Search) -> bool:
     return leverages.mean() > 0.5 or not found or found.p_value > _WORTH_AN_ADDITION
 
 
+def _local_terms(problem: Problem) -> int:
+    """The number of terms that the search has added to the first latent's kernel."""
+    leaves = leaves_of(cast(Kernel, problem.terms[0].kernel))
+    return sum(isinstance(leaf, Radial) and bool(name_of(leaf)) for leaf in leaves)
+
+
 def _place_of(problem: Problem, name: str) -> slice:
     """Where a hyperparameter of the first latent lies in η."""
     name += problem.terms[0].suffix
@@ -316,7 +337,7 @@ def _start_with_local_term(search: Search, rival: Problem, name: str, lengths: A
     """The new term takes the short scales, with a variance like that of the smooth part."""
     problem, middle = search.problem, rival.prior_quantile(0.5)
     values = additions.carried_values(problem, search.values, rival, middle)
-    if not problem.additions:
+    if not _local_terms(problem):
         values = np.where(rival.is_lengthscale, np.maximum(values, middle / 2), values)
     at = _place_of(rival, f"lengthscale_{name}")
     values[at] = np.maximum(2 * lengths, 2 * rival.prior_quantile(1e-9)[at])

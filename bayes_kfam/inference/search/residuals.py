@@ -39,6 +39,9 @@ MOST_SITES = 100_000
 _SURPRISING, _NOTABLE = 1e-3, 0.02
 #: The errors, as a share of the response's sd, under which a fit counts as exact.
 _NEGLIGIBLE = 1e-3
+#: The score at which residuals follow a principal component, and the largest sd of one that a
+#: search can miss, as a share of the first's. Looser limits cost searches that find nothing.
+_CLEAR_SCORE, _NARROW = 3.0, 0.2
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,17 @@ def residual_structure(
     for j in np.flatnonzero(categories):  # the levels' names must not matter
         x[:, j] = pd.factorize(x[:, j])[0]
     return strongest_structure(x, residuals[order], columns)
+
+
+def missed_contrast(x: Array, residuals: Array) -> float | None:
+    """The sd of the narrowest principal component of x that the residuals follow, if any does.
+
+    Each has a score test: its correlation with the residuals (sites, functions), times √sites.
+    """
+    components, sds, _ = np.linalg.svd((x - x.mean(axis=0)) / len(x) ** 0.5, full_matrices=False)
+    scores = np.abs(components.T @ residuals).max(axis=1) / (residuals.std() + 1e-300)
+    missed = sds[(scores > _CLEAR_SCORE) & (sds > 1e-7 * sds[0]) & (sds < _NARROW * sds[0])]
+    return float(missed[-1]) if len(missed) else None
 
 
 def is_exact_fit(problem: Problem, theta: Latents) -> bool:

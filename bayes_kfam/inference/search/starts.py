@@ -2,9 +2,9 @@
 
 A smooth fit with much noise and a wiggly one with little are often both optima. The search begins
 with long length scales. It starts again from shorter ones wherever the residuals have structure,
-since the evidence is flat until a length scale is short enough to see that. Two kinds of kernel
-need more starts: a sum has an optimum for each order of its length scales, and a free period has
-one every few cycles.
+since the evidence is flat until a length scale is short enough to see that. Three kinds of kernel
+need more starts: a sum has an optimum for each order of its length scales, a free period has one
+every few cycles, and a linear term in correlated columns may have one at very steep slopes.
 """
 
 from collections import defaultdict
@@ -19,8 +19,17 @@ from bayes_kfam._util.arrays import Array
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.inference.search.evidence import Evidence, EvidencePoint
 from bayes_kfam.inference.search.optimiser import CONTENDING_GAP, bfgs, distinct, maximise
-from bayes_kfam.inference.search.residuals import Structure
-from bayes_kfam.kernels.base import Kernel, leaves_of, mixed_columns, positions_of
+from bayes_kfam.inference.search.residuals import Structure, missed_contrast
+from bayes_kfam.kernels.base import (
+    Constant,
+    Kernel,
+    active_columns,
+    leaves_of,
+    mixed_columns,
+    positions_of,
+    summands_of,
+)
+from bayes_kfam.kernels.dot_product import Linear
 from bayes_kfam.kernels.priors import Hyperparameter
 from bayes_kfam.kernels.stationary import Periodic
 
@@ -83,7 +92,7 @@ class Search:
     def start_at(self, values: Array, held: Array | None = None) -> EvidencePoint | None:
         """A start at these values, after a few steps in which the `held` entries stay fixed."""
         problem = self.evidence.problem
-        low, high = (problem.prior_quantile(q) for q in (1e-9, 1 - 1e-6))
+        low, high = (problem.prior_quantile(q) for q in (1e-9, 1 - 1e-12))
         # A first guess at the posterior's covariance. Every row helps to pin down a noise level.
         count = problem.data.total(np.ones(len(problem.data)))
         covariance = np.diag(np.where(_is_level(problem), 0.5 / max(count, 2), 0.15))
@@ -124,6 +133,7 @@ class Search:
                 )
             self.pursue([start])
             self.optima = self.optima or [start]  # which has much left to gain, and fails its check
+        self._from_steeper_slopes()
 
     def _orders(self, values: Array) -> Iterator[Array]:
         """Long length scales, but those on the same columns in each order from long to short."""
@@ -164,6 +174,21 @@ class Search:
                 start.covariance[at, at] = min(narrow, start.covariance[at, at])
                 yield start
 
+    def _from_steeper_slopes(self) -> None:
+        """Search from a linear term that is steep enough for any contrast that the fit has missed.
+
+        Where y depends on a small difference between columns, the evidence is flat until the slopes
+        may be large enough to follow it.
+        """
+        for leaf, at, power in _linear_amplitudes(self.problem):
+            x, best = active_columns(leaf, self.evidence.problem.sites), self.optima[0]
+            mixed = mixed_columns(leaf)
+            if sd := missed_contrast(mixed.numbers(x) if mixed else x, best.warm_start.gradient[0]):
+                values = self.problem.prior_quantile(0.5)
+                values[at] /= sd**power
+                self.evidence.warm_start = best.warm_start
+                self.pursue([self.start_at(values, held=~_is_level(self.problem))])
+
     def shortened(self, slot: Slot, structure: Structure) -> Array | None:
         """The best values, with this length scale short enough to follow the structure, if it can.
 
@@ -201,6 +226,24 @@ class Search:
         held[slot.place] = True
         self.evidence.warm_start = self.optima[0].warm_start
         self.pursue([self.start_at(values, held)])
+
+
+def _linear_amplitudes(problem: Problem) -> Iterator[tuple[Linear, int, int]]:
+    """Each linear summand of the first latent, its scale's entry in η, and that entry's power.
+
+    A variance goes with the square of the slopes, and σ with the slopes themselves.
+    """
+    term, slots = problem.terms[0], [slot for slot in slots_of(problem) if not slot.term]
+    if not (term.kernel and problem.family.has_independent_sites):
+        return
+    places = {free.name: place.start for free, place in problem.hyperparameters}
+    for number, summand in enumerate(summands_of(term.kernel)):
+        match [leaf for leaf in leaves_of(summand) if not isinstance(leaf, Constant)]:
+            case [Linear() as leaf]:
+                if variances := [slot.place.start for slot in slots if slot.summand == number]:
+                    yield leaf, variances[0], 2
+                elif (sigma := f"sigma{term.suffix}") in places:
+                    yield leaf, places[sigma], 1
 
 
 def _is_level(problem: Problem) -> Array:

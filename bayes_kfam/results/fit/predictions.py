@@ -148,6 +148,8 @@ class PredictionMethods[F: Family](FitState[F]):
     ) -> xr.DataArray:
         """The log predictive density of each row, log p(y | x), with p averaged over the posterior.
 
+        Where few draws come near a numeric y, θ's posterior is taken as normal and integrated out.
+
         Parameters
         ----------
         X : table or array
