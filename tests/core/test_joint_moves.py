@@ -228,7 +228,8 @@ def test_exchanged_length_scales_follow_importance_sampling(monkeypatch):
     assert np.corrcoef(x.T)[0, 1] > 0.9
     family = bk.families.Normal(constant_noise=True, noise=0.2)
     model = bk.KernelModel(family, kernel=RBF(prior, **EACH), sigma=prior, **PAPER)
-    drawn = np.log(model.fit(x, y, chains=2, random_seed=0).idata["posterior"]["lengthscale"])
+    posterior = model.fit(x, y, chains=2, random_seed=0).idata["posterior"]
+    drawn = np.log(posterior["lengthscale_mean"])
     lengths, _, covariance = from_prior(x, 200_000, rng)
     covariance += 0.04 * np.eye(8)
     heights = -(np.linalg.solve(covariance, y) @ y + np.linalg.slogdet(covariance)[1]) / 2
