@@ -121,23 +121,28 @@ def with_local_term(problem: Problem, kind: type[Radial], columns: list[int], na
     return replace(problem, terms=(term, *problem.terms[1:]), additions=(*problem.additions, words))
 
 
-def with_own_scales(problem: Problem) -> Problem | None:
-    """The problem with a scale for each column, in place of a default RBF on one or two.
+def with_own_scales(problem: Problem, kind: type[Radial]) -> Problem | None:
+    """The problem with this kernel and a scale for each column, for a default RBF on one or two.
 
-    It is None for any other kernel, and for one column that has no long tail.
+    It is None for any other kernel, and where the columns have their own scales already.
     """
     term, family, names = problem.terms[0], problem.family, problem.terms[0].input_names
     if type(term.kernel) is not RBF or len(names) > 2 or not family.schema.conditional:
         return None
-    mixed = mixed_columns(kernel := for_few_columns(family.kernel_inputs(problem.data)))
-    curved = [names[j] for j, axis in enumerate(mixed.axes if mixed else ()) if axis.width]
-    changes = ["a length scale for each column"] * (len(names) > 1)
-    changes += [f"{' and '.join(curved)} on an asinh scale"] * bool(curved)
-    if not changes:
+    kernel = for_few_columns(family.kernel_inputs(problem.data), kind)
+    if (scales := _own_scales(kernel, names)) == _own_scales(term.kernel, names):
         return None
-    words = f"a Matern52 kernel with {' and '.join(changes)}"
+    words = f"the kernel {kind.__name__}, which {' and '.join(scales)}"
     terms = replace(term, kernel=kernel), *problem.terms[1:]
     return replace(problem, terms=terms, additions=(*problem.additions, words))
+
+
+def _own_scales(kernel: Kernel, names: tuple[str, ...]) -> list[str]:
+    """In words, how a radial kernel on all the columns treats them apart."""
+    mixed = mixed_columns(kernel)
+    curved = [names[j] for j, axis in enumerate(mixed.axes if mixed else ()) if axis.width]
+    scales = ["has a length scale for each column"] * cast(Radial, kernel).per_column
+    return scales + [f"puts {' and '.join(curved)} on an asinh scale"] * bool(curved)
 
 
 def with_variance_for_levels(problem: Problem, values: Array) -> Problem | None:

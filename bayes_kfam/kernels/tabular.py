@@ -15,7 +15,7 @@ from bayes_kfam.kernels.dot_product import Linear
 from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.kernels.mixed import MixedColumns
 from bayes_kfam.kernels.priors import LogNormal, PenalisedLogNormal, Prior
-from bayes_kfam.kernels.stationary import RBF, Matern52
+from bayes_kfam.kernels.stationary import RBF, Matern52, Radial
 
 #: The most columns that get a length scale each. More would let wider tables ignore their idle
 #: columns, and make the search for the hyperparameters slower and less reliable.
@@ -45,9 +45,9 @@ def for_the_noise(inputs: Inputs, columns: list[int]) -> Kernel:
     return resolved(kernel, _warped(inputs))
 
 
-def for_few_columns(inputs: Inputs) -> Kernel:
-    """Matérn 5/2 with a length scale for each column, and an asinh scale for any long tail."""
-    return resolved(Matern52(per_column=len(inputs.names) > 1), _warped(inputs))
+def for_few_columns(inputs: Inputs, kind: type[Radial]) -> Kernel:
+    """This kernel with a length scale for each column, and an asinh scale for any long tail."""
+    return resolved(kind(per_column=len(inputs.names) > 1), _warped(inputs))
 
 
 def _warped(inputs: Inputs) -> Inputs:

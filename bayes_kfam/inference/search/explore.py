@@ -32,7 +32,7 @@ from bayes_kfam.inference.search.residuals import (
 )
 from bayes_kfam.inference.search.starts import Search
 from bayes_kfam.kernels.base import Kernel, leaves_of, name_of
-from bayes_kfam.kernels.stationary import Laplacian, Matern32, Matern52, Radial
+from bayes_kfam.kernels.stationary import RBF, Laplacian, Matern32, Matern52, Radial
 
 #: Rows for the first search, unless there are under twice as many; and the same with sparse parts.
 #: More would show finer structure, and cost time in proportion.
@@ -202,13 +202,15 @@ class Explorer:
     def _with_less_shared(self, search: Search, is_coarse: bool) -> Iterator[Search]:
         """The default kernel with a scale or a variance apart, where its columns had shared one."""
         problem = search.problem
-        rival = additions.with_variance_for_levels(problem, search.values)
-        if not (rival := rival or (None if is_coarse else additions.with_own_scales(problem))):
-            return
-        middle = rival.prior_quantile(0.5)
-        fresh = self._from(rival, additions.carried_values(problem, search.values, rival, middle))
-        fresh.pursue([fresh.start_at(middle, rival.is_lengthscale)])
-        yield fresh
+        rivals = [additions.with_variance_for_levels(problem, search.values)]
+        if not is_coarse:
+            rivals += [additions.with_own_scales(problem, kind) for kind in (RBF, Matern52)]
+        for rival in filter(None, rivals):
+            middle = rival.prior_quantile(0.5)
+            values = additions.carried_values(problem, search.values, rival, middle)
+            fresh = self._from(rival, values)
+            fresh.pursue([fresh.start_at(middle, rival.is_lengthscale)])
+            yield fresh
 
     def _with_sparse_parts(
         self, search: Search, found: Structure | None, is_coarse: bool
