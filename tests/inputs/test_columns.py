@@ -103,6 +103,12 @@ def test_a_missing_or_infinite_input_gives_column_count_and_row(family, bad):
             call()
 
 
+def test_a_blank_level_is_called_blank():
+    spoilt = X.assign(party=np.where(X.index == 5, "", np.where(X["u"] > 0, "left", "right")))
+    with pytest.raises(ValueError, match=r"'party' of X has 1 missing or blank.*row 5"):
+        fit("normal", spoilt)
+
+
 @pytest.mark.parametrize("family", CONDITIONAL)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_missing_or_infinite_target_gives_count_and_row(family, bad):
