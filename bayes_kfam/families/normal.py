@@ -22,7 +22,7 @@ from bayes_kfam.data.weights import distinct_rows
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature
 from bayes_kfam.families.gaussian import GaussianFamily
 from bayes_kfam.families.latent import LatentFunction
-from bayes_kfam.families.predictive_density import has_few_effective_draws
+from bayes_kfam.families.predictive_density import averaged_or_integrated
 from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper
 from bayes_kfam.storage.registry import with_attributes
 
@@ -144,13 +144,14 @@ class Normal(GaussianFamily):
 
     def log_predictive(self, theta: Latents, data: Data) -> Array:
         """Where few draws come near y, the mean's variance is added to the noise's instead."""
-        has_few = has_few_effective_draws(self.log_probability(theta, data))[:, None]
-        mean, log_variance = theta
-        integrated = [
-            np.where(has_few, mean.mean(axis=0), mean),
-            np.log(np.exp(log_variance) + has_few * mean.var(axis=0)),
-        ]
-        return super().log_predictive(integrated, data)
+        averaged = super().log_predictive
+
+        def integrated(rows: Array) -> Array:
+            mean, log_variance = (part[:, rows] for part in theta)
+            widened = np.log(np.exp(log_variance) + mean.var(axis=0))
+            return averaged([mean.mean(axis=0, keepdims=True), widened], data.take(rows))
+
+        return averaged_or_integrated(self.log_probability(theta, data), integrated)
 
     def value_and_gradient(self, theta: Latents, data: Data) -> tuple[float, Latents]:
         error = data.y[:, None] - theta[0]

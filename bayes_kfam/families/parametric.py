@@ -13,7 +13,7 @@ from bayes_kfam.data.observations import Data
 from bayes_kfam.families.curvature import Latents, RowCurvature
 from bayes_kfam.families.gaussian import RealFamily
 from bayes_kfam.families.latent import LatentFunction
-from bayes_kfam.families.predictive_density import by_quadrature, has_few_effective_draws
+from bayes_kfam.families.predictive_density import averaged_or_integrated, by_quadrature
 from bayes_kfam.families.protocols import Likelihood
 from bayes_kfam.kernels.priors import Hyper
 
@@ -53,12 +53,12 @@ class ParametricFamily(RealFamily):
 
     def log_predictive(self, theta: Latents, data: Data) -> Array:
         """Where few draws come near y, the first latent is integrated out by quadrature."""
-        terms = self.log_probability(theta, data)
-        logs = special.logsumexp(terms, axis=0) - np.log(len(terms))
-        if len(rows := np.flatnonzero(has_few_effective_draws(terms))):
+
+        def integrated(rows: Array) -> Array:
             of_rows = partial(self.log_probability, data=data.take(rows))
-            logs[rows] = by_quadrature(of_rows, [part[:, rows] for part in theta])
-        return logs
+            return by_quadrature(of_rows, [part[:, rows] for part in theta])
+
+        return averaged_or_integrated(self.log_probability(theta, data), integrated)
 
     def predictive_quantiles(self, theta: Latents, data: Data, levels: Array) -> Array:
         half = len(theta[0]) // 2

@@ -23,11 +23,18 @@ _EVEN, _FROM_PEAK = np.linspace(-40, 40, 321), np.geomspace(1e-6, 10, 160)
 _OTHER_DRAWS = 8
 
 
-def has_few_effective_draws(log_terms: Array) -> Array:
-    """For each row, whether few of the log p(y | θ), of shape (draws, rows), carry its average."""
+def averaged_or_integrated(log_terms: Array, integrated: Callable[[Array], Array]) -> Array:
+    """log p(y) for each row, from the log p(y | θ) with shape (draws, rows).
+
+    At the rows where few draws carry their average, it is `integrated(rows)` instead.
+    """
+    logs = special.logsumexp(log_terms, axis=0) - np.log(len(log_terms))
     with np.errstate(invalid="ignore"):  # an impossible y gives NaN, and is left as it is
         effective = 1 / (special.softmax(log_terms, axis=0) ** 2).sum(axis=0)
-    return effective < min(_FEWEST_EFFECTIVE, _LEAST_SHARE * len(log_terms))
+    rows = np.flatnonzero(effective < min(_FEWEST_EFFECTIVE, _LEAST_SHARE * len(log_terms)))
+    if len(rows):
+        logs[rows] = integrated(rows)
+    return logs
 
 
 def by_quadrature(log_probability: Callable[[Latents], Array], theta: Latents) -> Array:

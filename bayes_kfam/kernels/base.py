@@ -272,6 +272,12 @@ def mixed_columns(kernel: Kernel) -> MixedColumns | None:
     return kernel._mixed
 
 
+def active_numbers(kernel: Kernel, x: Array) -> Array:
+    """The `active_columns` as a built-in kernel sees them: filled in, transformed, levels as 0."""
+    x = active_columns(kernel, x)
+    return x if kernel._mixed is None else kernel._mixed.numbers(x)
+
+
 def kernel_diagonal(kernel: Kernel, x: Array) -> Array:
     """k(x, x) at each row of `x`, for a resolved kernel."""
     return kernel._diagonal(x)

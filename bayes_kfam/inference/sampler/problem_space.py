@@ -16,7 +16,7 @@ from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature, weig
 from bayes_kfam.inference.sampler.roots import TermPrior
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space, TaylorExpansion
 from bayes_kfam.inference.search.starts import slots_of
-from bayes_kfam.kernels.base import mixed_columns
+from bayes_kfam.kernels.base import active_numbers
 
 #: The length scales from which moves follow the gradient. Such a move costs about three Metropolis
 #: steps, and mixes better the more there are.
@@ -91,9 +91,9 @@ class ProblemSpace(Space[Latents]):
         pairs: list[Array] = []
         for slot in slots_of(self.problem):
             if slot.attribute == "lengthscale" and slot.free.size == len(slot.columns) > 1:
-                x, mixed = self.problem.basis_sites[:, slot.columns], mixed_columns(slot.leaf)
+                x = active_numbers(slot.leaf, self.problem.basis_sites)
                 with np.errstate(all="ignore"):  # a category counts as a constant, and gives NaN
-                    correlations = np.corrcoef((mixed.numbers(x) if mixed else x).T)
+                    correlations = np.corrcoef(x.T)
                 pairs += [*slot.place.start + np.argwhere(np.triu(abs(correlations) > _ALIKE, 1))]
         return np.array(pairs)
 

@@ -191,10 +191,7 @@ class Explorer:
             rival = additions.with_family(problem, noisy)
             rival = replace(rival, additions=(*problem.additions, "noise in each row"))
             if _local_terms(problem):
-                middle = rival.prior_quantile(0.5)
-                yield self._from(
-                    rival, additions.carried_values(problem, search.values, rival, middle)
-                )
+                yield self._from(rival, _carried(search, rival))
             else:  # a θ that has chased the scatter is no start
                 self._shorten(fresh := self._from_the_prior(rival), again=False)
                 yield fresh
@@ -206,10 +203,8 @@ class Explorer:
         if not is_coarse:
             rivals += [additions.with_own_scales(problem, kind) for kind in (RBF, Matern52)]
         for rival in filter(None, rivals):
-            middle = rival.prior_quantile(0.5)
-            values = additions.carried_values(problem, search.values, rival, middle)
-            fresh = self._from(rival, values)
-            fresh.pursue([fresh.start_at(middle, rival.is_lengthscale)])
+            fresh = self._from(rival, _carried(search, rival))
+            fresh.pursue([fresh.start_at(rival.prior_quantile(0.5), rival.is_lengthscale)])
             yield fresh
 
     def _with_sparse_parts(
@@ -323,6 +318,11 @@ def _noise_stays_constant(problem: Problem, simple: Search) -> bool:
     return leverages.mean() > 0.5 or not found or found.p_value > _WORTH_AN_ADDITION
 
 
+def _carried(search: Search, rival: Problem) -> Array:
+    """The search's best hyperparameters as a rival's, with prior medians for those it lacks."""
+    return additions.carried_values(search.problem, search.values, rival, rival.prior_quantile(0.5))
+
+
 def _local_terms(problem: Problem) -> int:
     """The number of terms that the search has added to the first latent's kernel."""
     leaves = leaves_of(cast(Kernel, problem.terms[0].kernel))
@@ -337,9 +337,8 @@ def _place_of(problem: Problem, name: str) -> slice:
 
 def _start_with_local_term(search: Search, rival: Problem, name: str, lengths: Array) -> Array:
     """The new term takes the short scales, with a variance like that of the smooth part."""
-    problem, middle = search.problem, rival.prior_quantile(0.5)
-    values = additions.carried_values(problem, search.values, rival, middle)
-    if not _local_terms(problem):
+    values, middle = _carried(search, rival), rival.prior_quantile(0.5)
+    if not _local_terms(search.problem):
         values = np.where(rival.is_lengthscale, np.maximum(values, middle / 2), values)
     at = _place_of(rival, f"lengthscale_{name}")
     values[at] = np.maximum(2 * lengths, 2 * rival.prior_quantile(1e-9)[at])

@@ -23,7 +23,7 @@ from bayes_kfam.inference.search.residuals import Structure, missed_contrast
 from bayes_kfam.kernels.base import (
     Constant,
     Kernel,
-    active_columns,
+    active_numbers,
     leaves_of,
     mixed_columns,
     positions_of,
@@ -181,9 +181,8 @@ class Search:
         may be large enough to follow it.
         """
         for leaf, at, power in _linear_amplitudes(self.problem):
-            x, best = active_columns(leaf, self.evidence.problem.sites), self.optima[0]
-            mixed = mixed_columns(leaf)
-            if sd := missed_contrast(mixed.numbers(x) if mixed else x, best.warm_start.gradient[0]):
+            x, best = active_numbers(leaf, self.evidence.problem.sites), self.optima[0]
+            if sd := missed_contrast(x, best.warm_start.gradient[0]):
                 values = self.problem.prior_quantile(0.5)
                 values[at] /= sd**power
                 self.evidence.warm_start = best.warm_start
