@@ -136,10 +136,11 @@ class Problem:
         """`constrain` and `log_prior` at once, and quickly for the default priors."""
         if self._log_normal is None:
             return self.constrain(point), self.log_prior(point)
-        (mu, sigma, lower, penalty), constant = self._log_normal
+        (mu, sigma, lower, penalty, limit), constant = self._log_normal
         values = np.exp(point) + lower
         logs = np.log(values)
-        terms = point - logs - 0.5 * ((logs - mu) / sigma) ** 2 - penalty / values
+        tails = penalty / values + (values / limit) ** 4
+        terms = point - logs - 0.5 * ((logs - mu) / sigma) ** 2 - tails
         return values, terms.sum() + constant
 
     def unconstrained_slopes(self, point: Array) -> tuple[Array, Array]:
@@ -147,19 +148,20 @@ class Problem:
         if self._log_normal is None:
             stretch = (self.constrain(point + 1e-6) - self.constrain(point - 1e-6)) / 2e-6
             return stretch, self.log_prior_gradient(point)
-        mu, sigma, lower, penalty = self._log_normal[0]
+        mu, sigma, lower, penalty, limit = self._log_normal[0]
         values = (stretch := np.exp(point)) + lower
-        by_log = penalty / values - 1 - (np.log(values) - mu) / sigma**2
+        by_log = penalty / values - 4 * (values / limit) ** 4 - 1 - (np.log(values) - mu) / sigma**2
         return stretch, 1 + stretch / values * by_log
 
     @cached_property
     def _log_normal(self) -> tuple[tuple[Array, ...], float] | None:
         """The priors' parameters as vectors, and their log constant, if all are log-normal."""
-        rows, constant = [np.empty((4, 0))], 0.0
+        rows, constant = [np.empty((5, 0))], 0.0
         for free, _ in self.hyperparameters:
             if not isinstance(prior := free.prior, LogNormal | PenalisedLogNormal):
                 return None
-            settings = prior.mu, prior.sigma, prior.support[0], getattr(prior, "penalty", 0.0)
+            tails = (0.0, np.inf) if isinstance(prior, LogNormal) else (prior.penalty, prior.limit)
+            settings = prior.mu, prior.sigma, prior.support[0], *tails
             rows.append(np.array([np.broadcast_to(each, free.size) for each in settings]))
             constant -= np.broadcast_to(prior.log_normaliser, free.size).sum()
         return tuple(np.hstack(rows)), constant

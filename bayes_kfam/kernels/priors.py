@@ -97,15 +97,17 @@ class LogNormal:
 @stored("penalised_log_normal")
 @dataclass(frozen=True)
 class PenalisedLogNormal:
-    """A log-normal density times exp(−penalty / x), which all but rules out very small values.
+    """A log-normal density times exp(−penalty / x − (x / limit)⁴), which has lighter tails.
 
-    The factor is the left tail of an inverse gamma. The normaliser and quantiles come by
-    quadrature.
+    The first term is the left tail of an inverse gamma, and all but rules out very small values.
+    The second is the right tail of a Weibull, and does so for values over twice the `limit`. The
+    normaliser and quantiles come by quadrature.
     """
 
     mu: float
     sigma: float
-    penalty: float
+    penalty: float = 0.0
+    limit: float = np.inf
 
     @property
     def support(self) -> tuple[float, float]:
@@ -113,7 +115,9 @@ class PenalisedLogNormal:
 
     def _log_kernel(self, log_x: Tensor, xp: Namespace = np) -> Tensor:
         """The unnormalised log density of log x."""
-        return -0.5 * ((log_x - self.mu) / self.sigma) ** 2 - self.penalty * xp.exp(-log_x)
+        x = xp.exp(log_x)
+        tails = self.penalty / x + (x / self.limit) ** 4
+        return -0.5 * ((log_x - self.mu) / self.sigma) ** 2 - tails
 
     @cached_property
     def _cumulative(self) -> tuple[Array, Array]:
@@ -140,8 +144,9 @@ class PenalisedLogNormal:
         return _by_density(name, self, self.ppf(0.5), partial(self.logpdf, xp=pt), options)
 
     def __str__(self) -> str:
-        plain = LogNormal(self.mu, self.sigma)
-        return f"{plain} × exp(−{self.penalty:.3g} / value)"
+        small = f" × exp(−{self.penalty:.3g} / value)" if self.penalty else ""
+        large = f" × exp(−(value / {self.limit:.3g})⁴)" if self.limit < np.inf else ""
+        return f"{LogNormal(self.mu, self.sigma)}{small}{large}"
 
 
 def _by_density(
@@ -298,6 +303,9 @@ def rescaled(default: Hyper, factor: float) -> Hyper:
     """A default prior or a fixed value, converted for a quantity `factor` times as large."""
     if isinstance(default, LogNormal):
         return LogNormal(default.mu + np.log(factor), default.sigma, default.lower * factor)
+    if isinstance(default, PenalisedLogNormal):
+        mu, penalty, limit = default.mu, default.penalty * factor, default.limit * factor
+        return PenalisedLogNormal(mu + np.log(factor), default.sigma, penalty, limit)
     if isinstance(default, LogUniform):
         return LogUniform(default.lower * factor, default.upper * factor)
     return np.multiply(cast(float, default), factor)

@@ -8,7 +8,7 @@ import pytest
 from scipy import integrate, stats
 
 import bayes_kfam as bk
-from bayes_kfam.kernels.priors import Hyperparameter, PenalisedLogNormal
+from bayes_kfam.kernels.priors import Hyperparameter, PenalisedLogNormal, rescaled
 from bayes_kfam.model import problem_of
 from tests.contract.test_contract import INTERPRETED
 
@@ -44,6 +44,7 @@ PRIORS = [
     pz.Truncated(pz.Laplace(1, 2), 0.1, 5),
     pz.Mixture([pz.Gamma(2, 3), pz.LogLogistic(4, 5)], [0.3, 0.7]),
     PenalisedLogNormal(0.5, 1.5, 0.8),
+    PenalisedLogNormal(0.0, 0.75, limit=2.0),
 ]
 
 
@@ -80,13 +81,15 @@ def test_a_prior_that_pymc_lacks_can_be_drawn_from_for_each_column():
     assert np.isfinite(model.compile_dlogp(mode=INTERPRETED)(model.initial_point())).all()
 
 
-@pytest.mark.parametrize("columns", [1, 7, 60])
-def test_the_penalised_log_normal_is_a_density_with_its_own_quantiles(columns):
-    median, penalty = columns**0.5, columns**0.5 / 2
-    prior = PenalisedLogNormal(np.log(median), 1.5, penalty)
+@pytest.mark.parametrize(
+    ("median", "penalty", "limit"), [(1, 0.5, np.inf), (8, 4, np.inf), (1, 0, 2), (2, 1, 5)]
+)
+def test_the_penalised_log_normal_is_a_density_with_its_own_quantiles(median, penalty, limit):
+    prior = PenalisedLogNormal(np.log(median), 1.5, penalty, limit)
+    assert rescaled(prior, 3.0).ppf(0.9) == pytest.approx(3 * prior.ppf(0.9))
 
     def density(x):
-        return stats.lognorm(1.5, scale=median).pdf(x) * np.exp(-penalty / x)
+        return stats.lognorm(1.5, scale=median).pdf(x) * np.exp(-penalty / x - (x / limit) ** 4)
 
     total = integrate.quad(density, 0, np.inf)[0]
     for q in (1e-4, 0.3, 0.99):
@@ -95,7 +98,7 @@ def test_the_penalised_log_normal_is_a_density_with_its_own_quantiles(columns):
         assert np.exp(prior.logpdf(x)) == pytest.approx(density(x) / total, rel=1e-6)
 
 
-@pytest.mark.parametrize("family", ["bernoulli", "student_t"])
+@pytest.mark.parametrize("family", ["bernoulli", "student_t", "normal"])
 def test_the_samplers_short_cut_gives_the_default_priors(family):
     rng = np.random.default_rng(0)
     problem = problem_of(bk.KernelModel(family), rng.normal(size=(20, 3)), np.arange(20) % 2)

@@ -103,6 +103,18 @@ def test_ties_from_rounding_leave_a_quiet_stretch_its_small_noise():
 
 
 @pytest.mark.filterwarnings("ignore:The single mode check")
+@pytest.mark.parametrize("seed", [5, 6])
+def test_wild_rows_in_precise_data_leave_new_rows_intervals_within_the_range_of_y(seed):
+    X = np.random.default_rng(seed).uniform(1, 3, size=(160, 2))
+    y = np.round(300 * X.prod(axis=1))
+    y[:2] += 1500
+    fit = bk.KernelModel("normal").fit(X[:80], y[:80], method="laplace", random_seed=0)
+    low, high = fit.interval(X[80:], prob=0.9).to_numpy().T
+    assert fit.converged
+    assert (high - low).max() < np.ptp(y)
+    assert np.mean((low < y[80:]) & (y[80:] < high)) > 0.85
+
+
 def test_whole_numbers_that_repeat_exactly_keep_the_noise_of_their_rounding():
     rng, x = np.random.default_rng(0), np.arange(40.0).repeat(3)
     y = np.rint(3 * x + (x > 20) * rng.normal(0, 20, len(x)))
