@@ -16,22 +16,18 @@ from bayes_kfam.kernels.base import (
     Constant,
     Kernel,
     Sum,
-    factors_of,
     mixed_columns,
     name_of,
     named,
-    positions_of,
     resolved,
     summands_of,
 )
 from bayes_kfam.kernels.basis import TRUSTED_ERROR, Basis, choose_pivots
 from bayes_kfam.kernels.inputs import median_distance
-from bayes_kfam.kernels.mixed import MixedColumns
 from bayes_kfam.kernels.priors import LogNormal
 from bayes_kfam.kernels.sparse import SparsePart, radial_factor
 from bayes_kfam.kernels.stationary import RBF, Laplacian, Matern32, Radial
-from bayes_kfam.kernels.tabular import for_few_columns
-from bayes_kfam.storage.registry import with_attributes
+from bayes_kfam.kernels.tabular import for_few_columns, with_levels_apart
 
 #: The rank beyond which a kernel in one, two or three columns gets a sparse precision. A basis is
 #: exact, and neighbours are not, but they are then far quicker.
@@ -146,28 +142,14 @@ def _own_scales(kernel: Kernel, names: tuple[str, ...]) -> list[str]:
 
 
 def with_variance_for_levels(problem: Problem, values: Array) -> Problem | None:
-    """The default kernel for tables, with its linear term split into numbers and categories.
-
-    It is None unless their shared variance is improbably large a priori. Steep slopes then make the
-    levels look as far apart, so that a new level could have any effect at all.
-    """
+    """The problem with the kernel of `with_levels_apart`, if it has one at these values."""
     term, categories = problem.terms[0], problem.family.schema.columns.categories
     if not (term.tabular and term.kernel):
         return None
-    nonlinear, linear, *added = summands_of(term.kernel)
-    variance, leaf = factors_of(linear)
-    columns = positions_of(leaf, len(term.input_names))
-    numbers, levels = ([j for j in columns if bool(categories[j]) == kind] for kind in (0, 1))
     fitted = problem.named_values(values)[f"variance{term.suffix}"]
-    if not (numbers and levels) or fitted < cast(Constant, variance).variance.ppf(0.99):
+    if not (kernel := with_levels_apart(term.kernel, categories, fitted)):
         return None
-
-    def on(chosen: list[int]) -> Kernel:
-        mixed = cast(MixedColumns, mixed_columns(leaf)).select([*map(columns.index, chosen)])
-        return with_attributes(leaf, columns=chosen, _mixed=mixed)
-
-    parts = nonlinear, variance * on(numbers), *added, named(variance, "levels") * on(levels)
-    terms = replace(term, kernel=Sum(parts)), *problem.terms[1:]
+    terms = replace(term, kernel=kernel), *problem.terms[1:]
     words = "a variance of its own for the effects of levels"
     return replace(problem, terms=terms, additions=(*problem.additions, words))
 

@@ -103,6 +103,11 @@ class Problem:
         return placed
 
     @cached_property
+    def value_places(self) -> dict[str, slice]:
+        """Each free hyperparameter's place in the flat vector, by name."""
+        return {free.name: place for free, place in self.hyperparameters}
+
+    @cached_property
     def own_values(self) -> list[slice]:
         """Each term's part of the flat hyperparameters."""
         ends = np.cumsum([0, *(len(term.is_lengthscale) for term in self.terms)]).tolist()

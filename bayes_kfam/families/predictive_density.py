@@ -52,7 +52,8 @@ def by_quadrature(log_probability: Callable[[Latents], Array], theta: Latents) -
     array (rows,)
     """
     mean, sd = theta[0][..., 0].mean(axis=0), theta[0][..., 0].std(axis=0)
-    draws = spread_indices(len(theta[0]), _OTHER_DRAWS if theta[1:] else 1)
+    others_vary = any(np.ptp(part, axis=0).any() for part in theta[1:])
+    draws = spread_indices(len(theta[0]), _OTHER_DRAWS if others_vary else 1)
 
     def at(z: Array, draw: int) -> Array:
         with np.errstate(all="ignore"):

@@ -6,16 +6,29 @@ the length scales do too.
 """
 
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
+from bayes_kfam._util.arrays import Array
 from bayes_kfam.data.axes import Axis
-from bayes_kfam.kernels.base import Constant, Kernel, Sum, resolved
+from bayes_kfam.kernels.base import (
+    Constant,
+    Kernel,
+    Sum,
+    factors_of,
+    mixed_columns,
+    named,
+    positions_of,
+    resolved,
+    summands_of,
+)
 from bayes_kfam.kernels.dot_product import Linear
 from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.kernels.mixed import MixedColumns
 from bayes_kfam.kernels.priors import LogNormal, PenalisedLogNormal, Prior
 from bayes_kfam.kernels.stationary import RBF, Matern52, Radial
+from bayes_kfam.storage.registry import with_attributes
 
 #: The most columns that get a length scale each. More would let wider tables ignore their idle
 #: columns, and make the search for the hyperparameters slower and less reliable.
@@ -36,6 +49,26 @@ def for_the_mean(inputs: Inputs, columns: list[int], labels: bool, log_link: boo
     linear = Constant(LogNormal(np.log(0.3 / count), 2.0)) * Linear(columns=chosen)
     warped = _warped(inputs)
     return Sum([resolved(nonlinear, warped), resolved(linear, warped if log_link else inputs)])
+
+
+def with_levels_apart(kernel: Kernel, categories: Array, fitted: Array) -> Kernel | None:
+    """A kernel from `for_the_mean`, with its linear term split into numbers and categories.
+
+    It is None unless their `fitted` variance is improbably large a priori. Steep slopes then make
+    the levels look as far apart, so that a new level could have any effect at all.
+    """
+    nonlinear, linear, *added = summands_of(kernel)
+    variance, leaf = factors_of(linear)
+    columns = positions_of(leaf, len(categories))
+    numbers, levels = ([j for j in columns if bool(categories[j]) == kind] for kind in (0, 1))
+    if not (numbers and levels) or fitted < cast(Constant, variance).variance.ppf(0.99):
+        return None
+
+    def on(chosen: list[int]) -> Kernel:
+        mixed = cast(MixedColumns, mixed_columns(leaf)).select([*map(columns.index, chosen)])
+        return with_attributes(leaf, columns=chosen, _mixed=mixed)
+
+    return Sum((nonlinear, variance * on(numbers), *added, named(variance, "levels") * on(levels)))
 
 
 def for_the_noise(inputs: Inputs, columns: list[int]) -> Kernel:

@@ -94,7 +94,7 @@ def evidence_gradient(objective: Objective, mode: Mode, point: Array) -> Array |
     values = problem.constrain(point)
     steps = problem.constrain(point + _STEP) - values
     gradient, named = np.zeros(len(point)), problem.named_values(values)
-    places = {free.name: place for free, place in problem.hyperparameters}
+    places = problem.value_places
     weights, shifts = problem.split(mode.weights), problem.split(shift)
     for i, term in enumerate(problem.terms):
         if not term.hyperparameters:

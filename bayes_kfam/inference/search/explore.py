@@ -331,8 +331,7 @@ def _local_terms(problem: Problem) -> int:
 
 def _place_of(problem: Problem, name: str) -> slice:
     """Where a hyperparameter of the first latent lies in η."""
-    name += problem.terms[0].suffix
-    return next(place for free, place in problem.hyperparameters if free.name == name)
+    return problem.value_places[name + problem.terms[0].suffix]
 
 
 def _start_with_local_term(search: Search, rival: Problem, name: str, lengths: Array) -> Array:

@@ -58,13 +58,12 @@ class Slot:
 
 def slots_of(problem: Problem) -> list[Slot]:
     """Every free hyperparameter of the problem's kernels."""
-    places = {free.name: place for free, place in problem.hyperparameters}
     slots = []
     for number, term in enumerate(problem.terms):
         for at, name, free in term.kernel_slots:
             leaf = leaves_of(cast(Kernel, term.kernel))[at]
             columns = tuple(positions_of(leaf, len(term.input_names)))
-            summand, place = term.summand_of_leaf[at], places[free.name]
+            summand, place = term.summand_of_leaf[at], problem.value_places[free.name]
             slots.append(Slot(number, summand, leaf, name, free, place, columns))
     return slots
 
@@ -235,14 +234,13 @@ def _linear_amplitudes(problem: Problem) -> Iterator[tuple[Linear, int, int]]:
     term, slots = problem.terms[0], [slot for slot in slots_of(problem) if not slot.term]
     if not (term.kernel and problem.family.has_independent_sites):
         return
-    places = {free.name: place.start for free, place in problem.hyperparameters}
     for number, summand in enumerate(summands_of(term.kernel)):
         match [leaf for leaf in leaves_of(summand) if not isinstance(leaf, Constant)]:
             case [Linear() as leaf]:
                 if variances := [slot.place.start for slot in slots if slot.summand == number]:
                     yield leaf, variances[0], 2
-                elif (sigma := f"sigma{term.suffix}") in places:
-                    yield leaf, places[sigma], 1
+                elif sigma := problem.value_places.get(f"sigma{term.suffix}"):
+                    yield leaf, sigma.start, 1
 
 
 def _is_level(problem: Problem) -> Array:
