@@ -8,8 +8,8 @@ likelihood's gradient in θ and W minus its Hessian, a Newton step solves
 The matrix on the left, of shape (weights, weights), is called the information. A small or a sparse
 one is factorised. For a large one the step comes from conjugate gradients (Nocedal and Wright 2006,
 section 7.1), which only multiply by D and W. Where the likelihood is not concave, the matrix can
-be indefinite. A factorised step then takes the Fisher information for W, and conjugate gradients
-stop early.
+be indefinite. A factorised step then takes |W| or the Fisher information for W, and conjugate
+gradients stop early.
 """
 
 from collections.abc import Callable
@@ -157,9 +157,11 @@ class _Factors:
         return self._last[1]
 
     def for_a_step(self, hessian: Curvature, theta: Latents) -> Factor:
-        """Of the Hessian or, for Fisher scoring, of the Fisher information.
+        """Of the Hessian or, if that is indefinite, of a positive stand-in.
 
-        A sparse factorisation is too slow to risk on a Hessian that may be indefinite.
+        With one latent function, that is each row's absolute curvature. The Fisher information
+        gives an outlier as much weight as any row, and so makes the steps far too short. It serves
+        otherwise, and for a sparse factorisation, which is too slow to risk on the Hessian.
         """
         problem = self.objective.problem
         if problem.family.is_concave:
@@ -167,6 +169,8 @@ class _Factors:
         if not problem.is_sparse:
             with suppress(np.linalg.LinAlgError):
                 return self.of(hessian)
+            if isinstance(hessian, RowCurvature) and self._used.sum() == 1:
+                return self.of(RowCurvature(np.abs(hessian.blocks)))
         return self.of(self.objective.curvature(theta))
 
 

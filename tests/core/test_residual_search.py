@@ -115,6 +115,17 @@ def test_wild_rows_in_precise_data_leave_new_rows_intervals_within_the_range_of_
     assert np.mean((low < y[80:]) & (y[80:] < high)) > 0.85
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_tiny_noise_among_many_outliers_reaches_the_curve(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(0, 10, 120)
+    y = np.sin(x) + rng.normal(0, np.where(rng.random(120) < 0.2, 3.0, 0.001))
+    family = bk.families.StudentT(noise=0.001, degrees_of_freedom=2.5)
+    model = bk.KernelModel(family, kernel=bk.kernels.RBF(1.0), sigma=1.0, standardize=False)
+    errors = model.fit(x, y, method="map").predict(x).to_numpy() - np.sin(x)
+    assert np.median(np.abs(errors)) < 0.001
+
+
 def test_whole_numbers_that_repeat_exactly_keep_the_noise_of_their_rounding():
     rng, x = np.random.default_rng(0), np.arange(40.0).repeat(3)
     y = np.rint(3 * x + (x > 20) * rng.normal(0, 20, len(x)))
