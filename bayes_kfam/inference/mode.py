@@ -159,9 +159,9 @@ class _Factors:
     def for_a_step(self, hessian: Curvature, theta: Latents) -> Factor:
         """Of the Hessian or, if that is indefinite, of a positive stand-in.
 
-        With one latent function, that is each row's absolute curvature. The Fisher information
-        gives an outlier as much weight as any row, and so makes the steps far too short. It serves
-        otherwise, and for a sparse factorisation, which is too slow to risk on the Hessian.
+        With one latent function, that is each row's absolute curvature. With more it is the Fisher
+        information, which gives an outlier as much weight as any row, and so takes shorter steps. A
+        sparse factorisation is too slow to risk on the Hessian, and always has the stand-in.
         """
         problem = self.objective.problem
         if problem.family.is_concave:
@@ -169,8 +169,8 @@ class _Factors:
         if not problem.is_sparse:
             with suppress(np.linalg.LinAlgError):
                 return self.of(hessian)
-            if isinstance(hessian, RowCurvature) and self._used.sum() == 1:
-                return self.of(RowCurvature(np.abs(hessian.blocks)))
+        if isinstance(hessian, RowCurvature) and self._used.sum() == 1:
+            return self.of(RowCurvature(np.abs(hessian.blocks)))
         return self.of(self.objective.curvature(theta))
 
 
