@@ -43,6 +43,11 @@ def may_start_workers() -> bool:
     return unset and multiprocessing.current_process().name == "MainProcess"
 
 
+def has_idle_workers() -> bool:
+    """Whether joblib still has the workers of an earlier run. It keeps them for five minutes."""
+    return any(child.name.startswith("Loky") for child in multiprocessing.active_children())
+
+
 def _run_numbered[T, R](function: Callable[[T], R], number: int, task: T) -> tuple[int, R]:
     with blas_threads(1):
         return number, function(task)

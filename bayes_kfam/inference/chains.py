@@ -20,7 +20,13 @@ from joblib import effective_n_jobs
 from tqdm import tqdm
 
 from bayes_kfam._util.arrays import Array, labelled, spread_indices
-from bayes_kfam._util.parallel import blas_threads, may_start_workers, progress, run_tasks
+from bayes_kfam._util.parallel import (
+    blas_threads,
+    has_idle_workers,
+    may_start_workers,
+    progress,
+    run_tasks,
+)
 from bayes_kfam.inference.diagnostics import SamplerOutput, Watch
 from bayes_kfam.inference.options import RunOptions
 from bayes_kfam.inference.sampler.chain import (
@@ -53,8 +59,9 @@ _LONGEST = 32
 _GROWTH = 1.25, 2.0
 #: Iterations in a segment. Fewer show the progress more finely, and wait on the workers more often.
 _SEGMENT = 500
-#: The seconds of work ahead from which workers are started, which takes a second or two.
-_LONG_RUN = 5.0
+#: The seconds of work ahead from which workers are used: if they must first start, which takes over
+#: two seconds, and if an earlier run has left them.
+_LONG_RUN = 5.0, 1.0
 #: The most gradients that a segment keeps for the metric. More fit it better, and take memory.
 _MOST_GRADIENTS = 150
 
@@ -109,7 +116,7 @@ class Chains:
                     self._refit(pooled, correlation, last=len(lengths) == 1)
                     self._thin(thinning_needed(correlation, used, *_IN_WARM_UP))
                     thinning = thinning_needed(correlation, used, *_FOR_SET_DRAWS)
-                self._expect(sum(lengths) + self.options.draws, announce=length >= 10)
+                    self._expect(sum(lengths) + self.options.draws)
         self._thin(1 if self.options.default_draws else thinning)
         self._expect(self.options.draws * self.states[0].thinning)
         return None
@@ -171,14 +178,15 @@ class Chains:
             for step in steps:
                 step.value = mean
 
-    def _expect(self, iterations: int, announce: bool = True) -> None:
+    def _expect(self, iterations: int) -> None:
         """With this many more iterations ahead, move a long run to workers, or tell the user."""
         seconds = self._seconds * iterations
-        if self._in_workers is None and seconds > _LONG_RUN:
+        if self._in_workers is None and seconds > _LONG_RUN[has_idle_workers()]:
             self._in_workers = self.options.n_jobs is None and may_start_workers()
-            announce = announce and not self._in_workers
-        if announce:
-            self.timer.expect(seconds)
+            if self._in_workers:
+                self._run(id)  # starts them, so that no later estimate counts the time of that
+                return
+        self.timer.expect(seconds)
 
     def _advance(self, count: int, bar: tqdm, tuning: bool = False) -> list[list[Transition]]:
         """The next `count` kept draws of each chain."""

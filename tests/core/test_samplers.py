@@ -13,9 +13,9 @@ from sklearn.gaussian_process import kernels as sk
 import bayes_kfam as bk
 from bayes_kfam.inference import chains
 from bayes_kfam.inference.diagnostics import convergence_checks
-from bayes_kfam.inference.sampler import hamiltonian, moves, warm_up
+from bayes_kfam.inference.sampler import hamiltonian, surrogate, warm_up
 from bayes_kfam.inference.sampler.mixture import StudentMixture
-from bayes_kfam.inference.sampler.surrogate import Surrogate, Trial
+from bayes_kfam.inference.sampler.surrogate import Pool, Surrogate, Trial
 from tests.contract.cases import CASES
 from tests.own import WaitingTime
 
@@ -63,10 +63,26 @@ def test_the_surrogate_learns_how_a_curved_ridge_departs_from_its_proposal():
     mixture = StudentMixture.at_modes(np.ones(1), np.zeros((1, 2)), np.eye(2)[None])
     old, new = mixture.draw(1000, rng).reshape(2, 500, 2)
     gains = log_posterior(new) - log_posterior(old) + rng.normal(0, 0.5, 500)
-    surrogate = Surrogate(mixture, list(map(Trial, old, new, gains)))
+    learned = Surrogate(mixture, list(map(Trial, old, new, gains)))
     points = rng.uniform(-2, 2, (200, 2))
     exact = log_posterior(points) - [mixture.locate(point).log_density for point in points]
-    assert np.std(surrogate(points) - exact) < np.std(exact) / 4
+    assert np.std(learned(points) - exact) < np.std(exact) / 4
+
+
+def test_a_pool_that_serves_many_jumps_leaves_the_posterior_as_it_is(monkeypatch):
+    monkeypatch.setattr(surrogate, "_CANDIDATES", 3)
+    rng, point, draws = np.random.default_rng(0), np.zeros(1), []
+    mixture = StudentMixture.at_modes(np.ones(1), np.zeros((1, 1)), np.eye(1)[None])
+    for _ in range(3000):
+        pool = Pool(mixture, lambda points: -points[:, 0].clip(-2, 2), rng)
+        while pool.uses_left:
+            new, log_ratio = pool.propose(point, rng)
+            if ((point[0] - 1) ** 2 - (new[0] - 1) ** 2) / 2 - log_ratio > -rng.exponential():
+                point = new
+                pool.accept()
+            draws.append(point[0])
+    assert_has_mean(np.array([draws]), 1)
+    assert_has_mean(np.array([draws]) ** 2, 2)
 
 
 @pytest.mark.long
@@ -74,7 +90,7 @@ def test_the_surrogate_learns_how_a_curved_ridge_departs_from_its_proposal():
 def test_sampled_hyperparameters_follow_the_exact_marginal_likelihood(misled, monkeypatch):
     if misled:  # jumps among few candidates, guided by a surrogate that is far off
         monkeypatch.setattr(warm_up, "_GUIDED_FROM", 1)
-        monkeypatch.setattr(moves, "_CANDIDATES", 3)
+        monkeypatch.setattr(surrogate, "_CANDIDATES", 3)
         monkeypatch.setattr(Surrogate, "__call__", lambda _, points: 2 * points[:, 0])
     rng = np.random.default_rng(1)
     x = rng.uniform(-2, 2, (25, 1))
@@ -292,7 +308,7 @@ def test_a_long_run_takes_the_idle_cores_and_gives_the_same_draws(monkeypatch):
 
     monkeypatch.setattr(chains, "run_tasks", recorded)
     monkeypatch.setattr(chains, "effective_n_jobs", lambda _: 2)
-    monkeypatch.setattr(chains, "_LONG_RUN", 0.0)
+    monkeypatch.setattr(chains, "_LONG_RUN", (0.0, 0.0))
     model, X, y = CASES["poisson"]()
     alone = model.fit(X, y, n_jobs=1, random_seed=0)
     with joblib.parallel_config(n_jobs=1):

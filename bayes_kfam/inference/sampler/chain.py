@@ -17,7 +17,7 @@ from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space
-from bayes_kfam.inference.sampler.surrogate import Surrogate, Trial
+from bayes_kfam.inference.sampler.surrogate import Pool, Surrogate, Trial
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Position, Whitening
 
 #: What a chain reports of each draw, with its type.
@@ -138,6 +138,8 @@ class Chain:
         self.position = sampler.position(last.point, last.u) if last else self._dispersed_start()
         #: For a move whose momentum persists: that momentum, and its uniform variable.
         self.persistent: tuple[Array, float] | None = None
+        #: For jumps that a surrogate guides: their candidates.
+        self.pool: Pool | None = None
         self.seen = Evaluations([], [])
         #: Since the last kept draw: any divergence, the leapfrog steps, and the acceptance rates.
         self.diverged, self.steps = False, 0

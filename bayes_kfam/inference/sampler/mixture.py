@@ -115,13 +115,13 @@ class StudentMixture:
         -------
         array
         """
-        component = _pick(here.shares, rng)
+        component = pick(here.shares, rng)
         old = here.whitened[component]
         # The t is a scale mixture of normals, and the step keeps that scale.
         scale = math.sqrt((_FREEDOM + old @ old) / rng.chisquare(_FREEDOM + len(old)))
         new = math.cos(angle) * old + math.sin(angle) * scale * rng.standard_normal(len(old))
         if rng.random() < max(math.sin(angle) ** 2, 0.3 * self.is_multimodal):
-            component = _pick(self.weights, rng)
+            component = pick(self.weights, rng)
         return self.centres[component] + self.roots[component] @ new
 
     def swap(self, here: Location, rng: np.random.Generator) -> Array:
@@ -129,7 +129,7 @@ class StudentMixture:
 
         This too is reversible with respect to the mixture.
         """
-        old, component = here.whitened[_pick(here.shares, rng)], _pick(self.weights, rng)
+        old, component = here.whitened[pick(here.shares, rng)], pick(self.weights, rng)
         return self.centres[component] + self.roots[component] @ old
 
     def refitted(self, points: Array, modes: Array, efficiency: float) -> "StudentMixture":
@@ -161,7 +161,8 @@ class StudentMixture:
         return StudentMixture(*map(np.array, zip(*parts, strict=True)))
 
 
-def _pick(weights: Array, rng: np.random.Generator) -> int:
+def pick(weights: Array, rng: np.random.Generator) -> int:
+    """A random index, with probabilities in proportion to the weights."""
     total = weights.cumsum()
     return int(total.searchsorted(rng.random() * total[-1]))
 

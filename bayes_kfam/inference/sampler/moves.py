@@ -24,13 +24,11 @@ from bayes_kfam.inference.sampler.chain import Chain
 from bayes_kfam.inference.sampler.hamiltonian import propose
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
-from bayes_kfam.inference.sampler.surrogate import Surrogate, Trial
+from bayes_kfam.inference.sampler.surrogate import Pool, Surrogate, Trial
 from bayes_kfam.inference.sampler.whitening import Position, log_posterior
 
 #: The share of moves in η that are short. They escape the tails, and do little elsewhere.
 _SHORT_SHARE = 0.15
-#: The candidates for a guided jump. More follow the surrogate further into the mixture's tails.
-_CANDIDATES = 200
 #: How often a swap of modes is tried, and an exchange of length scales. Each costs a factorisation.
 _SWAP_SHARE, _EXCHANGE_SHARE = 0.3, 0.5
 #: The redraws of slow hyperparameters after each trajectory. Each costs a factorisation too.
@@ -74,19 +72,14 @@ def move_hyperparameters(chain: Chain) -> None:
 
 
 def _guided_jump(chain: Chain, surrogate: Surrogate) -> float:
-    """Multiple-try Metropolis with independent candidates (Liu, Liang and Wong 2000).
-
-    One of many draws from the mixture q is chosen with a probability in proportion to w = exp(r),
-    where r is the surrogate. With W the sum of the other candidates' w, the proposal density is in
-    effect q w / (W + w), both at the new point and at the old.
-    """
-    mixture, old = chain.sampler.mixture, chain.position.whitening.prior.point
-    points = np.vstack([mixture.draw(_CANDIDATES, chain.rng), old])
-    weights = np.exp(surrogate(points))
-    total = weights[:-1].sum()
-    pair = [chosen := chain.rng.choice(_CANDIDATES, p=weights[:-1] / total), -1]
-    logs = mixture.log_densities(points[pair]) - np.log1p((total - weights[chosen]) / weights[pair])
-    return _try_point(chain, points[chosen], logs[0] - logs[1])
+    """A jump to a candidate from the chain's pool, which is drawn afresh every few jumps."""
+    if not (chain.pool and chain.pool.uses_left):
+        chain.pool = Pool(chain.sampler.mixture, surrogate, chain.rng)
+    old = chain.position
+    rate = _try_point(chain, *chain.pool.propose(old.whitening.prior.point, chain.rng))
+    if chain.position is not old:
+        chain.pool.accept()
+    return rate
 
 
 def redraw_slow_hyperparameters(chain: Chain) -> None:

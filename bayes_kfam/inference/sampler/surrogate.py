@@ -18,7 +18,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from bayes_kfam._util.arrays import Array, spread_indices
-from bayes_kfam.inference.sampler.mixture import StudentMixture
+from bayes_kfam.inference.sampler.mixture import StudentMixture, pick
 
 #: The latest trials that are fitted. More average out their noise, and date from a worse sampler.
 _MOST_TRIALS = 1500
@@ -31,6 +31,10 @@ _AMPLITUDE, _SQUARED_LENGTH = 8.0, 2.0
 _RELATIVE_ERROR = 0.25
 #: The range of r about its mean. A wider one corrects more, and lets an error trap a chain.
 _RANGE = -2.0, 4.0
+#: The candidates in a pool. More follow the surrogate further into the mixture's tails.
+_CANDIDATES = 200
+#: The jumps that one pool serves. More share the cost of its weights, and repeat more proposals.
+_USES = 10
 
 
 class Trial(NamedTuple):
@@ -69,3 +73,35 @@ class Surrogate:
         features = self._features(points) - self._usual
         sds = np.linalg.norm(features @ self._root, axis=1)
         return np.clip(features @ self._weights + sds, *_RANGE)
+
+
+class Pool:
+    """Independent draws from the mixture q, with weights w = exp(r), for a few jumps in η.
+
+    This is multiple-try Metropolis with independent candidates (Liu, Liang and Wong 2000). One is
+    proposed with a probability in proportion to its w. With W the sum of the others' w, the
+    proposal density is in effect q w / (W + w), both at the new point and at the old. If the two
+    change places on acceptance, the pool is again a sample from q, and so can serve the next jump.
+    """
+
+    def __init__(
+        self, mixture: StudentMixture, surrogate: Surrogate, rng: np.random.Generator
+    ) -> None:
+        self._mixture, self._surrogate, self.uses_left = mixture, surrogate, _USES
+        self._points = mixture.draw(_CANDIDATES, rng)
+        self._weights = np.exp(surrogate(self._points))
+
+    def propose(self, old: Array, rng: np.random.Generator) -> tuple[Array, float]:
+        """A candidate, and the log of its proposal density over that of the `old` point."""
+        self.uses_left -= 1
+        self._chosen = chosen = pick(self._weights, rng)
+        self._old = old, np.exp(self._surrogate(old[None])[0])
+        points = np.array([self._points[chosen], old])
+        weights = np.array([self._weights[chosen], self._old[1]])
+        others = self._weights.sum() - weights[0]
+        logs = self._mixture.log_densities(points) - np.log1p(others / weights)
+        return points[0], logs[0] - logs[1]
+
+    def accept(self) -> None:
+        """Put the last proposal's old point in the place of its candidate."""
+        self._points[self._chosen], self._weights[self._chosen] = self._old
