@@ -43,6 +43,7 @@ from bayes_kfam.inference.sampler.warm_up import (
     refitted,
     stage_lengths,
     thinning_needed,
+    with_paced_jumps,
 )
 from bayes_kfam.inference.time_estimate import TimeEstimate
 
@@ -80,7 +81,7 @@ class Chains:
     options: RunOptions
     timer: TimeEstimate
     #: What the last segment saw of the log density, and how long each of its iterations took.
-    _seen: Evaluations = field(default_factory=lambda: Evaluations([], []))
+    _seen: Evaluations = field(default_factory=lambda: Evaluations([], [], []))
     _seconds: float = 0.0
     #: Whether the chains have moved to workers unasked, or None while that is open.
     _in_workers: bool | None = None
@@ -105,6 +106,7 @@ class Chains:
             while lengths:
                 draws = _draws(self._advance(length := lengths.pop(0), bar, tuning=True))
                 self._share_step_sizes()
+                self.sampler = with_paced_jumps(self.sampler, self._seen.jump_rates, bool(lengths))
                 if length >= 10 and lengths:  # the last stage only fits the step sizes
                     recent = [[*a[len(a) // 2 :], *b] for a, b in zip(recent, draws, strict=True)]
                     pooled = list(itertools.chain(*recent))
@@ -220,9 +222,9 @@ def _segment(
 ) -> tuple[ChainState, list[Transition], Evaluations]:
     """Advance one chain. Its state is returned, since a worker changes only a copy."""
     chain = Chain(sampler, state, tuning)
-    kept, (gradients, trials) = list(chain.run(count)), chain.seen
+    kept, gradients = list(chain.run(count)), chain.seen.gradients
     gradients = [gradients[i] for i in spread_indices(len(gradients), _MOST_GRADIENTS)]
-    return state, kept, Evaluations(gradients, trials)
+    return state, kept, chain.seen._replace(gradients=gradients)
 
 
 def _draws(kept: Sequence[Sequence[Transition]]) -> ChainDraws:

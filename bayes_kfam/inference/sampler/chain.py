@@ -126,6 +126,8 @@ class Evaluations(NamedTuple):
     gradients: list[tuple[Array, Array]]
     #: For the next surrogate.
     trials: list[Trial]
+    #: The probabilities of acceptance of jumps in all of η, for the choice of how many to make.
+    jump_rates: list[float]
 
 
 class Chain:
@@ -140,7 +142,7 @@ class Chain:
         self.persistent: tuple[Array, float] | None = None
         #: For jumps that a surrogate guides: their candidates.
         self.pool: Pool | None = None
-        self.seen = Evaluations([], [])
+        self.seen = Evaluations([], [], [])
         #: Since the last kept draw: any divergence, the leapfrog steps, and the acceptance rates.
         self.diverged, self.steps = False, 0
         self.latent_rates, self.hyper_rates = [1.0], [1.0]

@@ -8,7 +8,9 @@
 | Many weights of many classes                               | Their gradient                |
 | Any other, and every PyMC model                            | Metropolis steps: `moves.py`  |
 
-The whitened latents z always have a move of their own as well, which needs no factorisation.
+The whitened latents z always have a move of their own as well, which needs no factorisation. A
+move by the gradient costs about ten Metropolis steps. So jumps in η come between two of them, as
+many as the warm-up finds to pay.
 """
 
 from collections.abc import Sequence
@@ -31,6 +33,8 @@ _ACCEPTED, _ACCEPTED_ALONE = 0.84, 0.9
 #: The weights from which a Metropolis step costs so much more than a move of z that every other
 #: draw does without it.
 _COSTLY = 250
+#: The most hyperparameters that are offered jumps between joint moves. More are seldom accepted.
+_MOST_JUMPED = 16
 
 
 def choose_sampler(
@@ -78,11 +82,14 @@ def _for_sparse_parts(
     return Sampler(space, [every], starts, mixture, approximations)
 
 
+def _noise_varies(space: ProblemSpace) -> bool:
+    return can_follow_noise(space) and space.problem.terms[1].rank > 0
+
+
 def _gradient_pays(space: ProblemSpace) -> bool:
-    varying_noise = can_follow_noise(space) and space.problem.terms[1].rank > 0
     many_classes = space.contrasts is not None and len(space.is_lengthscale) > 0
     many = space.is_lengthscale.sum() >= MANY_LENGTHSCALES
-    return space.problem.family.is_smooth and bool(many or varying_noise or many_classes)
+    return space.problem.family.is_smooth and bool(many or _noise_varies(space) or many_classes)
 
 
 def _with_joint_moves(
@@ -96,7 +103,10 @@ def _with_joint_moves(
     slow += [moves.exchange_lengthscales] if len(space.correlated_lengthscales) else []
     slow += [moves.swap_modes] if mixture.is_multimodal else []
     metric = Metric.first(approximation, mixture.centres[0], mixture.covariances[0] / 2)
-    return Sampler(space, [slow, [moves.move_latents]], starts, mixture, [approximation], metric)
+    quick: list[Move] = [moves.move_latents]
+    if len(space.is_lengthscale) <= _MOST_JUMPED:
+        quick += [moves.jump, moves.move_noise] if _noise_varies(space) else [moves.jump]
+    return Sampler(space, [slow, quick], starts, mixture, [approximation], metric)
 
 
 def first_states(

@@ -71,6 +71,17 @@ def move_hyperparameters(chain: Chain) -> None:
         step.adapt(rate)
 
 
+def jump(chain: Chain) -> None:
+    """An independent proposal of all of η, from the mixture, which any surrogate guides."""
+    mixture, surrogate = chain.sampler.mixture, chain.sampler.surrogate
+    if surrogate:
+        rate = _guided_jump(chain, surrogate)
+    else:
+        points = np.vstack([mixture.draw(1, chain.rng), chain.position.whitening.prior.point])
+        rate = _try_point(chain, points[0], np.subtract(*mixture.log_densities(points)))
+    chain.seen.jump_rates.append(rate)
+
+
 def _guided_jump(chain: Chain, surrogate: Surrogate) -> float:
     """A jump to a candidate from the chain's pool, which is drawn afresh every few jumps."""
     if not (chain.pool and chain.pool.uses_left):

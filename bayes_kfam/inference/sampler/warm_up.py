@@ -14,6 +14,7 @@ import numpy as np
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.inference.sampler.chain import Evaluations, Sampler, SlowEntries
 from bayes_kfam.inference.sampler.mixture import StudentMixture
+from bayes_kfam.inference.sampler.moves import move_latents
 from bayes_kfam.inference.sampler.space import Draw
 from bayes_kfam.inference.sampler.surrogate import Surrogate
 
@@ -31,6 +32,10 @@ _PROBES = 48
 _SLOW_LAG, _SLOW = 8, 0.4
 #: The most of them that jump together. With more, the jumps are seldom accepted.
 _MOST_SLOW = 6
+#: The rate of acceptance under which jumps in all of η cost more than they gain, and are given up.
+_HOPELESS = 0.1
+#: The most iterations of jumps to each joint move in the warm-up. More leave it fewer gradients.
+_JUMPS_IN_WARM_UP = 3
 
 
 def stage_lengths(tune: int) -> list[int]:
@@ -66,26 +71,51 @@ def refitted(
     Sampler
     """
     points, metric = np.array([draw.point for draw in draws]), sampler.metric
+    modes = np.array([sampler.mixture.locate(point).mode for point in points])
     if metric:
         if len(seen.gradients) < _FEWEST_REFITTED:
             return sampler
         metric = metric.refitted(*map(np.array, zip(*seen.gradients, strict=True)))
         sampler = replace(sampler, slow=_slow_entries(points))
+        if seen.jump_rates:
+            sampler = _with_proposals(sampler, points, modes, correlation, seen)
         if last:
             return replace(sampler, metric=metric)
         approximation = sampler.approximations[0].refitted(draws)
         return replace(sampler, approximations=[approximation], metric=metric.with_centred_z())
-    mixture, approximations = sampler.mixture, list(sampler.approximations)
-    modes = np.array([mixture.locate(point).mode for point in points])
+    approximations = list(sampler.approximations)
     for mode in np.flatnonzero(np.bincount(modes) >= _FEWEST_REFITTED):
         own = list(itertools.compress(draws, modes == mode))
         approximations[mode] = approximations[mode].refitted(own)
-    if points.size:
-        mixture = mixture.refitted(points, modes, (1 - correlation) / (1 + correlation))
+    sampler = replace(sampler, approximations=approximations)
+    return _with_proposals(sampler, points, modes, correlation, seen) if points.size else sampler
+
+
+def _with_proposals(
+    sampler: Sampler, points: Array, modes: Array, correlation: float, seen: Evaluations
+) -> Sampler:
+    """With its mixture fitted to draws of η and their modes, and its surrogate to the trials."""
+    mixture = sampler.mixture.refitted(points, modes, (1 - correlation) / (1 + correlation))
     trials = [*(sampler.surrogate.trials if sampler.surrogate else []), *seen.trials]
     guided = points.shape[1] >= _GUIDED_FROM and len(trials) >= _FEWEST_REFITTED
     surrogate = Surrogate(mixture, trials) if guided else None
-    return replace(sampler, approximations=approximations, mixture=mixture, surrogate=surrogate)
+    return replace(sampler, mixture=mixture, surrogate=surrogate)
+
+
+def with_paced_jumps(sampler: Sampler, rates: Sequence[float], warming_up: bool) -> Sampler:
+    """The sampler with as many iterations of jumps to each joint move as their acceptance pays for.
+
+    At a rate of acceptance a there are 1 + 36 a²: two at a = 0.2, and ten at a = 0.5. The warm-up
+    makes only a few, since its metric needs the joint moves' gradients.
+    """
+    if not rates:
+        return sampler
+    (slow, quick, *_), rate = sampler.cycle, np.mean(rates)
+    if rate < _HOPELESS and not warming_up:
+        return replace(sampler, cycle=[slow, [move_latents]])
+    count = round(1 + 36 * rate**2)
+    count = min(count, _JUMPS_IN_WARM_UP) if warming_up else count
+    return replace(sampler, cycle=[slow, *[quick] * count])
 
 
 def _slow_entries(points: Array) -> SlowEntries | None:
