@@ -23,7 +23,7 @@ from bayes_kfam.data.weights import shuffled_rows
 from bayes_kfam.families.base import Family
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.kernels.groups import groups_in, memberships
-from bayes_kfam.kernels.priors import Hyperparameter, LogNormal, PenalisedLogNormal
+from bayes_kfam.kernels.hyperparameters import Hyperparameter, JointLogNormal
 from bayes_kfam.storage.registry import stored
 
 #: Where a `Group` kernel has more groups than the first, a subsample is drawn by group, with up to
@@ -141,35 +141,18 @@ class Problem:
         """`constrain` and `log_prior` at once, and quickly for the default priors."""
         if self._log_normal is None:
             return self.constrain(point), self.log_prior(point)
-        (mu, sigma, lower, penalty, limit), constant = self._log_normal
-        values = np.exp(point) + lower
-        logs = np.log(values)
-        tails = penalty / values + (values / limit) ** 4
-        terms = point - logs - 0.5 * ((logs - mu) / sigma) ** 2 - tails
-        return values, terms.sum() + constant
+        return self._log_normal.constrained_with_density(point)
 
     def unconstrained_slopes(self, point: Array) -> tuple[Array, Array]:
         """The derivatives of `constrain`, entry by entry, and the gradient of `log_prior`."""
         if self._log_normal is None:
             stretch = (self.constrain(point + 1e-6) - self.constrain(point - 1e-6)) / 2e-6
             return stretch, self.log_prior_gradient(point)
-        mu, sigma, lower, penalty, limit = self._log_normal[0]
-        values = (stretch := np.exp(point)) + lower
-        by_log = penalty / values - 4 * (values / limit) ** 4 - 1 - (np.log(values) - mu) / sigma**2
-        return stretch, 1 + stretch / values * by_log
+        return self._log_normal.slopes(point)
 
     @cached_property
-    def _log_normal(self) -> tuple[tuple[Array, ...], float] | None:
-        """The priors' parameters as vectors, and their log constant, if all are log-normal."""
-        rows, constant = [np.empty((5, 0))], 0.0
-        for free, _ in self.hyperparameters:
-            if not isinstance(prior := free.prior, LogNormal | PenalisedLogNormal):
-                return None
-            tails = (0.0, np.inf) if isinstance(prior, LogNormal) else (prior.penalty, prior.limit)
-            settings = prior.mu, prior.sigma, prior.support[0], *tails
-            rows.append(np.array([np.broadcast_to(each, free.size) for each in settings]))
-            constant -= np.broadcast_to(prior.log_normaliser, free.size).sum()
-        return tuple(np.hstack(rows)), constant
+    def _log_normal(self) -> JointLogNormal | None:
+        return JointLogNormal.of([free for free, _ in self.hyperparameters])
 
     def log_prior_gradient(self, point: Array) -> Array:
         """The gradient of `log_prior`. The priors are independent, so all entries move at once."""

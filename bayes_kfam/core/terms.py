@@ -28,7 +28,8 @@ from bayes_kfam.kernels.base import (
     with_values,
 )
 from bayes_kfam.kernels.basis import Basis, choose_pivots
-from bayes_kfam.kernels.priors import Hyper, Hyperparameter, is_prior
+from bayes_kfam.kernels.hyperparameters import Hyperparameter
+from bayes_kfam.kernels.priors import Hyper, is_prior
 from bayes_kfam.kernels.sparse import Kriging, SparsePart, conditionals
 from bayes_kfam.kernels.vecchia import Conditionals
 from bayes_kfam.storage.registry import stored

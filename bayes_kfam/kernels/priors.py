@@ -1,4 +1,4 @@
-"""Priors on positive hyperparameters, and their maps to the whole real line.
+"""Priors on positive hyperparameters.
 
 The default priors are defined here because PreliZ takes seconds to import. They have the part of
 PreliZ's interface that the package uses, so the rest of the code treats both kinds alike.
@@ -15,26 +15,8 @@ from scipy import special
 from bayes_kfam._util.arrays import Array, Namespace, Tensor
 from bayes_kfam.storage.registry import is_preliz, stored
 
-#: The priors that PreliZ converts to PyMC correctly. For others its conversion fails, or gives PyMC
-#: parameters that it reads differently, so their density is tabulated.
-_SAME_IN_PYMC = [
-    "Beta",
-    "ChiSquared",
-    "Exponential",
-    "Gamma",
-    "HalfCauchy",
-    "HalfNormal",
-    "HalfStudentT",
-    "InverseGamma",
-    "LogNormal",
-    "Pareto",
-    "Triangular",
-    "Uniform",
-    "Wald",
-    "Weibull",
-]
 #: The points at which a density is tabulated. More would interpolate it better, and take longer.
-_KNOTS = 8001
+KNOTS = 8001
 
 
 class Prior(Protocol):
@@ -113,18 +95,22 @@ class PenalisedLogNormal:
     def support(self) -> tuple[float, float]:
         return 0.0, np.inf
 
-    def _log_kernel(self, log_x: Tensor, xp: Namespace = np) -> Tensor:
+    def log_kernel(self, log_x: Tensor, xp: Namespace = np) -> Tensor:
         """The unnormalised log density of log x."""
         x = xp.exp(log_x)
         tails = self.penalty / x + (x / self.limit) ** 4
         return -0.5 * ((log_x - self.mu) / self.sigma) ** 2 - tails
 
+    def log_kernel_slope(self, x: Array) -> Array:
+        """The derivative of `log_kernel` in log x."""
+        return self.penalty / x - 4 * (x / self.limit) ** 4 - (np.log(x) - self.mu) / self.sigma**2
+
     @cached_property
     def _cumulative(self) -> tuple[Array, Array]:
         """Values of log x, and the unnormalised mass below each."""
-        knots, step = np.linspace(-8, 8, _KNOTS, retstep=True)
+        knots, step = np.linspace(-8, 8, KNOTS, retstep=True)
         knots = self.mu + self.sigma * knots
-        density = np.exp(self._log_kernel(knots))
+        density = np.exp(self.log_kernel(knots))
         return knots, (density.cumsum() - density / 2) * step * self.sigma
 
     @cached_property
@@ -132,7 +118,7 @@ class PenalisedLogNormal:
         return np.log(self._cumulative[1][-1])
 
     def logpdf(self, x: Tensor, xp: Namespace = np) -> Tensor:
-        return self._log_kernel(xp.log(x), xp) - xp.log(x) - self.log_normaliser
+        return self.log_kernel(xp.log(x), xp) - xp.log(x) - self.log_normaliser
 
     def ppf(self, q: Array | float) -> Array:
         knots, below = self._cumulative
@@ -141,7 +127,7 @@ class PenalisedLogNormal:
     def to_pymc(self, name: str, **options: object) -> Tensor:
         import pytensor.tensor as pt
 
-        return _by_density(name, self, self.ppf(0.5), partial(self.logpdf, xp=pt), options)
+        return by_density(name, self.ppf, self.ppf(0.5), partial(self.logpdf, xp=pt), options)
 
     def __str__(self) -> str:
         small = f" × exp(−{self.penalty:.3g} / value)" if self.penalty else ""
@@ -149,27 +135,45 @@ class PenalisedLogNormal:
         return f"{LogNormal(self.mu, self.sigma)}{small}{large}"
 
 
-def _by_density(
+def by_density(
     name: str,
-    prior: Prior,
+    ppf: Callable[[Array], Array],
     middle: Array,
     logp: Callable[[Tensor], Tensor],
     options: dict[str, object],
 ) -> Tensor:
     """A PyMC variable with the log density `logp`, which starts at `middle`.
 
-    Its draws come from the quantile function of `prior`.
+    Its draws come from a table of the quantile function `ppf`, at evenly spaced normal scores. That
+    has a column for each entry, or one for all.
     """
     import pymc as pm
+
+    scores, step = np.linspace(-6, 6, KNOTS, retstep=True)
+    quantiles = ppf(special.ndtr(scores)).reshape(KNOTS, -1)
+
+    def dist(_: Tensor, size: Tensor) -> Tensor:
+        drawn = pm.math.clip(pm.Normal.dist(size=size), scores[0], scores[-1])
+        return interpolated(quantiles, (drawn - scores[0]) / step)
 
     return pm.CustomDist(
         name,
         middle,
+        dist=dist,
         logp=lambda value, _: logp(value),
-        random=lambda _, rng, size: prior.ppf(rng.random(size)),
         support_point=lambda variable, *_: variable.zeros_like() + middle,
         **options,
     )
+
+
+def interpolated(table: Array, place: Tensor) -> Tensor:
+    """Linear interpolation at fractional rows (..., entries) of a table (rows, entries)."""
+    import pytensor.tensor as pt
+
+    cell = pt.clip(pt.floor(place), 0, len(table) - 2).astype("int64")
+    entries = np.arange(table.shape[1]) if table.shape[1] > 1 else 0
+    left, right = (pt.as_tensor(table)[cell + shift, entries] for shift in (0, 1))
+    return left + (place - cell) * (right - left)
 
 
 @stored("log_uniform")
@@ -309,95 +313,3 @@ def rescaled(default: Hyper, factor: float) -> Hyper:
     if isinstance(default, LogUniform):
         return LogUniform(default.lower * factor, default.upper * factor)
     return np.multiply(cast(float, default), factor)
-
-
-@dataclass(frozen=True, eq=False)
-class Hyperparameter:
-    """A free hyperparameter: a scalar, or a vector with one entry for each of `labels`.
-
-    Its unconstrained scale is the log of the distance above the prior's lower bound, or the logit
-    of the position between two bounds, as in PyMC.
-    """
-
-    name: str
-    prior: Prior
-    labels: tuple[str, ...] | None = None
-
-    @property
-    def size(self) -> int:
-        """The number of entries."""
-        return 1 if self.labels is None else len(self.labels)
-
-    @property
-    def dims(self) -> tuple[str, ...]:
-        """Its dimensions in PyMC and ArviZ."""
-        return () if self.labels is None else (f"{self.name}_column",)
-
-    @cached_property
-    def bounds(self) -> tuple[Array, float]:
-        """The lower and the upper end of the prior's support."""
-        lower, upper = self.prior.support
-        # PreliZ writes an open bound at zero as the machine epsilon.
-        return np.where(lower <= np.finfo(float).eps, 0.0, lower), upper
-
-    @cached_property
-    def _bounded(self) -> bool:
-        return bool(np.isfinite(self.bounds[1]).all())
-
-    def quantile(self, q: float) -> Array:
-        """The prior's quantile for each entry, with shape (size,)."""
-        return np.broadcast_to(self.prior.ppf(q), self.size).astype(float)
-
-    def constrain(self, free: Array) -> Array:
-        """The value at a point of the unconstrained scale."""
-        lower, upper = self.bounds
-        return lower + ((upper - lower) * special.expit(free) if self._bounded else np.exp(free))
-
-    def unconstrain(self, value: Array) -> Array:
-        """The point of the unconstrained scale that has this value."""
-        lower, upper = self.bounds
-        return np.log(value - lower) - (np.log(upper - value) if self._bounded else 0.0)
-
-    def log_density(self, free: Array) -> Array:
-        """Each entry's log prior density on the unconstrained scale, with the Jacobian."""
-        jacobian = free
-        if self._bounded:
-            width = self.bounds[1] - self.bounds[0]
-            jacobian = np.log(width) + special.log_expit(free) + special.log_expit(-free)
-        return self.prior.logpdf(self.constrain(free)) + jacobian
-
-    def to_pymc(self) -> Tensor:
-        """A variable of the current PyMC model, with this prior and this unconstrained scale."""
-        from pymc.distributions import transforms
-
-        lower, upper = self.bounds
-        transform = transforms.log
-        if self._bounded or lower.any():
-            transform = transforms.Interval(lower, upper if self._bounded else None)
-        shape = {"dims": self.dims, "shape": (self.size,)} if self.dims else {}
-        if is_preliz(self.prior) and type(self.prior).__name__ not in _SAME_IN_PYMC:
-            return self._tabulated(default_transform=transform, **shape)
-        return self.prior.to_pymc(self.name, default_transform=transform, **shape)
-
-    def _tabulated(self, **options: object) -> Tensor:
-        """A PyMC variable for any prior, by a fine table of its unconstrained log density."""
-        import pytensor.tensor as pt
-
-        (lower, upper), entries = self.bounds, np.arange(self.size)
-        with np.errstate(all="ignore"):
-            first, last = (
-                self.unconstrain(self.quantile(q)).clip(-30, 30) for q in (1e-9, 1 - 1e-9)
-            )
-            knots, step = np.linspace(first, last, _KNOTS, retstep=True)
-            table = self.log_density(knots).clip(-1e3)
-
-        def logp(value: Tensor) -> Tensor:
-            above, below = pt.log(value - lower), pt.log(upper - value) if self._bounded else 0.0
-            place = pt.atleast_1d((above - below - first) / step)
-            cell = pt.clip(pt.floor(place), 0, _KNOTS - 2).astype("int64")
-            left, right = (pt.as_tensor(table)[cell + shift, entries] for shift in (0, 1))
-            jacobian = above + below - (np.log(upper - lower) if self._bounded else 0.0)
-            return (left + (place - cell) * (right - left) - jacobian).reshape(value.shape)
-
-        middle = self.quantile(0.5) if self.dims else self.quantile(0.5)[0]
-        return _by_density(self.name, self.prior, middle, logp, options)

@@ -25,9 +25,10 @@ from bayes_kfam.kernels.base import (
     summands_of,
 )
 from bayes_kfam.kernels.dot_product import Linear
+from bayes_kfam.kernels.hyperparameters import Hyperparameter
 from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.kernels.names import kernel_name, listed, summand_names
-from bayes_kfam.kernels.priors import Hyperparameter, is_prior
+from bayes_kfam.kernels.priors import is_prior
 from bayes_kfam.kernels.stationary import Periodic
 
 _DAY = 86400.0

@@ -8,7 +8,8 @@ import pytest
 from scipy import integrate, stats
 
 import bayes_kfam as bk
-from bayes_kfam.kernels.priors import Hyperparameter, PenalisedLogNormal, rescaled
+from bayes_kfam.kernels.hyperparameters import Hyperparameter
+from bayes_kfam.kernels.priors import PenalisedLogNormal, rescaled
 from bayes_kfam.model import problem_of
 from tests.contract.test_contract import INTERPRETED
 
@@ -79,6 +80,17 @@ def test_a_prior_that_pymc_lacks_can_be_drawn_from_for_each_column():
         )
     np.testing.assert_allclose(np.median(draws, axis=0), [1, 10], rtol=0.15)
     assert np.isfinite(model.compile_dlogp(mode=INTERPRETED)(model.initial_point())).all()
+
+
+@pytest.mark.filterwarnings("error::numba.NumbaWarning", "error:Numba will use object mode")
+@pytest.mark.parametrize("labels", [None, ("a", "b")])
+def test_a_default_prior_is_drawn_from_by_compiled_code(labels):
+    prior = PenalisedLogNormal(0.5, 1.5, 0.8, limit=6.0)
+    with pm.Model(coords={"scale_column": ["a", "b"]}):
+        draws = pm.draw(Hyperparameter("scale", prior, labels).to_pymc(), 2000, random_seed=0)
+    assert draws.shape[1:] == ((2,) if labels else ())
+    for q in (0.02, 0.5, 0.9):
+        assert stats.binomtest(int((draws < prior.ppf(q)).sum()), draws.size, q).pvalue > 1e-3
 
 
 @pytest.mark.parametrize(

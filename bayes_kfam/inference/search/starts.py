@@ -30,7 +30,7 @@ from bayes_kfam.kernels.base import (
     summands_of,
 )
 from bayes_kfam.kernels.dot_product import Linear
-from bayes_kfam.kernels.priors import Hyperparameter
+from bayes_kfam.kernels.hyperparameters import Hyperparameter
 from bayes_kfam.kernels.stationary import Periodic
 
 #: The gain in log evidence at which a search stops, and at which the rough optimisation of a start
