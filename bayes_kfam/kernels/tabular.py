@@ -26,7 +26,7 @@ from bayes_kfam.kernels.base import (
 from bayes_kfam.kernels.dot_product import Linear
 from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.kernels.mixed import MixedColumns
-from bayes_kfam.kernels.priors import LogNormal, PenalisedLogNormal, Prior
+from bayes_kfam.kernels.priors import LogNormal, PenalisedLogNormal
 from bayes_kfam.kernels.stationary import RBF, Matern52, Radial
 from bayes_kfam.storage.registry import with_attributes
 
@@ -42,9 +42,10 @@ def for_the_mean(inputs: Inputs, columns: list[int], labels: bool, log_link: boo
     it is, except under a `log_link`, where a trend in it would predict absurd values in the tail.
     """
     count, chosen = len(columns), None if len(columns) == len(inputs.names) else columns
-    lengths: Prior = LogNormal(np.log(2 * np.sqrt(count)), 1.5)
-    if labels:  # classes cannot tell a θ that is mostly white noise from a smaller, smooth one
-        lengths = PenalisedLogNormal(np.log(np.sqrt(count)), 1.5, np.sqrt(count) / 2)
+    # The penalty keeps θ from posing as white noise. Numbers can overrule a light one, where their
+    # detail is real. Classes cannot tell such a θ from a smaller, smooth one, so theirs is heavy.
+    median, penalty = np.sqrt(count) * np.array((1, 1 / 2) if labels else (2, 1 / 10))
+    lengths = PenalisedLogNormal(np.log(median), 1.5, penalty)
     nonlinear = Matern52(lengths, columns=chosen, per_column=True)
     linear = Constant(LogNormal(np.log(0.3 / count), 2.0)) * Linear(columns=chosen)
     warped = _warped(inputs)

@@ -6,6 +6,7 @@ import pymc as pm
 import pytensor
 import pytest
 from scipy import integrate, stats
+from sklearn.gaussian_process.kernels import Matern
 
 import bayes_kfam as bk
 from bayes_kfam.kernels.hyperparameters import Hyperparameter
@@ -120,3 +121,17 @@ def test_the_samplers_short_cut_gives_the_default_priors(family):
     assert log_density == pytest.approx(problem.log_prior(point))
     slopes = problem.unconstrained_slopes(point)[1]
     np.testing.assert_allclose(slopes, problem.log_prior_gradient(point), atol=1e-6)
+
+
+@pytest.mark.parametrize("columns", [4, 9])
+def test_a_tables_default_prior_seldom_makes_theta_white_noise(columns):
+    """Such a θ can stand in for the noise, and chains that wander there are slow to come back."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(120, columns))
+    problem = problem_of(bk.KernelModel("normal"), x, rng.normal(size=120))
+    (prior,) = (f.prior for f, _ in problem.hyperparameters if f.name == "lengthscale_mean")
+    nearest = [
+        (Matern(lengths, nu=2.5)(x) - np.eye(120)).max(axis=1).mean()
+        for lengths in prior.ppf(rng.random((1000, columns)))
+    ]
+    assert np.mean(np.array(nearest) < 0.3) < 0.005
