@@ -9,7 +9,7 @@ from sklearn.gaussian_process import kernels as sk
 
 import bayes_kfam as bk
 from bayes_kfam.inference import mcmc
-from bayes_kfam.inference.sampler import moves
+from bayes_kfam.inference.sampler import choice, moves
 from bayes_kfam.inference.sampler.chain import Chain
 from bayes_kfam.inference.sampler.choice import choose_sampler, first_states
 from bayes_kfam.inference.sampler.gradient import slow_gradient
@@ -18,6 +18,7 @@ from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.noise import can_follow_noise
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.space import Draw
+from bayes_kfam.inference.sampler.warm_up import with_paced_jumps
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Whitening
 from bayes_kfam.kernels import RBF, Group, Laplacian, Linear, Matern32, Periodic
 from bayes_kfam.model import problem_of
@@ -130,6 +131,30 @@ def joint_only(monkeypatch):
     assert {sampler.cycle[0][0] for sampler in samplers} == {move_jointly}
 
 
+@pytest.fixture(params=["paths alone", "with jumps"])
+def either_cycle(request, monkeypatch, joint_only):
+    """Jumps are most of a small model's moves, and would hide a fault in the joint one."""
+    if request.param == "paths alone":
+        monkeypatch.setattr(choice, "_MOST_JUMPED", 0)
+
+
+def test_jumps_are_made_as_often_as_their_acceptance_pays(space_and_draws):
+    space, draws = space_and_draws
+    mixture = StudentMixture.at_modes(
+        np.ones(1), draws[0].point[None], np.eye(len(draws[0].point))[None]
+    )
+    sampler = choice._with_joint_moves(space, draws[:1], mixture)
+
+    def jumps(rate, warming_up=False):
+        cycle = with_paced_jumps(sampler, [rate], warming_up).cycle
+        assert cycle[0][0] is move_jointly
+        assert cycle[1][0] is moves.move_latents
+        return sum(moves.jump in each for each in cycle)
+
+    assert [jumps(rate) for rate in (0.02, 0.2, 0.5)] == [0, 2, 10]
+    assert [jumps(rate, warming_up=True) for rate in (0.02, 0.5)] == [1, 3]
+
+
 @pytest.mark.calibration
 @pytest.mark.usefixtures("joint_only")
 def test_a_table_with_no_noise_converges():
@@ -171,7 +196,7 @@ def assert_has_weighted_moments(pairs, log_weights):
 
 
 @pytest.mark.filterwarnings("ignore:.*only one member")
-@pytest.mark.usefixtures("joint_only")
+@pytest.mark.usefixtures("either_cycle")
 @pytest.mark.long
 def test_classes_follow_importance_sampling_from_the_prior():
     rng, y, prior = np.random.default_rng(0), [0, 1, 2, 0], pz.LogNormal(0, 1)
@@ -190,7 +215,7 @@ def test_classes_follow_importance_sampling_from_the_prior():
 
 
 @pytest.mark.calibration
-@pytest.mark.usefixtures("joint_only")
+@pytest.mark.usefixtures("either_cycle")
 def test_varying_noise_follows_importance_sampling_with_the_mean_integrated_out():
     rng, prior, count = np.random.default_rng(1), pz.LogNormal(0, 1), 300_000
     x = rng.normal(size=(7, 3))
@@ -219,7 +244,7 @@ def test_varying_noise_follows_importance_sampling_with_the_mean_integrated_out(
 
 
 @pytest.mark.long
-@pytest.mark.usefixtures("joint_only")
+@pytest.mark.usefixtures("either_cycle")
 def test_exchanged_length_scales_follow_importance_sampling(monkeypatch):
     monkeypatch.setattr(moves, "_EXCHANGE_SHARE", 1.0)
     rng, prior = np.random.default_rng(0), pz.LogNormal(0, 1)

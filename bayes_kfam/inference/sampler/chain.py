@@ -51,7 +51,7 @@ class Sampler:
     #: Only for moves that follow the gradient in η.
     metric: Metric | None = None
     slow: SlowEntries | None = None
-    #: Only for Metropolis steps in η.
+    #: Only for Metropolis steps and jumps in η.
     surrogate: Surrogate | None = None
 
     def whitening(

@@ -4,6 +4,7 @@
 |-------------------------------|--------------------|-------------|------------------------|
 | `move_latents`                | z                  | η           | A few likelihoods      |
 | `move_hyperparameters`        | η                  | z           | A factorisation        |
+| `jump`                        | η, to a fresh draw | z           | A factorisation        |
 | `redraw_slow_hyperparameters` | A few entries of η | z           | Two factorisations     |
 | `exchange_lengthscales`       | Two entries of η   | z           | A factorisation        |
 | `swap_modes`                  | η, to another mode | z           | A factorisation        |

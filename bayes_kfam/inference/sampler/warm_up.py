@@ -1,7 +1,7 @@
 """The parts of the warm-up, which runs in stages.
 
 After each stage the chains pool their draws to refit what they share: the Gaussian approximation,
-and the mixture and surrogate, or the metric. `inference/chains.py` runs the stages.
+the mixture and surrogate, and any metric. `inference/chains.py` runs the stages.
 """
 
 import itertools
