@@ -5,6 +5,7 @@ then hold them at the optimum (empirical Bayes), and MCMC starts its chains ther
 `core/__init__.py` defines pivots, basis, weights and the other terms.
 """
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +13,7 @@ import xarray as xr
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam._util.memory import require_memory
+from bayes_kfam._util.parallel import blas_threads
 from bayes_kfam.checks import Check
 from bayes_kfam.core.budget import Budget
 from bayes_kfam.core.problem import Problem
@@ -35,6 +37,9 @@ _DRAWN_KNOTS, _FEWEST_DRAWS = 50_000_000, 16
 #: A basis that leaves out much still passes if it costs no more log likelihood than the first in
 #: all, or than the second for each row.
 _HARMLESS, _HARMLESS_A_ROW = 1.0, 0.002
+#: The sites from which a fit may use several BLAS threads. On smaller matrices they mostly wait for
+#: each other, and make it several times as slow.
+_THREADED_FROM = 5000
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,20 +84,25 @@ def infer(problem: Problem, budget: Budget, options: RunOptions) -> Inference:
     _refuse_what_cannot_work(problem, budget, options)
     timer, sampled = TimeEstimate(options.method, options.progressbar), options.method == "mcmc"
 
-    problem = with_learning_rate(problem, budget, timer)
-    choice = choose_hyperparameters(problem, budget, timer, curvature=sampled)
-    problem, budget = choice.problem, budget.beside_sparse_parts(choice.problem)
-    options = _with_affordable_draws(problem, options)
+    with _threads_for(problem):
+        problem = with_learning_rate(problem, budget, timer)
+        choice = choose_hyperparameters(problem, budget, timer, curvature=sampled)
+        problem, budget = choice.problem, budget.beside_sparse_parts(choice.problem)
+        options = _with_affordable_draws(problem, options)
 
-    if sampled:
-        plan = plan_sampling(choice, budget)
-        budget = replace(budget, max_rank=plan.max_rank)
-        inference = _sample(plan, options, timer)
-    else:
-        checks = choice.checks + (choice.mode_checks if options.check_modes else [])
-        inference = _solve(problem, choice, checks, budget, options)
+        if sampled:
+            plan = plan_sampling(choice, budget)
+            budget = replace(budget, max_rank=plan.max_rank)
+            inference = _sample(plan, options, timer)
+        else:
+            checks = choice.checks + (choice.mode_checks if options.check_modes else [])
+            inference = _solve(problem, choice, checks, budget, options)
 
-    return checked(inference, budget)
+        return checked(inference, budget)
+
+
+def _threads_for(problem: Problem) -> AbstractContextManager[object]:
+    return blas_threads(1 if len(problem.sites) < _THREADED_FROM else None)
 
 
 def _refuse_what_cannot_work(problem: Problem, budget: Budget, options: RunOptions) -> None:
@@ -207,12 +217,11 @@ def for_any_sampler(problem: Problem, budget: Budget, progressbar: bool) -> tupl
         The hyperparameters' values at each mode of their posterior.
     """
     timer = TimeEstimate("map", progressbar)
-    problem = with_learning_rate(problem, budget, timer)
-    choice = choose_hyperparameters(problem, budget, timer, curvature=True)
-    problem, plan = (
-        choice.problem,
-        plan_sampling(choice, budget.beside_sparse_parts(choice.problem)),
-    )
+    with _threads_for(problem):
+        problem = with_learning_rate(problem, budget, timer)
+        choice = choose_hyperparameters(problem, budget, timer, curvature=True)
+        problem = choice.problem
+        plan = plan_sampling(choice, budget.beside_sparse_parts(problem))
     low, middle = problem.prior_quantile(0.025), problem.prior_quantile(0.5)
     served = np.vstack([plan.served, np.where(problem.is_lengthscale, low, middle)])
     tolerance = np.minimum(plan.tolerance, budget.tolerance)

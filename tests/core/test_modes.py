@@ -12,11 +12,12 @@ import pytest
 from scipy import optimize, special
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import bayes_kfam as bk
 from bayes_kfam._util.parallel import progress
 from bayes_kfam.families.protocols import Likelihood
-from bayes_kfam.inference import chains, time_estimate
+from bayes_kfam.inference import chains, pipeline, time_estimate
 from bayes_kfam.inference.search.evidence import Evidence
 from bayes_kfam.inference.search.residuals import strongest_structure
 from bayes_kfam.model import problem_of
@@ -191,3 +192,20 @@ def test_an_interrupt_is_not_swallowed():
     with warnings.catch_warnings(action="ignore"), pytest.raises(KeyboardInterrupt):
         timer.start()
         model.fit(X, y, draws=100_000, chains=1)
+
+
+def test_a_small_fit_keeps_to_one_blas_thread_and_then_frees_the_rest(monkeypatch):
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    def noted(*arguments, **options):
+        seen.append(threads())
+        return solve_point(*arguments, **options)
+
+    seen, solve_point, x = [], pipeline.solve_point, np.linspace(0, 1, 30)
+    monkeypatch.setattr(pipeline, "solve_point", noted)
+    with threadpool_limits(2, user_api="blas"):
+        before = threads()
+        bk.KernelModel("poisson").fit(x, (5 * x).round(), method="map")
+        assert threads() == before
+    assert seen == [{1}]

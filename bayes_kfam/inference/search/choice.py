@@ -18,7 +18,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam._util.parallel import progress
+from bayes_kfam._util.parallel import blas_threads, progress
 from bayes_kfam._util.text import figure
 from bayes_kfam.checks import Check
 from bayes_kfam.core.additions import with_sparse_parts
@@ -102,7 +102,9 @@ def choose_hyperparameters(
         if not family.is_smooth:
             return Choice(given, _by_validation(problem, CrossValidation(problem, bar))[0])
         if problem.is_sparse or not evidence_is_too_costly(problem, budget.rank(FIRST_SEARCH)):
-            choice = _by_evidence(Explorer(budget, bar).explored(problem), budget, timer, curvature)
+            with blas_threads(1):  # its matrices are small, however many the rows
+                search = Explorer(budget, bar).explored(problem)
+            choice = _by_evidence(search, budget, timer, curvature)
             if problem is given:
                 return choice
             return replace(choice, problem=replace(choice.problem, family=given.family))
