@@ -57,6 +57,7 @@ def sample_posterior(
     for restarts in range(_MOST_RESTARTS + 1):
         space = ProblemSpace(estimates[0].problem)
         starts = [space.draw(each.values, each.mode.weights) for each in estimates]
+        space.align_contrasts(starts[0])
         sampler = choose_sampler(space, starts, plan.mixture)
         chains = Chains(sampler, first_states(sampler, rngs), options, timer)
         may_restart = restarts < _MOST_RESTARTS

@@ -37,6 +37,7 @@ EACH = {"per_column": True}
 MODELS = {
     "bernoulli": ("bernoulli", None, lambda y: y > 0),
     "categorical": ("categorical", None, lambda y: pd.qcut(y, 3, labels=False)),
+    "five classes": ("categorical", None, lambda y: pd.qcut(y, 5, labels=False)),
     "normal": ("normal", None, lambda y: y),
     "normal, low rank": ("normal", None, lambda y: y),
     "student_t": ("student_t", RBF(**EACH) * Laplacian(columns=["a", "c"]), lambda y: y),
@@ -60,6 +61,7 @@ def space_and_draws(request):
     for _ in range(130):  # enough for several expansions
         prior = space.prior(problem.unconstrain(middle) + rng.normal(0, 0.4, len(middle)))
         draws.append(Draw.of(prior, space.values(prior, rng.normal(size=len(space.precision)))))
+    space.align_contrasts(draws[0])
     return space, draws
 
 
@@ -151,8 +153,9 @@ def test_jumps_are_made_as_often_as_their_acceptance_pays(space_and_draws):
         assert cycle[1][0] is moves.move_latents
         return sum(moves.jump in each for each in cycle)
 
-    assert [jumps(rate) for rate in (0.02, 0.2, 0.5)] == [0, 2, 10]
-    assert [jumps(rate, warming_up=True) for rate in (0.02, 0.5)] == [1, 3]
+    noisy = moves.move_noise in sampler.cycle[1]
+    assert [jumps(rate) for rate in (0.02, 0.2, 0.5)] == [0, 2, 2 if noisy else 10]
+    assert [jumps(rate, warming_up=True) for rate in (0.02, 0.5)] == [1, 2 if noisy else 3]
 
 
 @pytest.mark.calibration

@@ -2,11 +2,12 @@
 
 Within a block the log likelihood is taken to be bᵀ u − uᵀ G u / 2. A block is held as a matrix.
 Most have one row, and one G for all their functions together. With many classes each row is a
-contrast between the classes, and the rows share a G that is only as wide as one function.
+contrast between the classes, and each group of rows has a G that is only as wide as one function.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -26,6 +27,8 @@ class Block:
     functions: list[tuple[int, slice]]
     #: Orthonormal rows that combine the classes, or None for a single row.
     contrasts: Array | None
+    #: The rows that share a G.
+    groups: Sequence[slice]
 
     @classmethod
     def of(cls, space: Space, terms: Sequence[int]) -> Self:
@@ -37,7 +40,7 @@ class Block:
             for _ in range(bool(length) * (width if space.contrasts is None else 1)):
                 functions.append((term, slice(size, size := size + length)))
         rows = 1 if space.contrasts is None else len(space.contrasts)
-        return cls(span, (rows, size), functions, space.contrasts)
+        return cls(span, (rows, size), functions, space.contrasts, space.groups)
 
     def rows(self, vector: Array) -> Array:
         """The block's matrix, from a vector that is laid out as u is."""
@@ -48,6 +51,12 @@ class Block:
     def flat(self, rows: Array) -> Array:
         """The block's part of u, from its matrix. What the contrasts leave out is zero."""
         return rows[0] if self.contrasts is None else (self.contrasts.T @ rows).ravel()
+
+    def times(self, rows: Array, gram: Array) -> Array:
+        """The product of each row with its own G."""
+        if self.contrasts is None:
+            return rows @ gram
+        return np.concatenate([rows[at] @ own for at, own in zip(self.groups, gram, strict=True)])
 
     def prior_precision(self, space: Space, prior: LatentPrior) -> Array:
         """The lower triangle of a row's K⁻¹."""
@@ -69,16 +78,30 @@ class QuadraticSlopes(NamedTuple):
     by_noise: Array | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class GramSlope:
+    """A gradient in G, as −T⁻¹ (E + Eᵀ) T⁻ᵀ / 2 with T and E triangular. See `gradient.py`."""
+
+    root: TriangularRoot
+    #: E is its upper triangle.
+    core: Array
+
+    @cached_property
+    def half(self) -> Array:
+        """T⁻¹ E T⁻ᵀ."""
+        return self.root.sandwiched(self.core)
+
+
 class Quadratic(NamedTuple):
     """G and b at one value of the hyperparameters. Only G's lower triangle is read.
 
-    `pullback(T, E, by_linear)` carries a gradient on from them. That in b is `by_linear`, and that
-    in G is −T⁻¹ (E + Eᵀ) T⁻ᵀ / 2, for triangular T and E. `gradient.py` derives both.
+    With contrasts there is a stack of G, one for each group of rows. `pullback` carries on the
+    gradients in each G and in b.
     """
 
     gram: Array
     linear: Array
-    pullback: Callable[[TriangularRoot, Array, Array], QuadraticSlopes]
+    pullback: Callable[[Sequence[GramSlope], Array], QuadraticSlopes]
 
 
 class BlockApproximation(Protocol):

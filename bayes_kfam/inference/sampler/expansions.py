@@ -16,8 +16,7 @@ from typing import Self
 import numpy as np
 
 from bayes_kfam._util.arrays import Array, spread_indices
-from bayes_kfam.inference.sampler.blocks import Block, Quadratic, QuadraticSlopes
-from bayes_kfam.inference.sampler.roots import TriangularRoot
+from bayes_kfam.inference.sampler.blocks import Block, GramSlope, Quadratic, QuadraticSlopes
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space, TaylorExpansion
 
 #: Draws averaged in one expansion. More make it smoother, and each costs a curvature.
@@ -81,18 +80,18 @@ class Expansions:
         slope, gram = self.space.slope_and_curvature(here, prior)
         centre = block.rows(here.vectors[0])
 
-        def pullback(root: TriangularRoot, core: Array, by_linear: Array) -> QuadraticSlopes:
+        def pullback(by_grams: Sequence[GramSlope], by_linear: Array) -> QuadraticSlopes:
             by_levels = -here.vectors[2:, block.span] @ block.flat(by_linear)
             if not rate:
                 return QuadraticSlopes(0.0, by_levels)
             linear = block.rows(self.space.slope_and_curvature(rate, prior)[0])
-            linear = linear + centre @ rate.gram + block.rows(rate.vectors[0]) @ gram
-            by_along = np.vdot(linear, by_linear) - np.vdot(
-                np.tril(core.T), root.sandwiched(rate.gram).T
-            )
+            linear = linear + block.times(centre, rate.gram)
+            linear += block.times(block.rows(rate.vectors[0]), gram)
+            pairs = zip(by_grams, rate.gram.reshape(len(by_grams), -1), strict=True)
+            by_along = np.vdot(linear, by_linear) - sum(np.vdot(s.half.T, g) for s, g in pairs)
             return QuadraticSlopes(by_along * self.direction, by_levels)
 
-        return Quadratic(gram.T, block.rows(slope) + centre @ gram, pullback)
+        return Quadratic(gram.mT, block.rows(slope) + block.times(centre, gram), pullback)
 
 
 def _predictive_direction(points: Array, u: Array) -> Array:

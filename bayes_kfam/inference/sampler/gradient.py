@@ -20,10 +20,10 @@ from scipy.linalg import blas
 from bayes_kfam._util.arrays import Array
 from bayes_kfam._util.linalg import cholesky, solve
 from bayes_kfam.families.curvature import Latents
-from bayes_kfam.inference.sampler.blocks import QuadraticSlopes
+from bayes_kfam.inference.sampler.blocks import GramSlope, QuadraticSlopes
 from bayes_kfam.inference.sampler.noise import PseudoObservations
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
-from bayes_kfam.inference.sampler.roots import KernelRoot, TriangularRoot
+from bayes_kfam.inference.sampler.roots import GroupedRoots, KernelRoot, TriangularRoot
 from bayes_kfam.inference.sampler.whitening import Factor, Position, Whitening
 
 #: The most sites for each pivot at which the marginal likelihood is quicker among the sites.
@@ -120,21 +120,34 @@ def _pullback(
 
     `alpha` has a row for each row of each z. If `exact`, z and `by_z` are zero, so that E = I / 2.
     """
-    (rows, size), count, root = factor.block.shape, len(zs), cast(TriangularRoot, factor.root)
+    (rows, size), count, root = factor.block.shape, len(zs), factor.root
     by_z = np.reshape(by_zs, (count, rows, size))
     by_mean, lower = by_z.sum(axis=0) / count, factor.prior_precision
     inverse = np.add(lower, lower.T, order="F")
     inverse.T.reshape(-1)[:: size + 1] /= 2
-    solved, core = root.pull(inverse.T).T, np.empty((0, 0))
-    twice = blas.dsyrk(1 / count, alpha.T, -rows, inverse, lower=1, overwrite_c=1)
-    if exact:
-        twice = blas.dsyrk(1.0, solved, 1.0, twice, trans=1, lower=1, overwrite_c=1)
+
+    def core(at: slice) -> Array:
+        """A matrix whose upper triangle is the sum of these rows' E."""
+        shifted = (np.reshape(zs, by_z.shape) + factor.mean)[:, at].reshape(-1, size) / count
+        right = np.concatenate([by_z[:, at].reshape(-1, size), factor.mean[at]])
+        matrix = (right.T @ np.concatenate([shifted, by_mean[at]])).T
+        diagonal = matrix.T.reshape(-1)[:: size + 1]
+        diagonal[:] = (diagonal + at.stop - at.start) / 2
+        return matrix
+
+    # Each case adds Sᵀ (E + Eᵀ) S in the way that takes it the fewest operations.
+    twice = blas.dsyrk(1 / count, alpha.T, -rows, inverse, lower=1)
+    if isinstance(root, GroupedRoots):
+        slopes = [GramSlope(own, core(at)) for own, at in root.parts]
+        mixed = inverse @ reduce(np.add, (slope.half for slope in slopes))
+        twice = blas.dsyr2k(1.0, inverse, mixed.T, 1.0, twice, trans=1, lower=1, overwrite_c=1)
     else:
-        shifted = (np.reshape(zs, by_z.shape) + factor.mean).reshape(-1, size) / count
-        right = np.concatenate([by_z.reshape(-1, size), factor.mean])
-        core = (right.T @ np.concatenate([shifted, by_mean])).T  # only its upper triangle is read
-        diagonal = core.T.reshape(-1)[:: size + 1]
-        diagonal[:] = (diagonal + rows) / 2
-        mixed = blas.dtrmm(1.0, core, solved)
-        twice = blas.dsyr2k(1.0, solved, mixed, 1.0, twice, trans=1, lower=1, overwrite_c=1)
-    return twice, factor.quadratic.pullback(root, core, root.whiten(by_mean))
+        root = cast(TriangularRoot, root)
+        slopes = [GramSlope(root, np.empty((0, 0)) if exact else core(slice(0, 1)))]
+        solved = root.pull(inverse.T).T
+        if exact:
+            twice = blas.dsyrk(1.0, solved, 1.0, twice, trans=1, lower=1, overwrite_c=1)
+        else:
+            mixed = blas.dtrmm(1.0, slopes[0].core, solved)
+            twice = blas.dsyr2k(1.0, solved, mixed, 1.0, twice, trans=1, lower=1, overwrite_c=1)
+    return twice, factor.quadratic.pullback(slopes, root.whiten(by_mean))

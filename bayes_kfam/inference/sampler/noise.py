@@ -20,7 +20,7 @@ from scipy.linalg import blas
 
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature, weighted_gram
-from bayes_kfam.inference.sampler.blocks import Block, Quadratic, QuadraticSlopes
+from bayes_kfam.inference.sampler.blocks import Block, GramSlope, Quadratic, QuadraticSlopes
 from bayes_kfam.inference.sampler.expansions import MOST_AVERAGED, Expansions
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.roots import TriangularRoot
@@ -137,8 +137,8 @@ class PseudoObservations:
         )
         gram = blas.dsyrk(1.0, design.T * np.sqrt(precisions), lower=1)
 
-        def pullback(root: TriangularRoot, core: Array, by_linear: Array) -> QuadraticSlopes:
-            rows = root.pull(design)
+        def pullback(by_grams: Sequence[GramSlope], by_linear: Array) -> QuadraticSlopes:
+            rows, core = by_grams[0].root.pull(design), by_grams[0].core
             mixed = rows / 2 if self.is_exact else blas.dtrmm(1.0, core, rows.T).T
             by_precisions = design @ by_linear[0] * self.targets - np.vecdot(rows, mixed)
             return QuadraticSlopes(by_noise=by_precisions * precisions * by_log_scale)

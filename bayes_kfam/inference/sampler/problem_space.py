@@ -21,9 +21,11 @@ from bayes_kfam.kernels.base import active_numbers
 #: The length scales from which moves follow the gradient. Such a move costs about three Metropolis
 #: steps, and mixes better the more there are.
 MANY_LENGTHSCALES = 3
-#: The weights from which three or more classes share one curvature even for few length scales. That
-#: is a far smaller factorisation, but a rougher approximation.
+#: The weights from which the contrasts of three or more classes are approximated apart, even for
+#: few length scales. Their factorisations are far smaller, but the approximation is rougher.
 _WIDE_CLASSES = 600
+#: The most groups of contrasts. More follow classes that separate better, at a factorisation each.
+_MOST_GROUPS = 3
 #: The correlation from which one column may stand in for another. Below it, an exchange of their
 #: length scales is seldom accepted.
 _ALIKE = 0.8
@@ -65,6 +67,21 @@ class ProblemSpace(Space[Latents]):
             blocks, classes = cast(RowCurvature, self._curvature_at_zero).blocks, problem.widths[0]
             ignores_sum = abs(blocks.sum(axis=2)).max() < 1e-10 * abs(blocks).max()
             self.contrasts = linalg.helmert(classes) if ignores_sum else np.eye(classes)
+            self.groups = [slice(0, len(self.contrasts))]
+
+    def align_contrasts(self, draw: Draw) -> None:
+        """Turn any contrasts to the eigenvectors of the total curvature at a draw, and group them.
+
+        The data pin down a contrast between classes that overlap, but only bound one between
+        classes that separate. No one curvature suits both.
+        """
+        if (contrasts := self.contrasts) is None:
+            return
+        curvature = cast(RowCurvature, self.linear.curvature(self.theta(draw.u, draw.means)))
+        axes = np.linalg.eigh(contrasts @ curvature.blocks.sum(axis=0) @ contrasts.T)[1]
+        groups = np.array_split(np.arange(len(axes))[::-1], min(len(axes), _MOST_GROUPS))[::-1]
+        self.contrasts = axes.T @ contrasts
+        self.groups = [slice(group.min(), group.max() + 1) for group in groups]
 
     @cached_property
     def _curvature_at_zero(self) -> Curvature:
@@ -113,9 +130,15 @@ class ProblemSpace(Space[Latents]):
         return Draw.of(prior, self.values(prior, weights))
 
     def theta(self, u: Array, means: Sequence[Array | float]) -> Latents:
-        """θ = mean + A u, with shape (sites, width) for each term."""
+        """θ = mean + A u, with shape (sites, width) for each term.
+
+        It is stored by columns, which makes a sum over a few classes three times as fast.
+        """
         parts = zip(self.linear.designs, self.places, means, strict=True)
-        return [design @ u[at].reshape(shape).T + mean for design, (at, shape), mean in parts]
+        return [
+            np.add(design @ u[at].reshape(shape).T, mean, order="F")
+            for design, (at, shape), mean in parts
+        ]
 
     def likelihood(self, prior: LatentPrior, u: Array) -> tuple[float, Latents]:
         return self.linear.likelihood(self.theta(u, prior.means))
@@ -162,9 +185,10 @@ def has_many_classes(problem: Problem) -> bool:
 
 
 def _gram(space: ProblemSpace, curvature: Curvature) -> Array:
-    """G = Aᵀ W A: whole, or else one that the space's `contrasts` share."""
+    """G = Aᵀ W A: whole, or else one for each of the space's `groups` of contrasts."""
     designs = space.linear.dense_designs
     if space.contrasts is None:
         return curvature.gram(designs, space.problem.widths)
-    average = np.einsum("ijj->i", cast(RowCurvature, curvature).blocks) / len(space.contrasts)
-    return weighted_gram(designs[0], average.clip(0), designs[0])
+    blocks, design = cast(RowCurvature, curvature).blocks, designs[0]
+    along = np.einsum("cj,ijk,ck->ci", space.contrasts, blocks, space.contrasts).clip(0)
+    return np.array([weighted_gram(design, along[at].mean(axis=0), design) for at in space.groups])

@@ -5,7 +5,7 @@ the `precision` K⁻¹. Here w are standard normal weights and u = L w the value
 of shape (width, rank + intercept). Its `slopes` carry a gradient in K on to the hyperparameters.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import cast
 
@@ -71,10 +71,10 @@ class TriangularRoot:
     def _inverse(self) -> Array:
         return _inverse(self.root)
 
-    def sandwiched(self, matrix: Array) -> Array:
-        """L⁻ᵀ M L⁻¹, for a symmetric M."""
-        half = blas.dtrmm(1.0, self._inverse, matrix.T, lower=1, trans_a=1)
-        return blas.dtrmm(1.0, self._inverse, half, side=1, lower=1, overwrite_b=1)
+    def sandwiched(self, upper: Array) -> Array:
+        """L⁻¹ U L⁻ᵀ, where U is the upper triangle of this matrix."""
+        half = blas.dtrmm(1.0, upper, self._inverse.T)
+        return blas.dtrmm(1.0, self._inverse, half, lower=1, overwrite_b=1)
 
     def colour(self, weights: Array) -> Array:
         """u = L w."""
@@ -95,6 +95,30 @@ class TriangularRoot:
     def precision(self) -> Array:
         """The lower triangle of K⁻¹."""
         return lapack.dlauum(_inverse(self.root), lower=1, overwrite_c=1)[0]
+
+
+class GroupedRoots:
+    """A triangular root for each group of consecutive rows of the values."""
+
+    def __init__(self, roots: Sequence[TriangularRoot], groups: Sequence[slice]) -> None:
+        self.parts = list(zip(roots, groups, strict=True))
+
+    @property
+    def diagonal(self) -> Array:
+        """That of each row's L."""
+        return np.array([r.diagonal for r, at in self.parts for _ in range(at.start, at.stop)])
+
+    def colour(self, weights: Array) -> Array:
+        """u = L w."""
+        return np.concatenate([root.colour(weights[at]) for root, at in self.parts])
+
+    def whiten(self, u: Array) -> Array:
+        """w = L⁻¹ u."""
+        return np.concatenate([root.whiten(u[at]) for root, at in self.parts])
+
+    def pull(self, gradient: Array) -> Array:
+        """A gradient in w as one in u."""
+        return np.concatenate([root.pull(gradient[at]) for root, at in self.parts])
 
 
 class KernelRoot(TriangularRoot):

@@ -50,9 +50,10 @@ class Draw(NamedTuple):
 class TaylorExpansion:
     """A second-order expansion of the log likelihood in u.
 
-    `gram` is minus the Hessian, with shape (u, u), or one function's if there are `contrasts`.
-    `vectors` has shape (k, u). Its first row is the expansion point, and the others are whatever
-    the space needs to find the gradient there. Two expansions may be averaged entry by entry.
+    `gram` is minus the Hessian, with shape (u, u). With `contrasts` it is a stack: one function's
+    for each group of them. `vectors` has shape (k, u). Its first row is the expansion point, and
+    the others are whatever the space needs to find the gradient there. Two expansions may be
+    averaged entry by entry.
     """
 
     vectors: Array
@@ -70,9 +71,10 @@ class Space[Slopes](ABC):
     #: The precision that stands for a flat prior's in a Gaussian approximation, to keep that
     #: proper.
     flat_precision = 1e-8
-    #: Orthonormal rows: the combinations of many classes that the likelihood sees, if those are to
-    #: share one curvature.
+    #: Orthonormal rows: the combinations of many classes that the likelihood sees, if the Gaussian
+    #: approximation is to take those as independent. Each of their `groups` shares one curvature.
     contrasts: Array | None = None
+    groups: Sequence[slice] = (slice(0, 1),)
 
     @abstractmethod
     def prior(self, point: Array) -> LatentPrior:

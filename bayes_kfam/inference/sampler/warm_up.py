@@ -14,7 +14,7 @@ import numpy as np
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.inference.sampler.chain import Evaluations, Sampler, SlowEntries
 from bayes_kfam.inference.sampler.mixture import StudentMixture
-from bayes_kfam.inference.sampler.moves import move_latents
+from bayes_kfam.inference.sampler.moves import move_latents, move_noise, rescale
 from bayes_kfam.inference.sampler.space import Draw
 from bayes_kfam.inference.sampler.surrogate import Surrogate
 
@@ -36,6 +36,9 @@ _MOST_SLOW = 6
 _HOPELESS = 0.1
 #: The most iterations of jumps to each joint move in the warm-up. More leave it fewer gradients.
 _JUMPS_IN_WARM_UP = 3
+#: The most where the noise varies. Each then costs two factorisations, or half a joint move, and
+#: more would leave the noise to mix slowly.
+_JUMPS_WITH_NOISE = 2
 
 
 def stage_lengths(tune: int) -> list[int]:
@@ -106,15 +109,18 @@ def with_paced_jumps(sampler: Sampler, rates: Sequence[float], warming_up: bool)
     """The sampler with as many iterations of jumps to each joint move as their acceptance pays for.
 
     At a rate of acceptance a there are 1 + 36 a²: two at a = 0.2, and ten at a = 0.5. The warm-up
-    makes only a few, since its metric needs the joint moves' gradients.
+    makes only a few, since its metric needs the joint moves' gradients. If the jumps are hopeless,
+    the other moves that are cheap take their place.
     """
     if not rates:
         return sampler
     (slow, quick, *_), rate = sampler.cycle, np.mean(rates)
     if rate < _HOPELESS and not warming_up:
-        return replace(sampler, cycle=[slow, [move_latents]])
+        cheap = [move_latents, rescale] * 2 if rescale in slow else [move_latents]
+        return replace(sampler, cycle=[slow, cheap])
     count = round(1 + 36 * rate**2)
     count = min(count, _JUMPS_IN_WARM_UP) if warming_up else count
+    count = min(count, _JUMPS_WITH_NOISE) if move_noise in quick else count
     return replace(sampler, cycle=[slow, *[quick] * count])
 
 

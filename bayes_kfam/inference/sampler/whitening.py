@@ -29,7 +29,7 @@ from bayes_kfam.inference.sampler.blocks import BlockApproximation
 from bayes_kfam.inference.sampler.expansions import Expansions
 from bayes_kfam.inference.sampler.noise import PseudoObservations, noise_expansion
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
-from bayes_kfam.inference.sampler.roots import TriangularRoot
+from bayes_kfam.inference.sampler.roots import GroupedRoots, TriangularRoot
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space
 from bayes_kfam.inference.sampler.sparse import SiteExpansion, SparsePseudoObservations
 
@@ -75,13 +75,18 @@ class Factor:
         noise: Array = _NOTHING,
     ) -> None:
         self.block = block = approximation.block
-        self.root: TriangularRoot | BorderedCholesky
+        self.root: TriangularRoot | GroupedRoots | BorderedCholesky
         if isinstance(approximation, SiteExpansion | SparsePseudoObservations):
             self.root, linear = approximation.factorised(prior, noise)
         else:
             self.quadratic = approximation.at(prior, noise)
             self.prior_precision = block.prior_precision(approximation.space, prior)
-            self.root = TriangularRoot.of_precision(self.prior_precision + self.quadratic.gram)
+            precision = self.prior_precision + self.quadratic.gram
+            if block.contrasts is None:
+                self.root = TriangularRoot.of_precision(precision)
+            else:
+                roots = [TriangularRoot.of_precision(each) for each in precision]
+                self.root = GroupedRoots(roots, block.groups)
             linear = self.quadratic.linear
         self.mean = self.root.pull(linear)
 
@@ -100,7 +105,7 @@ class Factor:
     def log_volume(self, prior: LatentPrior) -> float:
         """The log Jacobian determinant of the map from z to the weights."""
         own = np.concatenate([prior.roots[term].diagonal for term, _ in self.block.functions])
-        return -self.block.shape[0] * np.log(own * self.root.diagonal).sum()
+        return -np.log(own * self.root.diagonal).sum()
 
 
 class Whitening:
