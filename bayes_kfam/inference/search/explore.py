@@ -5,6 +5,8 @@
 3. If that is not enough, the kernel's local summands get a sparse precision, and a default kernel
    is offered a local term. Counts that vary too much are offered noise in each row.
 4. Where a default kernel's columns share a length scale or a variance, it is offered separate ones.
+5. A default RBF that follows the rows closely leaves residuals that show nothing. So it is offered a
+   local term all the same, which frees it to follow the trend.
 
 The evidence decides on each of these. A user's own kernel stays the same function throughout.
 """
@@ -43,8 +45,12 @@ _ROUNDS = 3
 #: The p-values of structure at which shorter length scales are tried, where there are many, and at
 #: which an addition is. They are generous, as a false finding costs only one more search.
 _WORTH_A_START, _WORTH_AN_ADDITION = 0.2, 0.01
-#: The log evidence that an addition must gain. Less would add to the right model more often.
-_DECISIVE = 4.0
+#: The log evidence that a rival must gain, if it has more hyperparameters and if it has not. Less
+#: would replace the right model more often.
+_DECISIVE, _NOTABLE = 4.0, 0.5
+#: The rows for each effective parameter under which θ is wiggly: it may have absorbed what the
+#: residuals would otherwise show.
+_ROWS_PER_PARAMETER = 10
 #: The kernels that a local term may take in place of Matérn 3/2, and the factor on its length scale
 #: that leaves neighbours about as alike.
 _OTHER_ROUGHNESS: dict[type[Radial], float] = {Laplacian: 3.0, Matern52: 0.7}
@@ -54,6 +60,9 @@ _FEW = 6
 _MANY_KNOTS = 5000
 #: The most columns of a term that a wide table gains.
 _MOST_COLUMNS = 20
+
+#: For some columns, by number, the distance over which θ varies.
+type Widths = dict[int, float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +74,14 @@ class Explorer:
 
     def explored(self, problem: Problem) -> Search:
         """The search that ends with the highest evidence."""
+        search = self._from_simple_to_flexible(problem)
+        # This comes last, since under a constant noise a local term could pose as one that varies.
+        if self._may_add(search.problem) and (widths := _scales_of_wiggly_fit(search)):
+            better = self._winner(search, self._with_local_term(search, widths, Matern32))
+            return self._improved(better, again=True) if better else search
+        return search
+
+    def _from_simple_to_flexible(self, problem: Problem) -> Search:
         simple = additions.simplified(problem)
         if simple is None or not simple.hyperparameters:
             return self._improved(self._from_the_prior(problem))
@@ -132,15 +149,22 @@ class Explorer:
             self._shorten(search, again)
             if not (self.budget.adapts and search.problem.family.has_independent_sites):
                 break
-            rivals = [each for each in self._rivals(search) if each.optima]
-            gains = [self._gain(search, each) for each in rivals]
-            if max(gains, default=0.0) <= _DECISIVE:
+            if not (better := self._winner(search, self._rivals(search))):
                 break
-            search, again = rivals[np.argmax(gains)], True
+            search, again = better, True
         if search.evidence.stops_at_cap and search.evidence.capped:
             unfinished, search.evidence.stops_at_cap = search.optima, False
             search.optima = maximise(search.evidence, unfinished, 0.01)
         return search
+
+    def _winner(self, search: Search, rivals: Iterator[Search]) -> Search | None:
+        """The rival whose gain in log evidence most exceeds what it must gain, if any does."""
+        winner, lead = None, 0.0
+        for rival in [each for each in rivals if each.optima]:
+            needed = _DECISIVE if len(rival.values) > len(search.values) else _NOTABLE
+            if (excess := self._gain(search, rival) - needed) > lead:
+                winner, lead = rival, excess
+        return winner
 
     def _shorten(self, search: Search, again: bool) -> None:
         """Start again from shorter length scales, for as long as that gains."""
@@ -181,7 +205,7 @@ class Explorer:
         is_coarse |= evidence.stops_at_cap and evidence.capped
         found = _structure_in_all_rows(search, mode)
         if self._may_add(problem):
-            yield from self._with_local_term(search, found, is_coarse)
+            yield from self._with_local_term(search, *_missed_scales(search, found, is_coarse))
             if not additions.simplified(problem):  # the flexible model inherits its kernel
                 yield from self._with_less_shared(search, is_coarse)
         elif not self.budget.rank_is_set:
@@ -224,27 +248,10 @@ class Explorer:
                     return
 
     def _with_local_term(
-        self, search: Search, found: Structure | None, is_coarse: bool
+        self, search: Search, widths: Widths, first_kind: type[Radial]
     ) -> Iterator[Search]:
-        """The default kernel plus a term on the columns with structure, of the best roughness."""
-        problem, x = search.problem, search.evidence.problem.basis_sites
-        usable, first = _usable_columns(problem), next(iter(search.lengthscales), None)
-        is_wide = (
-            len(usable) > 3 and not problem.terms[0].tabular and problem.family.schema.conditional
-        )
-        first_kind: type[Radial] = Matern32
-        if found and is_wide and found.alone:
-            each = (replace(found, columns=(j,), cells=n).widths(x) for j, n in found.alone.items())
-            widths, first_kind = {j: w for own in each for j, w in own.items()}, Matern52
-        elif found and len(found.columns) <= 3:
-            widths = found.widths(x)
-        elif is_coarse and first and not _local_terms(problem):
-            lengths = np.broadcast_to(search.values[first.place], len(first.columns))
-            short = (lengths < first.free.quantile(0.05)) | search.evidence.stops_at_cap
-            widths = {j: w for j, w, s in zip(first.columns, lengths, short, strict=True) if s}
-            widths = widths if len(widths) <= 3 and set(widths) <= set(usable) else {}
-        else:
-            return
+        """The default kernel plus a term on any columns with `widths`, of the best roughness."""
+        problem = search.problem
         if not (columns := sorted(widths)[:_MOST_COLUMNS]):
             return
         count = _local_terms(problem)
@@ -293,6 +300,43 @@ class Explorer:
             start = evidence.evaluate(best.point, best.covariance)
             new.baseline = bfgs(evidence, start, 1.0, steps=3).value if start else -np.inf
         return new.optima[0].value - new.baseline
+
+
+def _missed_scales(
+    search: Search, found: Structure | None, is_coarse: bool
+) -> tuple[Widths, type[Radial]]:
+    """Any scales that the residuals show or the basis cannot hold, and a kernel to try on them."""
+    problem, x = search.problem, search.evidence.problem.basis_sites
+    usable, first = _usable_columns(problem), next(iter(search.lengthscales), None)
+    is_wide = len(usable) > 3 and not problem.terms[0].tabular and problem.family.schema.conditional
+    if found and is_wide and found.alone:
+        each = (replace(found, columns=(j,), cells=n).widths(x) for j, n in found.alone.items())
+        return {j: w for own in each for j, w in own.items()}, Matern52
+    if found and len(found.columns) <= 3:
+        return found.widths(x), Matern32
+    if not (is_coarse and first) or _local_terms(problem):
+        return {}, Matern32
+    lengths = np.broadcast_to(search.values[first.place], len(first.columns))
+    short = (lengths < first.free.quantile(0.05)) | search.evidence.stops_at_cap
+    widths = {j: w for j, w, s in zip(first.columns, lengths, short, strict=True) if s}
+    return widths if len(widths) <= 3 and set(widths) <= set(usable) else {}, Matern32
+
+
+def _scales_of_wiggly_fit(search: Search) -> Widths:
+    """The length scales of a lone kernel on one or two columns, if it has few rows a parameter."""
+    problem, evidence, best = search.problem, search.evidence, search.optima[0]
+    term, first = problem.terms[0], next(iter(search.lengthscales), None)
+    lone = first and isinstance(term.kernel, Radial) and problem.family.schema.conditional
+    if not (first and lone and len(term.input_names) == len(_usable_columns(problem)) <= 2):
+        return {}
+    data, mode = evidence.problem.data, evidence.mode_at(best)
+    if not mode or is_exact_fit(evidence.problem, mode.theta):
+        return {}
+    used = mode.laplace.factor.effective_parameters()
+    if _ROWS_PER_PARAMETER * used < data.total(np.ones(len(data))):
+        return {}
+    lengths = np.broadcast_to(search.values[first.place], len(first.columns))
+    return dict(zip(first.columns, lengths, strict=True))
 
 
 def _noise_stays_constant(problem: Problem, simple: Search) -> bool:
@@ -377,4 +421,4 @@ def _is_overdispersed(problem: Problem, mode: Mode) -> bool:
     curvature = cast(RowCurvature, problem.family.curvature(mode.theta, data))
     rows = data.total(np.ones(len(data)))
     pearson = np.sum(mode.gradient[0][:, 0] ** 2 / curvature.blocks[:, 0, 0].clip(1e-300))
-    return bool(used > rows / 10 or pearson > rows - used + 2 * np.sqrt(2 * rows))
+    return bool(used > rows / _ROWS_PER_PARAMETER or pearson > rows - used + 2 * np.sqrt(2 * rows))
