@@ -49,6 +49,18 @@ def test_a_long_series_gains_a_local_term_and_a_users_kernel_is_told_of_one():
     assert "local term" not in str(own)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_short_random_walk_is_filled_in_as_well_as_by_straight_lines(seed):
+    """Straight lines are the best guess between two points of a random walk."""
+    rng, x = np.random.default_rng(seed), np.arange(160.0)
+    y, new = np.cumsum(rng.normal(0.3, 1, 160)), rng.random(160) < 0.25
+    family = bk.families.Normal(constant_noise=True)
+    fit = bk.KernelModel(family).fit(x[~new], y[~new], method="map")
+    best = np.sqrt(np.mean((np.interp(x[new], x[~new], y[~new]) - y[new]) ** 2))
+    assert "local term" in str(fit)
+    assert rmse(fit, x[new], y[new]) < 1.1 * best
+
+
 def test_smooth_data_gains_nothing():
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 6, 800)

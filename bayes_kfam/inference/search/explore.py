@@ -5,15 +5,14 @@
 3. If that is not enough, the kernel's local summands get a sparse precision, and a default kernel
    is offered a local term. Counts that vary too much are offered noise in each row.
 4. Where a default kernel's columns share a length scale or a variance, it is offered separate ones.
-5. A default RBF that follows the rows closely leaves residuals that show nothing. So it is offered a
-   local term all the same, which frees it to follow the trend.
+5. A default RBF that follows the rows closely leaves residuals that show nothing. So it is offered
+   a local term all the same, which frees it to follow the trend.
 
 The evidence decides on each of these. A user's own kernel stays the same function throughout.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import cast
 
 import numpy as np
 from tqdm import tqdm
@@ -22,18 +21,14 @@ from bayes_kfam._util.arrays import Array
 from bayes_kfam.core import additions
 from bayes_kfam.core.budget import FIRST_SEARCH, Budget
 from bayes_kfam.core.problem import FEW_GROUPS, GROUP_ROWS, Problem
-from bayes_kfam.families.curvature import Latents, RowCurvature
-from bayes_kfam.inference.mode import Mode
+from bayes_kfam.inference.search import misfit
 from bayes_kfam.inference.search.evidence import COSTLY_CAP, Evidence
 from bayes_kfam.inference.search.optimiser import bfgs, maximise
 from bayes_kfam.inference.search.residuals import (
-    MOST_SITES,
     Structure,
-    is_exact_fit,
     residual_structure,
 )
 from bayes_kfam.inference.search.starts import Search
-from bayes_kfam.kernels.base import Kernel, leaves_of, name_of
 from bayes_kfam.kernels.stationary import RBF, Laplacian, Matern32, Matern52, Radial
 
 #: Rows for the first search, unless there are under twice as many; and the same with sparse parts.
@@ -42,27 +37,19 @@ FIRST_ROWS, _FIRST_SPARSE_ROWS = 3000, 6000
 #: Rounds of shorter length scales, and of additions. Each costs a search, and can find one more
 #: pattern.
 _ROUNDS = 3
-#: The p-values of structure at which shorter length scales are tried, where there are many, and at
-#: which an addition is. They are generous, as a false finding costs only one more search.
-_WORTH_A_START, _WORTH_AN_ADDITION = 0.2, 0.01
+#: The p-value of structure at which shorter length scales are tried, where there are many. It is
+#: generous, as a false finding costs only one more start.
+_WORTH_A_START = 0.2
 #: The log evidence that a rival must gain, if it has more hyperparameters and if it has not. Less
 #: would replace the right model more often.
 _DECISIVE, _NOTABLE = 4.0, 0.5
-#: The rows for each effective parameter under which θ is wiggly: it may have absorbed what the
-#: residuals would otherwise show.
-_ROWS_PER_PARAMETER = 10
 #: The kernels that a local term may take in place of Matérn 3/2, and the factor on its length scale
 #: that leaves neighbours about as alike.
 _OTHER_ROUGHNESS: dict[type[Radial], float] = {Laplacian: 3.0, Matern52: 0.7}
 #: Hyperparameters that are few enough for a search to be quick.
 _FEW = 6
-#: The knots from which a noise that varies must show a need. It makes a fit ten times as slow.
-_MANY_KNOTS = 5000
 #: The most columns of a term that a wide table gains.
 _MOST_COLUMNS = 20
-
-#: For some columns, by number, the distance over which θ varies.
-type Widths = dict[int, float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +63,7 @@ class Explorer:
         """The search that ends with the highest evidence."""
         search = self._from_simple_to_flexible(problem)
         # This comes last, since under a constant noise a local term could pose as one that varies.
-        if self._may_add(search.problem) and (widths := _scales_of_wiggly_fit(search)):
+        if self._may_add(search.problem) and (widths := misfit.scales_of_wiggly_fit(search)):
             better = self._winner(search, self._with_local_term(search, widths, Matern32))
             return self._improved(better, again=True) if better else search
         return search
@@ -93,7 +80,7 @@ class Explorer:
             first.optima[0].warm_start.theta,
             (first.problem.terms[0], *problem.terms[1:]),
         )
-        if _noise_stays_constant(problem, first):
+        if misfit.noise_stays_constant(problem, first):
             words = "constant noise, since the rows say little of how it varies"
             return replace(
                 first, problem=replace(first.problem, additions=(*first.problem.additions, words))
@@ -126,7 +113,9 @@ class Explorer:
         tolerance = self.budget.tolerance if self.budget.tolerance > 1e-6 else 1e-11
         rank = self.budget.beside_sparse_parts(problem).rank(FIRST_SEARCH)
         evidence = Evidence(problem.subsample(rows), tolerance, rank, self.bar)
-        few_columns = 0 < len(problem.terms[0].input_names) == len(_usable_columns(problem)) <= 2
+        few_columns = (
+            0 < len(problem.terms[0].input_names) == len(misfit.usable_columns(problem)) <= 2
+        )
         evidence.stops_at_cap = few_columns and self._may_add(problem) and not problem.is_sparse
         return Search(problem, evidence)
 
@@ -203,18 +192,24 @@ class Explorer:
             return
         is_coarse = evidence.cost_of_cap(mode, best) > COSTLY_CAP
         is_coarse |= evidence.stops_at_cap and evidence.capped
-        found = _structure_in_all_rows(search, mode)
+        found = misfit.structure_in_all_rows(search, mode)
         if self._may_add(problem):
-            yield from self._with_local_term(search, *_missed_scales(search, found, is_coarse))
+            yield from self._with_local_term(
+                search, *misfit.missed_scales(search, found, is_coarse)
+            )
             if not additions.simplified(problem):  # the flexible model inherits its kernel
                 yield from self._with_less_shared(search, is_coarse)
         elif not self.budget.rank_is_set:
             yield from self._with_sparse_parts(search, found, is_coarse)
         noisy = problem.family.with_row_noise(problem.data) if len(problem.terms) == 1 else None
-        if noisy and problem.terms[0].is_default and _is_overdispersed(evidence.problem, mode):
+        if (
+            noisy
+            and problem.terms[0].is_default
+            and misfit.is_overdispersed(evidence.problem, mode)
+        ):
             rival = additions.with_family(problem, noisy)
             rival = replace(rival, additions=(*problem.additions, "noise in each row"))
-            if _local_terms(problem):
+            if misfit.local_term_count(problem):
                 yield self._from(rival, _carried(search, rival))
             else:  # a θ that has chased the scatter is no start
                 self._shorten(fresh := self._from_the_prior(rival), again=False)
@@ -248,13 +243,13 @@ class Explorer:
                     return
 
     def _with_local_term(
-        self, search: Search, widths: Widths, first_kind: type[Radial]
+        self, search: Search, widths: misfit.Widths, first_kind: type[Radial]
     ) -> Iterator[Search]:
         """The default kernel plus a term on any columns with `widths`, of the best roughness."""
         problem = search.problem
         if not (columns := sorted(widths)[:_MOST_COLUMNS]):
             return
-        count = _local_terms(problem)
+        count = misfit.local_term_count(problem)
         name = "local" + (str(count + 1) if count else "")
 
         def with_kind(kind: type[Radial]) -> Problem:
@@ -302,75 +297,9 @@ class Explorer:
         return new.optima[0].value - new.baseline
 
 
-def _missed_scales(
-    search: Search, found: Structure | None, is_coarse: bool
-) -> tuple[Widths, type[Radial]]:
-    """Any scales that the residuals show or the basis cannot hold, and a kernel to try on them."""
-    problem, x = search.problem, search.evidence.problem.basis_sites
-    usable, first = _usable_columns(problem), next(iter(search.lengthscales), None)
-    is_wide = len(usable) > 3 and not problem.terms[0].tabular and problem.family.schema.conditional
-    if found and is_wide and found.alone:
-        each = (replace(found, columns=(j,), cells=n).widths(x) for j, n in found.alone.items())
-        return {j: w for own in each for j, w in own.items()}, Matern52
-    if found and len(found.columns) <= 3:
-        return found.widths(x), Matern32
-    if not (is_coarse and first) or _local_terms(problem):
-        return {}, Matern32
-    lengths = np.broadcast_to(search.values[first.place], len(first.columns))
-    short = (lengths < first.free.quantile(0.05)) | search.evidence.stops_at_cap
-    widths = {j: w for j, w, s in zip(first.columns, lengths, short, strict=True) if s}
-    return widths if len(widths) <= 3 and set(widths) <= set(usable) else {}, Matern32
-
-
-def _scales_of_wiggly_fit(search: Search) -> Widths:
-    """The length scales of a lone kernel on one or two columns, if it has few rows a parameter."""
-    problem, evidence, best = search.problem, search.evidence, search.optima[0]
-    term, first = problem.terms[0], next(iter(search.lengthscales), None)
-    lone = first and isinstance(term.kernel, Radial) and problem.family.schema.conditional
-    if not (first and lone and len(term.input_names) == len(_usable_columns(problem)) <= 2):
-        return {}
-    data, mode = evidence.problem.data, evidence.mode_at(best)
-    if not mode or is_exact_fit(evidence.problem, mode.theta):
-        return {}
-    used = mode.laplace.factor.effective_parameters()
-    if _ROWS_PER_PARAMETER * used < data.total(np.ones(len(data))):
-        return {}
-    lengths = np.broadcast_to(search.values[first.place], len(first.columns))
-    return dict(zip(first.columns, lengths, strict=True))
-
-
-def _noise_stays_constant(problem: Problem, simple: Search) -> bool:
-    """Whether a default noise latent would add little but its cost.
-
-    That is so if there is no noise. Beside a large local term it is so too if the mean fits most of
-    each residual, or if their sizes show no structure.
-    """
-    noise, fitted = problem.terms[1], simple.evidence.problem
-    if not (noise.latent.smooth and noise.is_default):
-        return False
-    if is_exact_fit(fitted, simple.optima[0].warm_start.theta):
-        return True
-    large = fitted.has_local_term and fitted.terms[0].knots > _MANY_KNOTS
-    if not (large and (mode := simple.evidence.mode_at(simple.optima[0]))):
-        return False
-    variances = mode.laplace.factor.site_covariances([], fitted.widths)[:, 0, 0]
-    leverages = (
-        variances * cast(RowCurvature, simple.optima[0].warm_start.curvature).blocks[:, 0, 0]
-    )
-    sizes = [mode.gradient[1] + leverages[:, None] / 2]
-    found = residual_structure(fitted, sizes, range(fitted.sites.shape[1]))
-    return leverages.mean() > 0.5 or not found or found.p_value > _WORTH_AN_ADDITION
-
-
 def _carried(search: Search, rival: Problem) -> Array:
     """The search's best hyperparameters as a rival's, with prior medians for those it lacks."""
     return additions.carried_values(search.problem, search.values, rival, rival.prior_quantile(0.5))
-
-
-def _local_terms(problem: Problem) -> int:
-    """The number of terms that the search has added to the first latent's kernel."""
-    leaves = leaves_of(cast(Kernel, problem.terms[0].kernel))
-    return sum(isinstance(leaf, Radial) and bool(name_of(leaf)) for leaf in leaves)
 
 
 def _place_of(problem: Problem, name: str) -> slice:
@@ -381,44 +310,8 @@ def _place_of(problem: Problem, name: str) -> slice:
 def _start_with_local_term(search: Search, rival: Problem, name: str, lengths: Array) -> Array:
     """The new term takes the short scales, with a variance like that of the smooth part."""
     values, middle = _carried(search, rival), rival.prior_quantile(0.5)
-    if not _local_terms(search.problem):
+    if not misfit.local_term_count(search.problem):
         values = np.where(rival.is_lengthscale, np.maximum(values, middle / 2), values)
     at = _place_of(rival, f"lengthscale_{name}")
     values[at] = np.maximum(2 * lengths, 2 * rival.prior_quantile(1e-9)[at])
     return values
-
-
-def _usable_columns(problem: Problem) -> list[int]:
-    """Those that a local term can take: numbers with no gap."""
-    x, categories = problem.basis_sites, problem.family.schema.columns.categories
-    categories = categories[: x.shape[1]]
-    return [j for j, count in enumerate(categories) if not count and not np.isnan(x[:, j]).any()]
-
-
-def _structure_in_all_rows(search: Search, mode: Mode) -> Structure | None:
-    """Any clear structure along the columns that a local term can take.
-
-    A subsample hides the shortest distances, so the fit is carried to more rows. Its own errors are
-    correlated there, by about its degrees of freedom over its rows, and do not count.
-    """
-    fitted, gradient, floor = search.evidence.problem, mode.gradient, 0.0
-    problem = fitted
-    if len(fitted.data) < len(search.problem.data) and not fitted.is_sparse:
-        problem = search.problem.subsample(MOST_SITES)
-        theta: Latents = fitted.theta_at(problem.sites, search.values, mode.weights)
-        gradient = problem.family.value_and_gradient(
-            problem.family.with_offset(theta, problem.data), problem.data
-        )[1]
-        floor = 2 * mode.laplace.factor.effective_parameters() / len(fitted.data)
-    found = residual_structure(problem, gradient, _usable_columns(search.problem))
-    clear = found and found.p_value < _WORTH_AN_ADDITION and found.correlation > floor
-    return found if clear else None
-
-
-def _is_overdispersed(problem: Problem, mode: Mode) -> bool:
-    """Whether Pearson's χ² is high, or θ is so wiggly that it may have absorbed the excess."""
-    data, used = problem.data, mode.laplace.factor.effective_parameters()
-    curvature = cast(RowCurvature, problem.family.curvature(mode.theta, data))
-    rows = data.total(np.ones(len(data)))
-    pearson = np.sum(mode.gradient[0][:, 0] ** 2 / curvature.blocks[:, 0, 0].clip(1e-300))
-    return bool(used > rows / _ROWS_PER_PARAMETER or pearson > rows - used + 2 * np.sqrt(2 * rows))
