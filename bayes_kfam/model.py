@@ -37,7 +37,7 @@ from bayes_kfam.families.ordinal import Ordinal
 from bayes_kfam.families.parametric import ParametricFamily
 from bayes_kfam.families.point_process import PointProcess
 from bayes_kfam.inference.options import RunOptions
-from bayes_kfam.inference.pipeline import for_any_sampler, infer
+from bayes_kfam.inference.pipeline import infer, plan_for_any_sampler
 from bayes_kfam.kernels import Kernel
 from bayes_kfam.kernels.base import leaves_of
 from bayes_kfam.kernels.groups import group_columns
@@ -220,7 +220,8 @@ class KernelModel[R: Fit]:
         rows |= {"offset": offset, "censored": censored}
         problem = with_plausible_weights(_assembled(self, X, y, missing, rows))
         problem, budget = _budgeted(self, problem, "mcmc", adapts=True)
-        return build_model(for_any_sampler(problem, budget, progressbar=True)[0], name=name)
+        plan = plan_for_any_sampler(problem, budget, progressbar=True)
+        return build_model(plan.with_basis, name=name)
 
     def fit(
         self,
@@ -272,7 +273,7 @@ class KernelModel[R: Fit]:
             after "drop" are NaN at such rows.
         extend : function, optional
             Is given the built PyMC model, inside its context, and adds to it. The posterior is then
-            the extended model's. It needs MCMC, and runs the chains one after another.
+            the extended model's. It needs MCMC, and is called again if the basis must grow.
         draws : int, optional
             For each chain. By default 250 for Laplace and 1,000 for MCMC, where chains that fail
             their checks run on until they pass, up to 32 times as long, and are thinned.

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import xarray as xr
 
-from bayes_kfam._util.arguments import check_fraction
+from bayes_kfam._util.arguments import check_count, check_fraction
 from bayes_kfam._util.arrays import Seed
 from bayes_kfam.checks import warn_of_failures
 from bayes_kfam.inference.options import RunOptions
@@ -49,7 +49,7 @@ def sample(
         Show progress once the work has taken a few seconds.
     **options
         Those of `pm.sample`. Our sampler takes `initvals`, `target_accept`, `var_names`, `quiet`
-        and `cores`, though it runs the chains in turn. Any other option selects `pm.sample`.
+        and `cores`, which is the `n_jobs` of a fit. Any other option selects `pm.sample`.
 
     Returns
     -------
@@ -63,22 +63,24 @@ def sample(
     """
     import pymc as pm
 
-    from bayes_kfam.inference.pymc_sampling import basis_checks, sample_model
+    from bayes_kfam.inference.pymc_sampling import ModelRun, basis_checks
 
     model = pm.modelcontext(model)
     if "target_accept" in options:
         check_fraction(options["target_accept"], "target_accept")
+    cores = options.get("cores")
     sampling = RunOptions.read(
         sampler=sampler,
         draws=draws,
         tune=300 if tune is None else tune,
         chains=chains,
+        n_jobs=None if cores is None else check_count(cores, "cores"),
         random_seed=random_seed,
         progressbar=progressbar and not options.get("quiet"),
     )
-    idata, checks = sample_model(
-        model, sampling, options, nuts_tune=1000 if tune is None else tune, scored=True
-    )
+    run = ModelRun(model, sampling, options)
+    run.warm_up()
+    idata, checks = run.sample(nuts_tune=1000 if tune is None else tune, scored=True)
     for weights, check in basis_checks(model, idata["posterior"].to_dataset()).items():
         checks.append(replace(check, detail=f"for {weights}, {check.detail}"))
     warn_of_failures(checks)

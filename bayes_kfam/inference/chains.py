@@ -37,7 +37,7 @@ from bayes_kfam.inference.sampler.chain import (
     Sampler,
     Transition,
 )
-from bayes_kfam.inference.sampler.space import Draw
+from bayes_kfam.inference.sampler.space import Draw, Space
 from bayes_kfam.inference.sampler.warm_up import (
     largest_autocorrelation,
     refitted,
@@ -60,9 +60,8 @@ _LONGEST = 32
 _GROWTH = 1.25, 2.0
 #: Iterations in a segment. Fewer show the progress more finely, and wait on the workers more often.
 _SEGMENT = 500
-#: The seconds of work ahead from which workers are used: if they must first start, which takes over
-#: two seconds, and if an earlier run has left them.
-_LONG_RUN = 5.0, 1.0
+#: The seconds that workers take to start, and that a run loses to them even if they are ready.
+_STARTING_SECONDS, _LOST_SECONDS = 2.0, 0.5
 #: The most gradients that a segment keeps for the metric. More fit it better, and take memory.
 _MOST_GRADIENTS = 150
 
@@ -183,10 +182,13 @@ class Chains:
     def _expect(self, iterations: int) -> None:
         """With this many more iterations ahead, move a long run to workers, or tell the user."""
         seconds = self._seconds * iterations
-        if self._in_workers is None and seconds > _LONG_RUN[has_idle_workers()]:
+        delay = _LOST_SECONDS + self.sampler.space.loading_seconds
+        delay += 0.0 if has_idle_workers() else _STARTING_SECONDS
+        if self._in_workers is None and seconds / 2 > delay:  # two cores would halve the time
             self._in_workers = self.options.n_jobs is None and may_start_workers()
             if self._in_workers:
-                self._run(id)  # starts them, so that no later estimate counts the time of that
+                # This starts them, so that no later estimate counts the time of that.
+                self._run(partial(_load, self.sampler.space))
                 return
         self.timer.expect(seconds)
 
@@ -215,6 +217,10 @@ class Chains:
             except (PicklingError, BrokenExecutor):
                 self._in_workers = False
         return run_tasks(task, self.states, n_jobs=self.options.n_jobs, progressbar=False)
+
+
+def _load(space: Space, state: ChainState) -> None:
+    """A task that only has a worker unpickle the space."""
 
 
 def _segment(

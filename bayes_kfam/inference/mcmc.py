@@ -29,7 +29,7 @@ from bayes_kfam.kernels.basis import TRUSTED_ERROR
 #: convergence is checked. Storing them takes memory, and saves a factorisation for each draw later.
 _KEPT_VALUES, _CHECKED_VALUES = 20_000_000, 8_000_000
 #: How often the chains may begin again with a larger basis. Each time repeats their work.
-_MOST_RESTARTS = 2
+MOST_RESTARTS = 2
 
 
 def sample_posterior(
@@ -54,22 +54,22 @@ def sample_posterior(
     if options.sampler == "nuts":
         return estimates[0], _by_nuts(estimates[0], options)
     rngs = np.random.default_rng(options.seed).spawn(options.chains)
-    for restarts in range(_MOST_RESTARTS + 1):
+    for restarts in range(MOST_RESTARTS + 1):
         space = ProblemSpace(estimates[0].problem)
         starts = [space.draw(each.values, each.mode.weights) for each in estimates]
         space.align_contrasts(starts[0])
         sampler = choose_sampler(space, starts, plan.mixture)
         chains = Chains(sampler, first_states(sampler, rngs), options, timer)
-        may_restart = restarts < _MOST_RESTARTS
+        may_restart = restarts < MOST_RESTARTS
         if not (wider := chains.warm_up(plan.widened if may_restart else None)):
             samples = chains.sample(partial(_named, space), partial(_watched, space.problem))
-            if not (may_restart and (wider := _widened_for(samples.posterior, plan, estimates[0]))):
+            if not (may_restart and (wider := widened_for(samples.posterior, plan, estimates[0]))):
                 break
         plan, estimates = wider, _estimates(wider)
     return estimates[0], samples
 
 
-def _widened_for(
+def widened_for(
     posterior: xr.Dataset, plan: SamplingPlan, estimate: PointEstimate
 ) -> SamplingPlan | None:
     """A plan with a larger basis, if these draws would fail its check and there is room."""

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import xarray as xr
 
-from bayes_kfam._util.arrays import Array
 from bayes_kfam._util.memory import require_memory
 from bayes_kfam._util.parallel import blas_threads
 from bayes_kfam.checks import Check
@@ -196,8 +195,8 @@ def checked(inference: Inference, budget: Budget, remedy: str | None = None) -> 
     return replace(inference, checks=checks, basis_error=error)
 
 
-def for_any_sampler(problem: Problem, budget: Budget, progressbar: bool) -> tuple[Problem, Array]:
-    """Give a problem a basis for use in a PyMC model, which the user may extend.
+def plan_for_any_sampler(problem: Problem, budget: Budget, progressbar: bool) -> SamplingPlan:
+    """Plan the basis of a PyMC model, which the user may extend.
 
     The extended model's posterior is unknown, so the basis is made accurate both where this
     problem's posterior lies and at the length scales' 2.5% prior quantiles.
@@ -211,10 +210,8 @@ def for_any_sampler(problem: Problem, budget: Budget, progressbar: bool) -> tupl
 
     Returns
     -------
-    Problem
-        With its pivots, and any learning rate or free margin set.
-    array (modes, hyperparameters)
-        The hyperparameters' values at each mode of their posterior.
+    SamplingPlan
+        Its problem has any learning rate or free margin set.
     """
     timer = TimeEstimate("map", progressbar)
     with _threads_for(problem):
@@ -223,9 +220,12 @@ def for_any_sampler(problem: Problem, budget: Budget, progressbar: bool) -> tupl
         problem = choice.problem
         plan = plan_sampling(choice, budget.beside_sparse_parts(problem))
     low, middle = problem.prior_quantile(0.025), problem.prior_quantile(0.5)
-    served = np.vstack([plan.served, np.where(problem.is_lengthscale, low, middle)])
-    tolerance = np.minimum(plan.tolerance, budget.tolerance)
-    problem = problem.with_pivots(served, tolerance, plan.max_rank, np.append(plan.shares, 1.0))
+    plan = replace(
+        plan,
+        served=np.vstack([plan.served, np.where(problem.is_lengthscale, low, middle)]),
+        shares=np.append(plan.shares, 1.0),
+        tolerance=np.minimum(plan.tolerance, budget.tolerance),
+    )
     if problem.family.has_free_margin:
-        problem = solve_point(problem, choice.values).problem
-    return problem, np.array([problem.constrain(p.point) for p in choice.optima] or [choice.values])
+        plan = replace(plan, problem=solve_point(plan.with_basis, choice.values).problem)
+    return plan

@@ -1,8 +1,7 @@
 """Draws from any PyMC model, as it is written. Importing this is slow."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -37,16 +36,10 @@ _SHARED_OPTIONS = {"cores", "initvals", "quiet", "target_accept", "var_names"}
 _SCORED_VALUES = 50_000_000
 
 
-def sample_model(
-    model: pm.Model,
-    sampling: RunOptions,
-    options: Mapping[str, Any],
-    *,
-    nuts_tune: int,
-    starts: Sequence[Mapping[str, Array]] = (),
-    scored: bool = False,
-) -> tuple[xr.DataTree, list[Check]]:
-    """Sample by our own chains if the model suits them, and by `pm.sample` if not.
+class ModelRun:
+    """MCMC for a PyMC model: by our own chains if it suits them, and by `pm.sample` if not.
+
+    Call `warm_up`, and then `sample`.
 
     Parameters
     ----------
@@ -54,80 +47,120 @@ def sample_model(
     sampling : RunOptions
     options : mapping
         Further arguments of `pm.sample`.
-    nuts_tune : int
-        The warm-up's length for `pm.sample`.
     starts : sequence of mappings
         Values of some variables, near which the posterior may have modes.
-    scored : bool
-        Whether to add the pointwise log likelihood, unless it is too large to keep.
-
-    Returns
-    -------
-    xarray.DataTree
-        With the groups that `pm.sample` gives.
-    list of Check
-        Of convergence. Nothing has warned of them.
     """
-    if not model.free_RVs:
-        raise ValueError("The model has no free variable to sample.")
-    chains, watch = None, partial(_moving, model)
-    size = sum(np.size(values) for values in find_observations(model).values())
-    scored = scored and 0 < size * sampling.chains * sampling.draws <= _SCORED_VALUES
-    if sampling.sampler == "transport" and set(options) <= _SHARED_OPTIONS:
-        with suppress(UnsuitedModel, np.linalg.LinAlgError):
-            space, chains = _warmed_up(model, sampling, options, starts)
-    if chains is None:
+
+    def __init__(
+        self,
+        model: pm.Model,
+        sampling: RunOptions,
+        options: Mapping[str, Any],
+        starts: Sequence[Mapping[str, Array]] = (),
+    ) -> None:
+        if not model.free_RVs:
+            raise ValueError("The model has no free variable to sample.")
+        self.model, self.sampling, self.options = model, sampling, options
+        self._chains: Chains | None = None
+        if sampling.sampler == "transport" and set(options) <= _SHARED_OPTIONS:
+            with suppress(UnsuitedModel, np.linalg.LinAlgError):
+                self._chains = _own_chains(model, sampling, options, starts)
+
+    def warm_up[T](self, restart: Callable[[dict[str, Array]], T | None] | None = None) -> T | None:
+        """As `Chains.warm_up`, but `restart` is given the hyperparameters' draws by name.
+
+        `pm.sample` has its own warm-up, so for that this does nothing.
+        """
+        if self._chains is None:
+            return None
+        named = cast(ModelSpace, self._chains.sampler.space).hyperparameters
+        try:
+            return self._chains.warm_up((lambda at: restart(named(at))) if restart else None)
+        except np.linalg.LinAlgError:
+            self._chains = None
+            return None
+
+    def sample(self, nuts_tune: int, scored: bool = False) -> tuple[xr.DataTree, list[Check]]:
+        """Draw from the posterior.
+
+        Parameters
+        ----------
+        nuts_tune : int
+            The warm-up's length for `pm.sample`.
+        scored : bool
+            Whether to add the pointwise log likelihood, unless it is too large to keep.
+
+        Returns
+        -------
+        xarray.DataTree
+            With the groups that `pm.sample` gives.
+        list of Check
+            Of convergence. Nothing has warned of them.
+        """
+        size = sum(np.size(values) for values in find_observations(self.model).values())
+        scored = scored and 0 < size * self.sampling.chains * self.sampling.draws <= _SCORED_VALUES
+        if self._chains is None:
+            return self._by_pymc(nuts_tune, scored)
+        return self._by_own_chains(self._chains, scored)
+
+    def _by_pymc(self, tune: int, scored: bool) -> tuple[xr.DataTree, list[Check]]:
+        model, sampling = self.model, self.sampling
         tree = pm.sample(
             sampling.draws,
-            tune=nuts_tune,
+            tune=tune,
             chains=sampling.chains,
             model=model,
             random_seed=sampling.seed,
             progressbar=sampling.progressbar,
-            **{"compute_convergence_checks": False, **options},
+            **{"compute_convergence_checks": False, **self.options},
         )
         whole = all(variable.name in tree["posterior"] for variable in model.free_RVs)
         if scored and whole and "log_likelihood" not in tree.children:
             pm.compute_log_likelihood(tree, model=model, progressbar=False)
         drawn = tree["posterior"].to_dataset(), tree["sample_stats"].to_dataset()
-        return tree, SamplerOutput(*drawn, watch).checks
+        return tree, SamplerOutput(*drawn, partial(_moving, model)).checks
 
-    names = options.get("var_names") or [v.name for v in model.free_RVs + model.deterministics]
-    coords, dims = coords_and_dims_for_inferencedata(model)
-    labelled = partial(dict_to_dataset, coords=coords, inference_library=pm)
-    observed = [variable.name for variable in model.observed_RVs] * scored
-    evaluate = space.variables(names, scored)
+    def _by_own_chains(self, chains: Chains, scored: bool) -> tuple[xr.DataTree, list[Check]]:
+        model, space = self.model, cast(ModelSpace, chains.sampler.space)
+        every = [v.name for v in model.free_RVs + model.deterministics]
+        names = self.options.get("var_names") or every
+        coords, dims = coords_and_dims_for_inferencedata(model)
+        labelled = partial(dict_to_dataset, coords=coords, inference_library=pm)
+        observed = [variable.name for variable in model.observed_RVs] * scored
+        evaluate = space.variables(names, scored)
 
-    def name(points: Array, weights: Array, draws: ChainDraws) -> xr.Dataset:
-        leading = weights.shape[:2]
-        rows = [
-            evaluate(points[i, j], draws[i][j].u, weights[i, j]) for i, j in np.ndindex(leading)
-        ]
-        columns = zip([*names, *observed], map(np.array, zip(*rows, strict=True)), strict=True)
-        named = {key: each.reshape(*leading, *each.shape[1:]) for key, each in columns}
-        # A row of a multivariate observation has one term, and so one dimension fewer.
-        own: dict[Hashable, Sequence[Hashable]] = {
-            key: list(dims[key])[: named[key].ndim - 2] for key in named if key in dims
+        def name(points: Array, weights: Array, draws: ChainDraws) -> xr.Dataset:
+            leading = weights.shape[:2]
+            rows = [
+                evaluate(points[i, j], draws[i][j].u, weights[i, j]) for i, j in np.ndindex(leading)
+            ]
+            columns = zip([*names, *observed], map(np.array, zip(*rows, strict=True)), strict=True)
+            named = {key: each.reshape(*leading, *each.shape[1:]) for key, each in columns}
+            # A row of a multivariate observation has one term, and so one dimension fewer.
+            own: dict[Hashable, Sequence[Hashable]] = {
+                key: list(dims[key])[: named[key].ndim - 2] for key in named if key in dims
+            }
+            return numbered(labelled(named, dims=own))
+
+        samples = chains.sample(name, lambda drawn: _moving(model, drawn[names]))
+        groups = {"posterior": samples.posterior[names], "sample_stats": samples.statistics}
+        groups |= {"log_likelihood": samples.posterior[observed]} if observed else {}
+        fixed = {"observed_data": find_observations(model), "constant_data": find_constants(model)}
+        groups |= {
+            key: labelled(values, dims=dims, sample_dims=[])
+            for key, values in fixed.items()
+            if values
         }
-        return numbered(labelled(named, dims=own))
-
-    samples = chains.sample(name, lambda drawn: watch(drawn[names]))
-    groups = {"posterior": samples.posterior[names], "sample_stats": samples.statistics}
-    groups |= {"log_likelihood": samples.posterior[observed]} if observed else {}
-    fixed = {"observed_data": find_observations(model), "constant_data": find_constants(model)}
-    groups |= {
-        key: labelled(values, dims=dims, sample_dims=[]) for key, values in fixed.items() if values
-    }
-    return xr.DataTree.from_dict(groups), samples.checks
+        return xr.DataTree.from_dict(groups), samples.checks
 
 
-def _warmed_up(
+def _own_chains(
     model: pm.Model,
     sampling: RunOptions,
     options: Mapping[str, Any],
     starts: Sequence[Mapping[str, Array]],
-) -> tuple[ModelSpace, Chains]:
-    """The default sampler's chains after their warm-up. It may raise `UnsuitedModel`."""
+) -> Chains:
+    """The default sampler's chains before their warm-up. It may raise `UnsuitedModel`."""
     if not terms_of(model) or not isinstance(initial := options.get("initvals") or {}, dict):
         raise UnsuitedModel
     timer = TimeEstimate("pymc", sampling.progressbar)
@@ -147,10 +180,7 @@ def _warmed_up(
             raise UnsuitedModel  # a variable with no curvature to set its scale
     rngs = np.random.default_rng(sampling.seed).spawn(sampling.chains)
     states = first_states(sampler, rngs, options.get("target_accept"))
-    # A worker would have to compile the model again.
-    chains = Chains(sampler, states, replace(sampling, n_jobs=1), timer)
-    chains.warm_up()
-    return space, chains
+    return Chains(sampler, states, sampling, timer)
 
 
 def _moving(model: pm.Model, posterior: xr.Dataset) -> xr.Dataset:

@@ -1,8 +1,8 @@
 """Fits of a built model to which the user has added. Each use of it imports PyMC."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,10 +18,12 @@ from bayes_kfam.families.curvature import Latents, RowCurvature
 from bayes_kfam.families.protocols import Likelihood
 from bayes_kfam.inference.diagnostics import COARSE_FOR_DRAWS
 from bayes_kfam.inference.gaussian import PseudoLikelihood
+from bayes_kfam.inference.mcmc import MOST_RESTARTS, widened_for
 from bayes_kfam.inference.mode import Mode
 from bayes_kfam.inference.options import RunOptions
-from bayes_kfam.inference.pipeline import Inference, checked, for_any_sampler
+from bayes_kfam.inference.pipeline import Inference, checked, plan_for_any_sampler
 from bayes_kfam.inference.point import PointEstimate
+from bayes_kfam.inference.sampling_plan import SamplingPlan
 from bayes_kfam.results.draws import Draws, training_draws
 from bayes_kfam.results.tree import STORED_VALUES, build_tree
 from bayes_kfam.storage.registry import stored
@@ -73,30 +75,35 @@ def extended_model(problem: Problem, extend: Extend) -> tuple["pm.Model", Extens
 def infer_extended(
     problem: Problem, extend: Extend, budget: Budget, sampling: RunOptions
 ) -> tuple[Inference, xr.DataTree, Extension]:
-    """As `infer`, by MCMC on the extended model. The DataTree also holds any data that it adds."""
-    from bayes_kfam.inference.pymc_sampling import sample_model
+    """As `infer`, by MCMC on the extended model. The DataTree also holds any data that it adds.
 
-    problem, modes = for_any_sampler(problem, budget, sampling.progressbar)
-    model, extension = extended_model(problem, extend)
-    names = [v.name for v in model.free_RVs + model.deterministics if v.name != "theta"]
-    options: dict[str, object] = {"var_names": names}
+    An extension can move the length scales far from where the basis was made accurate. The model is
+    then built again, with a larger one.
+    """
+    from bayes_kfam.inference.pymc_sampling import ModelRun
+
+    plan = plan_for_any_sampler(problem, budget, sampling.progressbar)
+    starts = [plan.problem.named_values(plan.problem.constrain(at)) for at in plan.mixture.centres]
+    options: dict[str, object] = {}
     if sampling.sampler == "nuts" or not isinstance(problem.family, Likelihood):
         sampling = replace(sampling, sampler="nuts")
         options["target_accept"] = 0.95
-    starts = [problem.named_values(values) for values in modes]
-    with interruptible():
-        tree, checks = sample_model(
-            model,
-            sampling,
-            options,
-            nuts_tune=2 * sampling.tune,
-            starts=starts,
-        )
-    posterior, statistics = (numbered(tree[g].to_dataset()) for g in ("posterior", "sample_stats"))
-    posterior = posterior[names]
-    count = sampling.chains * sampling.draws
-    values, weights = problem.flat_values(posterior, count), problem.flat_weights(posterior, count)
-    estimate = _centre(problem, values, weights)
+    for restarts in range(MOST_RESTARTS + 1):
+        model, extension = extended_model(plan.with_basis, extend)
+        names = [v.name for v in model.free_RVs + model.deterministics if v.name != "theta"]
+        may_restart = restarts < MOST_RESTARTS
+        with interruptible():
+            run = ModelRun(model, sampling, options | {"var_names": names}, starts)
+            if wider := run.warm_up(partial(_widened, plan) if may_restart else None):
+                plan = wider
+                continue
+            tree, checks = run.sample(nuts_tune=2 * sampling.tune)
+        posterior = numbered(tree["posterior"].to_dataset())[names]
+        estimate = _centre(plan.with_basis, posterior)
+        if not (may_restart and (wider := widened_for(posterior, plan, estimate))):
+            break
+        plan = wider
+    statistics = numbered(tree["sample_stats"].to_dataset())
     idata = build_tree(estimate, posterior, statistics, sampling.seed)
     idata["point_estimate"] = (
         idata["point_estimate"].to_dataset().drop_vars("alpha", errors="ignore")
@@ -109,8 +116,18 @@ def infer_extended(
     return checked(inference, budget, COARSE_FOR_DRAWS), idata, extension
 
 
-def _centre(problem: Problem, values: Array, weights: Array) -> PointEstimate:
+def _widened(plan: SamplingPlan, drawn: Mapping[str, Array]) -> SamplingPlan | None:
+    """As `SamplingPlan.widened`, for draws by name. A hyperparameter with none is at its mode."""
+    problem, count = plan.problem, max(map(len, drawn.values()), default=1)
+    at_mode = problem.named_values(np.tile(plan.served[0], (count, 1)))
+    values = problem.flat_values({**at_mode, **drawn}, count)
+    return plan.widened(np.array([problem.unconstrain(each) for each in values]))
+
+
+def _centre(problem: Problem, posterior: xr.Dataset) -> PointEstimate:
     """The median hyperparameters, with the weights that there give θ its posterior mean."""
+    size = posterior.sizes["chain"] * posterior.sizes["draw"]
+    values, weights = problem.flat_values(posterior, size), problem.flat_weights(posterior, size)
     count = int(np.clip(STORED_VALUES // len(problem.sites), 200, 4000))
     some, median = spread_indices(len(values), count), np.median(values, axis=0)
     thetas = [theta for _, theta in training_draws(Draws(problem, values[some], weights[some]))]

@@ -308,7 +308,8 @@ def test_a_long_run_takes_the_idle_cores_and_gives_the_same_draws(monkeypatch):
 
     monkeypatch.setattr(chains, "run_tasks", recorded)
     monkeypatch.setattr(chains, "effective_n_jobs", lambda _: 2)
-    monkeypatch.setattr(chains, "_LONG_RUN", (0.0, 0.0))
+    monkeypatch.setattr(chains, "_STARTING_SECONDS", 0.0)
+    monkeypatch.setattr(chains, "_LOST_SECONDS", 0.0)
     model, X, y = CASES["poisson"]()
     alone = model.fit(X, y, n_jobs=1, random_seed=0)
     with joblib.parallel_config(n_jobs=1):

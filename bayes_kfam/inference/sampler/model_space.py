@@ -8,8 +8,9 @@ curvature. u holds the terms' values at their knots and pivots, and then all oth
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
+import cloudpickle
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -29,8 +30,9 @@ from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space, TaylorE
 _MOST_SCALES = 8
 #: Entries of u, beyond which NUTS is quicker than factorising a dense matrix for each draw.
 _MOST_VALUES = 3000
-#: Draws whose Hessians are averaged with the centre's. Each costs a gradient for every unknown.
-_HESSIAN_DRAWS = 2
+#: The draws whose Hessians are always averaged with the centre's, and the gradients that may be
+#: spent on more. A Hessian takes one for every unknown.
+_FEWEST_HESSIANS, _HESSIAN_GRADIENTS = 2, 10_000
 
 
 class UnsuitedModel(Exception):
@@ -73,6 +75,7 @@ class ModelSpace(Space[Array]):
     """
 
     flat_precision = 0.0
+    loading_seconds = 4.0  # to import PyMC, and to compile the model
 
     def __init__(self, model: pm.Model, start: Mapping[str, Array]) -> None:
         self.model, nodes = model, terms_of(model)
@@ -125,6 +128,14 @@ class ModelSpace(Space[Array]):
             slopes = [self._logp(first + shift, somewhere)[1] for shift in (0.0, 0.3)]
         #: Whether η changes the likelihood, and not only the terms' priors.
         self._follows_point = not np.array_equal(*slopes)
+
+    def __reduce__(self) -> tuple[Callable[[bytes], "ModelSpace"], tuple[bytes]]:
+        """A worker is sent the space with each task, and compiles it only for the first."""
+        return _unpickled, (self._pickled,)
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        return cloudpickle.dumps(vars(self))
 
     def _in_vectors(self, graphs: list[Tensor]) -> list[Tensor]:
         """As functions of η, u and the weights, with the model's data as it now stands."""
@@ -186,20 +197,38 @@ class ModelSpace(Space[Array]):
             )
         return logs
 
+    def _mean_hessian(self, point: Array, centre: Array, draws: Sequence[Array]) -> Array:
+        """Minus the Hessian, averaged over the centre and as many of the draws of u as it needs.
+
+        An error E costs about ‖E‖² / 4 in Kullback–Leibler divergence, where ‖E‖² is the mean of
+        (aᵀ E b)² over deviations a and b of the draws. So the number of Hessians is their variance
+        in that norm, as a first few show it. It is large where classes separate.
+        """
+
+        def hessians(points: Sequence[Array]) -> list[Array]:
+            units, slopes = np.eye(len(centre)), (self._logp(point, u)[1] for u in points)
+            return [
+                np.array([self._hessian_times(point, u, slope, unit) for unit in units])
+                for u, slope in zip(points, slopes, strict=True)
+            ]
+
+        first = spread_indices(len(draws), _FEWEST_HESSIANS)
+        found = hessians([centre, *(draws[i] for i in first)])
+        if others := [u for i, u in enumerate(draws) if i not in first]:
+            deviations = np.array(draws) - centre
+            variance = np.var([deviations @ h @ deviations.T for h in found], axis=0, ddof=1).mean()
+            more = int(np.fmin(variance, _HESSIAN_GRADIENTS / len(centre))) - len(found)
+            found += hessians([others[i] for i in spread_indices(len(others), max(more, 0))])
+        return _finite_mean(found)
+
     @np.errstate(all="ignore")
     def expansion(self, draws: Sequence[Draw], *, fisher: bool = False) -> TaylorExpansion:
         """Its `vectors` are the centre, what averaging adds to the gradient, and log curvatures."""
         point, centre = (np.mean([draw[i] for draw in draws], axis=0) for i in (0, 1))
-        slope, identity = self._logp(point, centre)[1], np.eye(len(centre))
+        slope = self._logp(point, centre)[1]
         around = [draw.u for draw in draws] if len(draws) > 1 else []
         slopes = [self._logp(point, u)[1] for u in around]
-        some = [(around[i], slopes[i]) for i in spread_indices(len(around), _HESSIAN_DRAWS)]
-        gram = _finite_mean(
-            [
-                [self._hessian_times(point, *at, unit) for unit in identity]
-                for at in [(centre, slope), *some]
-            ]
-        )
+        gram = self._mean_hessian(point, centre, around)
         # Where the log density is not concave, the size of its curvature still sets the scale.
         scale = np.sqrt(np.abs(np.diagonal(gram)) + 1e-9 * np.abs(gram).max(axis=0) + 1e-300)
         values, axes = np.linalg.eigh((gram + gram.T) / 2 / np.outer(scale, scale))
@@ -219,6 +248,16 @@ class ModelSpace(Space[Array]):
         scale = np.exp(change.clip(-12, 12) / 2)
         return slope + bias * scale, expansion.gram * np.outer(scale, scale)
 
+    def hyperparameters(self, points: Array) -> dict[str, Array]:
+        """The model's variables in η, by name, at some of these points (n, η)."""
+        variables = [self.model.values_to_rvs[value] for value in self.outer.variables]
+        graphs = self._in_vectors(self.model.replace_rvs_by_values(variables))
+        evaluate = compile_graph(
+            self._inputs[:1], graphs, mode="FAST_COMPILE", on_unused_input="ignore"
+        )
+        rows = [evaluate(points[i]) for i in spread_indices(len(points), 200)]
+        return {v.name: np.array([row[i] for row in rows]) for i, v in enumerate(variables)}
+
     def variables(
         self, names: Sequence[str], scored: bool
     ) -> Callable[[Array, Array, Array], list[Array]]:
@@ -233,8 +272,15 @@ class ModelSpace(Space[Array]):
         )
 
 
-def _finite_mean(arrays: Sequence[Sequence[Array] | Array]) -> Array:
-    finite = [each for each in map(np.asarray, arrays) if np.isfinite(each).all()]
+@lru_cache(maxsize=1)
+def _unpickled(attributes: bytes) -> ModelSpace:
+    space = ModelSpace.__new__(ModelSpace)
+    vars(space).update(cloudpickle.loads(attributes))
+    return space
+
+
+def _finite_mean(arrays: Sequence[Array]) -> Array:
+    finite = [each for each in arrays if np.isfinite(each).all()]
     if not finite:
         raise np.linalg.LinAlgError("The model's gradient is not finite.")
     return np.mean(finite, axis=0)

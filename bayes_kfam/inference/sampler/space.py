@@ -71,6 +71,8 @@ class Space[Slopes](ABC):
     #: The precision that stands for a flat prior's in a Gaussian approximation, to keep that
     #: proper.
     flat_precision = 1e-8
+    #: About how long a worker takes to load the space for the first time.
+    loading_seconds = 0.0
     #: Orthonormal rows: the combinations of many classes that the likelihood sees, if the Gaussian
     #: approximation is to take those as independent. Each of their `groups` shares one curvature.
     contrasts: Array | None = None
