@@ -44,7 +44,8 @@ def for_the_mean(inputs: Inputs, columns: list[int], labels: bool, log_link: boo
     count, chosen = len(columns), None if len(columns) == len(inputs.names) else columns
     # The penalty keeps θ from posing as white noise. Numbers can overrule a light one, where their
     # detail is real. Classes cannot tell such a θ from a smaller, smooth one, so theirs is heavy.
-    median, penalty = np.sqrt(count) * np.array((1, 1 / 2) if labels else (2, 1 / 10))
+    distance = np.sqrt(count)
+    median, penalty = (distance, distance / 2) if labels else (2 * distance, distance / 10)
     lengths = PenalisedLogNormal(np.log(median), 1.5, penalty)
     nonlinear = Matern52(lengths, columns=chosen, per_column=True)
     linear = Constant(LogNormal(np.log(0.3 / count), 2.0)) * Linear(columns=chosen)

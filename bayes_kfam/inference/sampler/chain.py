@@ -140,7 +140,7 @@ class Chain:
         self.position = sampler.position(last.point, last.u) if last else self._dispersed_start()
         #: For a move whose momentum persists: that momentum, and its uniform variable.
         self.persistent: tuple[Array, float] | None = None
-        #: For jumps that a surrogate guides: their candidates.
+        #: For jumps in η: their candidates.
         self.pool: Pool | None = None
         self.seen = Evaluations([], [], [])
         #: Since the last kept draw: any divergence, the leapfrog steps, and the acceptance rates.

@@ -87,11 +87,19 @@ class StudentMixture:
         shares = np.exp(logs - logs[top])
         return Location(whitened, shares, logs[top] + math.log(shares.sum()), self.modes[top])
 
+    def modes_of(self, points: Array) -> Array:
+        """The `mode` that `locate` gives, for each of the points (n, η)."""
+        return self.modes[self._log_components(points).argmax(axis=0)]
+
     def log_densities(self, points: Array) -> Array:
         """The `log_density` that `locate` gives, for each of the points (n, η)."""
+        return np.logaddexp.reduce(self._log_components(points))
+
+    def _log_components(self, points: Array) -> Array:
+        """The log of each component's weight times its density, with shape (k, n)."""
         whitened = (points - self.centres[:, None]) @ self._inverses.mT
         falls = self._power * np.log(_FREEDOM + np.vecdot(whitened, whitened))
-        return np.logaddexp.reduce(self._heights[:, None] - falls)
+        return self._heights[:, None] - falls
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
         """Independent points (count, η)."""
@@ -132,15 +140,13 @@ class StudentMixture:
         old, component = here.whitened[pick(here.shares, rng)], pick(self.weights, rng)
         return self.centres[component] + self.roots[component] @ old
 
-    def refitted(self, points: Array, modes: Array, efficiency: float) -> "StudentMixture":
+    def refitted(self, points: Array, efficiency: float) -> "StudentMixture":
         """A mixture fitted to draws, and shrunk towards this one.
 
         Parameters
         ----------
         points : array
             The draws (n, η).
-        modes : array
-            The mode (n,) of each.
         efficiency : float
             Their effective sample size divided by n.
 
@@ -148,7 +154,7 @@ class StudentMixture:
         -------
         StudentMixture
         """
-        parts = []
+        parts, modes = [], self.modes_of(points)
         for mode in range(self.modes.max() + 1):
             own, weights = points[modes == mode], self.weights * (self.modes == mode)
             centre = weights @ self.centres / weights.sum()

@@ -25,7 +25,7 @@ from bayes_kfam.inference.sampler.chain import Chain
 from bayes_kfam.inference.sampler.hamiltonian import propose
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
-from bayes_kfam.inference.sampler.surrogate import Pool, Surrogate, Trial
+from bayes_kfam.inference.sampler.surrogate import Pool, Trial
 from bayes_kfam.inference.sampler.whitening import Position, log_posterior
 
 #: The share of moves in η that are short. They escape the tails, and do little elsewhere.
@@ -62,7 +62,7 @@ def move_hyperparameters(chain: Chain) -> None:
     # Some shorter moves, which get out of a tail where the mixture is too thin.
     is_short = rng.random() < _SHORT_SHARE
     if surrogate and not is_short and rng.random() < math.sin(min(step.value, math.pi / 2)) ** 2:
-        rate = _guided_jump(chain, surrogate)
+        rate = _try_from_pool(chain)
     else:
         here = mixture.locate(chain.position.whitening.prior.point)
         point = mixture.step(here, step.value * (0.3 if is_short else 1.0), rng)
@@ -74,23 +74,18 @@ def move_hyperparameters(chain: Chain) -> None:
 
 def jump(chain: Chain) -> None:
     """An independent proposal of all of η, from the mixture, which any surrogate guides."""
-    mixture, surrogate = chain.sampler.mixture, chain.sampler.surrogate
-    if surrogate:
-        rate = _guided_jump(chain, surrogate)
-    else:
-        points = np.vstack([mixture.draw(1, chain.rng), chain.position.whitening.prior.point])
-        rate = _try_point(chain, points[0], np.subtract(*mixture.log_densities(points)))
-    chain.seen.jump_rates.append(rate)
+    chain.seen.jump_rates.append(_try_from_pool(chain))
 
 
-def _guided_jump(chain: Chain, surrogate: Surrogate) -> float:
-    """A jump to a candidate from the chain's pool, which is drawn afresh every few jumps."""
+def _try_from_pool(chain: Chain) -> float:
+    """As `_try_point`, for a candidate from the chain's pool, which is renewed every few jumps."""
     if not (chain.pool and chain.pool.uses_left):
-        chain.pool = Pool(chain.sampler.mixture, surrogate, chain.rng)
-    old = chain.position
-    rate = _try_point(chain, *chain.pool.propose(old.whitening.prior.point, chain.rng))
+        chain.pool = Pool(chain.sampler.mixture, chain.sampler.surrogate, chain.rng)
+    pool, old = chain.pool, chain.position
+    chosen, log_proposal_ratio = pool.propose(old.whitening.prior.point, chain.rng)
+    rate = _try_point(chain, pool.points[chosen].copy(), log_proposal_ratio)
     if chain.position is not old:
-        chain.pool.accept()
+        pool.exchange(chosen, old.whitening.prior.point)
     return rate
 
 

@@ -82,26 +82,28 @@ class Pool:
     proposed with a probability in proportion to its w. With W the sum of the others' w, the
     proposal density is in effect q w / (W + w), both at the new point and at the old. If the two
     change places on acceptance, the pool is again a sample from q, and so can serve the next jump.
+    With no surrogate the weights are equal, and this is the plain independence proposal.
     """
 
     def __init__(
-        self, mixture: StudentMixture, surrogate: Surrogate, rng: np.random.Generator
+        self, mixture: StudentMixture, surrogate: Surrogate | None, rng: np.random.Generator
     ) -> None:
         self._mixture, self._surrogate, self.uses_left = mixture, surrogate, _USES
-        self._points = mixture.draw(_CANDIDATES, rng)
-        self._weights = np.exp(surrogate(self._points))
+        self.points = mixture.draw(_CANDIDATES, rng)
+        self._weights = self._weights_of(self.points)
 
-    def propose(self, old: Array, rng: np.random.Generator) -> tuple[Array, float]:
-        """A candidate, and the log of its proposal density over that of the `old` point."""
+    def _weights_of(self, points: Array) -> Array:
+        return np.exp(self._surrogate(points)) if self._surrogate else np.ones(len(points))
+
+    def propose(self, old: Array, rng: np.random.Generator) -> tuple[int, float]:
+        """Which of the `points` is proposed, and the log of its proposal density over `old`'s."""
         self.uses_left -= 1
-        self._chosen = chosen = pick(self._weights, rng)
-        self._old = old, np.exp(self._surrogate(old[None])[0])
-        points = np.array([self._points[chosen], old])
-        weights = np.array([self._weights[chosen], self._old[1]])
-        others = self._weights.sum() - weights[0]
-        logs = self._mixture.log_densities(points) - np.log1p(others / weights)
-        return points[0], logs[0] - logs[1]
+        chosen = pick(self._weights, rng)
+        points = np.array([self.points[chosen], old])
+        others = self._weights.sum() - self._weights[chosen]
+        logs = self._mixture.log_densities(points) - np.log1p(others / self._weights_of(points))
+        return chosen, logs[0] - logs[1]
 
-    def accept(self) -> None:
-        """Put the last proposal's old point in the place of its candidate."""
-        self._points[self._chosen], self._weights[self._chosen] = self._old
+    def exchange(self, chosen: int, old: Array) -> None:
+        """Put the old point in the place of a candidate that was accepted."""
+        self.points[chosen], self._weights[chosen] = old, self._weights_of(old[None])[0]

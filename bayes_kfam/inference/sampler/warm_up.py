@@ -74,31 +74,30 @@ def refitted(
     Sampler
     """
     points, metric = np.array([draw.point for draw in draws]), sampler.metric
-    modes = np.array([sampler.mixture.locate(point).mode for point in points])
     if metric:
         if len(seen.gradients) < _FEWEST_REFITTED:
             return sampler
         metric = metric.refitted(*map(np.array, zip(*seen.gradients, strict=True)))
         sampler = replace(sampler, slow=_slow_entries(points))
         if seen.jump_rates:
-            sampler = _with_proposals(sampler, points, modes, correlation, seen)
+            sampler = _with_proposals(sampler, points, correlation, seen)
         if last:
             return replace(sampler, metric=metric)
         approximation = sampler.approximations[0].refitted(draws)
         return replace(sampler, approximations=[approximation], metric=metric.with_centred_z())
-    approximations = list(sampler.approximations)
+    approximations, modes = list(sampler.approximations), sampler.mixture.modes_of(points)
     for mode in np.flatnonzero(np.bincount(modes) >= _FEWEST_REFITTED):
         own = list(itertools.compress(draws, modes == mode))
         approximations[mode] = approximations[mode].refitted(own)
     sampler = replace(sampler, approximations=approximations)
-    return _with_proposals(sampler, points, modes, correlation, seen) if points.size else sampler
+    return _with_proposals(sampler, points, correlation, seen) if points.size else sampler
 
 
 def _with_proposals(
-    sampler: Sampler, points: Array, modes: Array, correlation: float, seen: Evaluations
+    sampler: Sampler, points: Array, correlation: float, seen: Evaluations
 ) -> Sampler:
-    """With its mixture fitted to draws of η and their modes, and its surrogate to the trials."""
-    mixture = sampler.mixture.refitted(points, modes, (1 - correlation) / (1 + correlation))
+    """With its mixture fitted to draws of η, and its surrogate to the trials."""
+    mixture = sampler.mixture.refitted(points, (1 - correlation) / (1 + correlation))
     trials = [*(sampler.surrogate.trials if sampler.surrogate else []), *seen.trials]
     guided = points.shape[1] >= _GUIDED_FROM and len(trials) >= _FEWEST_REFITTED
     surrogate = Surrogate(mixture, trials) if guided else None
@@ -135,7 +134,7 @@ def _slow_entries(points: Array) -> SlowEntries | None:
     covariance = np.atleast_2d(np.cov(own.T)) + 1e-6 * np.eye(len(entries))
     one = StudentMixture.at_modes(np.ones(1), own.mean(axis=0)[None], covariance[None])
     # The draws pass between modes seldom, but show the shape of each far sooner.
-    return SlowEntries(entries, one.refitted(own, np.zeros(len(own), int), efficiency=0.4))
+    return SlowEntries(entries, one.refitted(own, efficiency=0.4))
 
 
 def largest_autocorrelation(draws: Sequence[Sequence[Draw]]) -> float:
