@@ -8,10 +8,12 @@ from scipy.spatial import KDTree
 
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.core.budget import NOISE_RANK
+from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import FEW_GROUPS, Problem
 from bayes_kfam.core.terms import Term
 from bayes_kfam.data.weights import distinct_rows
 from bayes_kfam.families.base import Family
+from bayes_kfam.families.curvature import RowCurvature, weighted_gram
 from bayes_kfam.kernels.base import (
     Constant,
     Kernel,
@@ -24,6 +26,7 @@ from bayes_kfam.kernels.base import (
 )
 from bayes_kfam.kernels.basis import TRUSTED_ERROR, Basis, choose_pivots
 from bayes_kfam.kernels.inputs import median_distance
+from bayes_kfam.kernels.noise_scale import NoiseScale
 from bayes_kfam.kernels.priors import LogNormal
 from bayes_kfam.kernels.sparse import SparsePart, radial_factor
 from bayes_kfam.kernels.stationary import RBF, Laplacian, Matern32, Radial
@@ -151,6 +154,31 @@ def with_variance_for_levels(problem: Problem, values: Array) -> Problem | None:
         return None
     terms = replace(term, kernel=kernel), *problem.terms[1:]
     words = "a variance of its own for the effects of levels"
+    return replace(problem, terms=terms, additions=(*problem.additions, words))
+
+
+def with_noise_in_mean(
+    problem: Problem, fitted: Objective, values: Array, weights: Array
+) -> Problem:
+    """The problem with a multiple of the noise's sd in its mean, from a fit to some of its rows.
+
+    A priori that multiple is about ±1. The sd's uncertainty is by Laplace's approximation.
+    """
+    theta, design = fitted.theta(weights), fitted.dense_designs[1]
+    information = cast(RowCurvature, fitted.curvature(theta)).blocks[:, 1, 1]
+    precision = np.eye(design.shape[1]) + weighted_gram(design, information, design)
+    mean, noise = fitted.problem.bind(values)
+    scale = NoiseScale(
+        noise.kernel,
+        noise.term.pivots,
+        coefficients=noise.coefficients(fitted.problem.split(weights)[1])[:, 0],
+        root=noise.coefficients(np.linalg.inv(np.linalg.cholesky(precision))),
+        sites=fitted.problem.sites,
+    )
+    variance = Constant(LogNormal(theta[1].max() - 2 * np.log(mean.sigma), 2.0))
+    kernel = Sum.of(cast(Kernel, problem.terms[0].kernel), named(variance, "scale") * scale)
+    terms = replace(problem.terms[0], kernel=kernel), *problem.terms[1:]
+    words = "a mean that follows the sd of the noise"
     return replace(problem, terms=terms, additions=(*problem.additions, words))
 
 

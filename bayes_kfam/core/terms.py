@@ -355,12 +355,16 @@ class BoundTerm:
         design[:, term.rank :] = term.intercept_unit
         return design
 
+    def coefficients(self, weights: Array) -> Array:
+        """σ L⁻ᵀ wᵀ (rank, width): the multiple of each pivot's kernel, for one set of weights."""
+        own = weights[:, : self.term.rank].T
+        return blas.dtrsm(self.sigma, self.basis.factor, own, lower=1, trans_a=1)
+
     def values(self, sites: Array, weights: Array) -> Array:
         """D wᵀ (sites, width) for one set of dense weights, without forming the design."""
-        term, basis = self.term, self.basis
-        solved = blas.dtrsm(self.sigma, basis.factor, weights[:, : term.rank].T, lower=1, trans_a=1)
+        term, coefficients = self.term, self.coefficients(weights)
         constant = (term.intercept_unit * weights[:, term.rank :]).sum(axis=1)
-        return kernel_matrix(basis.kernel, sites, term.pivots) @ solved + constant
+        return kernel_matrix(self.basis.kernel, sites, term.pivots) @ coefficients + constant
 
     def at_pivots(self, weights: Array) -> Array:
         """σ L w: θ at the pivots less its mean and intercept, for any dense weights."""

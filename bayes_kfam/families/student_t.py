@@ -5,7 +5,7 @@ The observed information is negative at an outlier, so it is used only where the
 """
 
 from dataclasses import replace
-from typing import cast
+from typing import Self, cast
 
 import numpy as np
 from scipy import special, stats
@@ -19,6 +19,7 @@ from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.latent import LatentFunction
 from bayes_kfam.families.parametric import Dispersed, constant, log_gamma, trigamma
 from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper, is_prior
+from bayes_kfam.storage.registry import with_attributes
 
 
 class StudentT(Dispersed):
@@ -50,6 +51,7 @@ class StudentT(Dispersed):
     latent_is_mean = True
     reader = Reader(RobustMeasurements, ("weights", "offset"))
     distribution = stats.t
+    _in_search = False
 
     def __init__(self, *, noise: Hyper = None, degrees_of_freedom: Hyper = None) -> None:
         check_hyper(noise, "noise")
@@ -60,6 +62,14 @@ class StudentT(Dispersed):
             raise ValueError("degrees_of_freedom must stay above 2, or y would have no variance.")
         self.noise = noise
         self.degrees_of_freedom = degrees_of_freedom
+
+    def surrogate_for_search(self) -> Self:
+        """The same, with the information of the normal density that is as high as t at its peak.
+
+        With Fisher's, Laplace's integral over a row that θ fits freely comes to over 1, and to 1.14
+        at ν = 2.2. On a small table that adds up, and favours heavy tails with next to no noise.
+        """
+        return with_attributes(self, _in_search=True)
 
     def latents(self, data: Data) -> list[LatentFunction]:
         spread, unit = self.response.spread, self.response.unit
@@ -99,6 +109,8 @@ class StudentT(Dispersed):
 
     def information(self, theta: list[Array], data: Data) -> Array:
         nu = np.exp(theta[2] / 2)
+        if self._in_search:  # 2π t(0)², since t(0) = 1 / (√ν B(ν / 2, 1 / 2))
+            return 2 * np.pi / nu * np.exp(-2 * special.betaln(nu / 2, 0.5) - theta[1])
         return (nu + 1) / (nu + 3) * np.exp(-theta[1])
 
     def second_derivatives(self, theta: list[Array], data: Data) -> list[list[Array]]:

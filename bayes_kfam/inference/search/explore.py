@@ -5,7 +5,8 @@
 3. If that is not enough, the kernel's local summands get a sparse precision, and a default kernel
    is offered a local term. Counts that vary too much are offered noise in each row.
 4. Where a default kernel's columns share a length scale or a variance, it is offered separate ones.
-5. A default RBF that follows the rows closely leaves residuals that show nothing. So it is offered
+5. Where a noise that varies has taken in part of the mean, that is offered a multiple of its sd.
+6. A default RBF that follows the rows closely leaves residuals that show nothing. So it is offered
    a local term all the same, which frees it to follow the trend.
 
 The evidence decides on each of these. A user's own kernel stays the same function throughout.
@@ -20,6 +21,7 @@ from tqdm import tqdm
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.core import additions
 from bayes_kfam.core.budget import FIRST_SEARCH, Budget
+from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import FEW_GROUPS, GROUP_ROWS, Problem
 from bayes_kfam.inference.search import misfit
 from bayes_kfam.inference.search.evidence import COSTLY_CAP, Evidence
@@ -29,6 +31,7 @@ from bayes_kfam.inference.search.residuals import (
     residual_structure,
 )
 from bayes_kfam.inference.search.starts import Search
+from bayes_kfam.inference.varying_noise import has_varying_noise
 from bayes_kfam.kernels.stationary import RBF, Laplacian, Matern32, Matern52, Radial
 
 #: Rows for the first search, unless there are under twice as many; and the same with sparse parts.
@@ -102,7 +105,8 @@ class Explorer:
         robust = any(term.latent.simple_level for term in grown.terms)
         if not search.optima or robust or (len(defaults) <= _FEW and not grown.is_sparse):
             search.from_the_prior()
-        return self._improved(search, again=True)
+        search = self._improved(search, again=True)
+        return self._winner(search, self._with_noise_in_mean(search)) or search
 
     def _new(self, problem: Problem) -> Search:
         rows = _FIRST_SPARSE_ROWS if problem.is_sparse else FIRST_ROWS
@@ -225,6 +229,17 @@ class Explorer:
             fresh = self._from(rival, _carried(search, rival))
             fresh.pursue([fresh.start_at(rival.prior_quantile(0.5), rival.is_lengthscale)])
             yield fresh
+
+    def _with_noise_in_mean(self, search: Search) -> Iterator[Search]:
+        """The default kernel plus a multiple of the noise's sd, if its errors follow that."""
+        problem, evidence = search.problem, search.evidence
+        varies = has_varying_noise(evidence.problem) and problem.terms[1].is_default
+        if not (varies and self._may_add(problem) and (mode := evidence.mode_at(search.optima[0]))):
+            return
+        fitted = Objective.at(evidence.problem, search.values)
+        if misfit.takes_mean_for_noise(fitted, mode):
+            rival = additions.with_noise_in_mean(problem, fitted, search.values, mode.weights)
+            yield self._from(rival, _carried(search, rival), rival.is_lengthscale)
 
     def _with_sparse_parts(
         self, search: Search, found: Structure | None, is_coarse: bool

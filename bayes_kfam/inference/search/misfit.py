@@ -1,4 +1,4 @@
-"""Signs that a fit lacks something: a shorter scale, noise in each row, or a noise that varies.
+"""Signs that a fit lacks something: a shorter scale, noise in each row or that varies, or a mean.
 
 A sign only prompts another search. The evidence then decides.
 """
@@ -8,8 +8,9 @@ from typing import cast
 
 import numpy as np
 
+from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import Problem
-from bayes_kfam.families.curvature import Latents, RowCurvature
+from bayes_kfam.families.curvature import Latents, RowCurvature, side_by_side
 from bayes_kfam.inference.mode import Mode
 from bayes_kfam.inference.search.residuals import (
     MOST_SITES,
@@ -29,6 +30,11 @@ _WORTH_AN_ADDITION = 0.01
 _ROWS_PER_PARAMETER = 10
 #: The knots from which a noise that varies must show a need. It makes a fit ten times as slow.
 _MANY_KNOTS = 5000
+#: The share of the squared error that the noise's sd must explain. Less changes fits for no gain.
+_EXPLAINED = 0.25
+#: The most that the rows with large errors may each set their own noise. Beyond it the sd only
+#: repeats those errors, and a mean that followed it would have intervals that are too narrow.
+_NOISE_LEVERAGE = 0.25
 
 #: For some columns, by number, the distance over which θ varies.
 type Widths = dict[int, float]
@@ -121,6 +127,27 @@ def noise_stays_constant(problem: Problem, simple: Search) -> bool:
     sizes = [mode.gradient[1] + leverages[:, None] / 2]
     found = residual_structure(fitted, sizes, range(fitted.sites.shape[1]))
     return leverages.mean() > 0.5 or not found or found.p_value > _WORTH_AN_ADDITION
+
+
+def takes_mean_for_noise(fitted: Objective, mode: Mode) -> bool:
+    """Whether a normal fit's errors follow the sd of its noise, as when it misses a large mean.
+
+    A row's error and sd are those of a fit to the other rows, by one Newton step from the mode.
+    """
+    data = fitted.problem.data
+    copies = 1.0 if data.weights is None else data.weights.clip(1)[:, None]
+    covariances = mode.laplace.factor.site_covariances(fitted.dense_designs, fitted.problem.widths)
+    blocks = cast(RowCurvature, fitted.curvature(mode.theta)).blocks
+    variances, information = (each.diagonal(axis1=1, axis2=2) for each in (covariances, blocks))
+    leverages = variances * information / copies
+    steps = variances * side_by_side(mode.gradient) / copies / (1 - leverages).clip(1e-9)
+    means, log_variances = (side_by_side(mode.theta) - steps).T
+    errors, sds = data.y - means, np.exp(np.minimum(log_variances, mode.theta[1].max()) / 2)
+    squared = data.total(errors**2)
+    return bool(
+        data.total(errors * sds) ** 2 / data.total(sds**2) > _EXPLAINED * squared
+        and data.total(leverages[:, 1] * errors**2) < _NOISE_LEVERAGE * squared
+    )
 
 
 def usable_columns(problem: Problem) -> list[int]:
