@@ -1,5 +1,7 @@
 """A default fit finds what its residuals show, and a user's kernel is told what it misses."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,8 +10,11 @@ from scipy.signal import lfilter
 from sklearn.gaussian_process import kernels as sk
 
 import bayes_kfam as bk
+from bayes_kfam._util.parallel import progress
 from bayes_kfam.families.beta_binomial import BetaBinomial
+from bayes_kfam.inference.search.evidence import Evidence
 from bayes_kfam.inference.search.residuals import strongest_structure
+from bayes_kfam.model import problem_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -189,3 +194,14 @@ def test_a_small_difference_between_two_columns_is_found(family, ratio):
         ).statistic
         > 0.95
     )
+
+
+@pytest.mark.parametrize("freedom", [2.2, 4.0, 30.0])
+def test_the_search_has_students_exact_evidence_for_rows_that_the_mean_fits_freely(freedom):
+    x, y = np.arange(10.0), np.random.default_rng(0).normal(size=10)
+    family = bk.families.StudentT(noise=1e-4, degrees_of_freedom=freedom)
+    settings = {"sigma": 1.0, "intercept": False, "standardize": False}
+    problem = problem_of(bk.KernelModel(family, kernel=bk.kernels.RBF(0.01), **settings), x, y)
+    problem = replace(problem, family=problem.family.surrogate_for_search())
+    evidence = Evidence(problem, 1e-11, 100, progress(None, "", False))
+    assert evidence.value(np.empty(0)) == pytest.approx(stats.norm.logpdf(y).sum(), abs=0.01)

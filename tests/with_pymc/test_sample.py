@@ -197,6 +197,41 @@ def test_an_extension_gives_the_reweighted_posterior_and_a_whole_fit(tmp_path):
         loaded.build()
 
 
+@pytest.mark.long
+def test_an_extension_that_shortens_the_length_scale_gets_the_exact_posterior():
+    x = np.linspace(0, 1, 70)
+    y, extra = np.random.default_rng(0).normal(size=(2, 70))
+    prior = pz.LogNormal(np.log(0.3), 0.5)
+    family = bk.families.Normal(constant_noise=True, noise=1.0)
+    settings = {"sigma": 1.0, "intercept": False, "standardize": False}
+    model = bk.KernelModel(family, kernel=RBF(prior), **settings)
+    fit = model.fit(
+        x, y, extend=lambda m: pm.Normal("extra", m["theta"][:, 0], 0.3, observed=extra), **QUIET
+    )
+    # The two observations of each θ amount to their precision-weighted mean.
+    noise, lengths = 1 / (1 + 0.3**-2), np.geomspace(0.004, 0.1, 80)
+    logs = [
+        stats.multivariate_normal.logpdf(
+            (y + extra / 0.3**2) * noise, cov=RBF(length)(x) + noise * np.eye(70)
+        )
+        + prior.logpdf(length)
+        + np.log(length)
+        for length in lengths
+    ]
+    expected = np.average(np.log(lengths), weights=np.exp(logs - np.max(logs)))
+    drawn = np.log(fit.idata["posterior"]["lengthscale_mean"].to_numpy())
+    assert drawn.mean() == pytest.approx(expected, abs=0.15 * drawn.std())
+    assert all(check.passed for check in fit.checks if check.name == "basis")
+
+
+@pytest.mark.long
+def test_workers_give_a_users_model_the_same_draws():
+    model, X, y = CASES["poisson"]()
+    with model.build(X, y):
+        one, two = (bk.sample(cores=cores, **QUIET) for cores in (1, 2))
+    xr.testing.assert_equal(one["posterior"].to_dataset(), two["posterior"].to_dataset())
+
+
 @pytest.mark.slow
 def test_an_extension_agrees_with_pm_sample():
     model, X, y = CASES["poisson"]()

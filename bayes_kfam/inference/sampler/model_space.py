@@ -7,12 +7,14 @@ curvature. u holds the terms' values at their knots and pivots, and then all oth
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import cloudpickle
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 from pymc.pytensorf import compile as compile_graph
 from pymc.pytensorf import rewrite_pregrad
@@ -117,7 +119,8 @@ class ModelSpace(Space[Array]):
             raise UnsuitedModel
         gradient = pt.grad(logp, u, disconnected_inputs="ignore")
         options = {"on_unused_input": "ignore", "trust_input": True}
-        self._logp = compile_graph([point, u], [logp, gradient], **options)
+        with _reproducibly():
+            self._logp = compile_graph([point, u], [logp, gradient], **options)
         values = self._in_vectors(hyperparameters)
         self._values = compile_graph([point], values, mode="FAST_COMPILE", **options)
         first = self.outer.flat(start)
@@ -272,10 +275,16 @@ class ModelSpace(Space[Array]):
         )
 
 
+def _reproducibly() -> AbstractContextManager[object]:
+    """A context that compiles without fast math, whose rounding can differ in a worker."""
+    return pytensor.config.change_flags(numba__fastmath=False)
+
+
 @lru_cache(maxsize=1)
 def _unpickled(attributes: bytes) -> ModelSpace:
     space = ModelSpace.__new__(ModelSpace)
-    vars(space).update(cloudpickle.loads(attributes))
+    with _reproducibly():
+        vars(space).update(cloudpickle.loads(attributes))
     return space
 
 
