@@ -28,6 +28,7 @@ from bayes_kfam.kernels.dot_product import Linear
 from bayes_kfam.kernels.hyperparameters import Hyperparameter
 from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.kernels.names import kernel_name, listed, summand_names
+from bayes_kfam.kernels.noise_scale import NoiseScale
 from bayes_kfam.kernels.priors import is_prior
 from bayes_kfam.kernels.stationary import Periodic
 
@@ -97,8 +98,9 @@ def _of_kernel(
     )
     for number, title in enumerate(summand_names(kernel, names)):
         if isinstance(sd := amplitude(term, number, variables), xr.DataArray):
-            linear = [f for f in factors_of(summands_of(kernel)[number]) if isinstance(f, Linear)]
-            size = np.mean(math.prod(kernel_diagonal(factor, x) for factor in linear))
+            factors = factors_of(summands_of(kernel)[number])
+            uneven = [factor for factor in factors if isinstance(factor, Linear | NoiseScale)]
+            size = np.mean(math.prod(kernel_diagonal(factor, x) for factor in uneven))
             yield f"sd of {title}", unit * size**0.5 * sd
         for leaf, attribute, free in term.kernel_slots:
             if term.summand_of_leaf[leaf] != number or leaf in _scaling(term, number):
