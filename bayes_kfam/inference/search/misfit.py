@@ -1,4 +1,4 @@
-"""Signs that a fit lacks something: a shorter scale, noise in each row or that varies, or a mean.
+"""Signs that a fit lacks something, such as a shorter scale or noise in each row.
 
 A sign only prompts another search. The evidence then decides.
 """
