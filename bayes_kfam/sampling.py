@@ -79,7 +79,6 @@ def sample(
         progressbar=progressbar and not options.get("quiet"),
     )
     run = ModelRun(model, sampling, options)
-    run.warm_up()
     idata, checks = run.sample(nuts_tune=1000 if tune is None else tune, scored=True)
     for weights, check in basis_checks(model, idata["posterior"].to_dataset()).items():
         checks.append(replace(check, detail=f"for {weights}, {check.detail}"))

@@ -114,10 +114,9 @@ def with_local_term(problem: Problem, kind: type[Radial], columns: list[int], na
     leaf = kind(lengths, columns=columns, per_column=len(columns) > 1)
     inputs = replace(problem.family.kernel_inputs(problem.data), mixed=None)
     added = named(Constant(LogNormal(0.0, 3.0)), name) * named(resolved(leaf, inputs), name)
-    term = replace(term, kernel=Sum.of(term.kernel, added))
     listed = ", ".join(term.input_names[j] for j in columns)
     words = f"a local term in {listed}, with a {kind.__name__} kernel"
-    return replace(problem, terms=(term, *problem.terms[1:]), additions=(*problem.additions, words))
+    return _with_kernel(problem, Sum.of(term.kernel, added), words)
 
 
 def with_own_scales(problem: Problem, kind: type[Radial]) -> Problem | None:
@@ -132,8 +131,7 @@ def with_own_scales(problem: Problem, kind: type[Radial]) -> Problem | None:
     if (scales := _own_scales(kernel, names)) == _own_scales(term.kernel, names):
         return None
     words = f"the kernel {kind.__name__}, which {' and '.join(scales)}"
-    terms = replace(term, kernel=kernel), *problem.terms[1:]
-    return replace(problem, terms=terms, additions=(*problem.additions, words))
+    return _with_kernel(problem, kernel, words)
 
 
 def _own_scales(kernel: Kernel, names: tuple[str, ...]) -> list[str]:
@@ -152,9 +150,7 @@ def with_variance_for_levels(problem: Problem, values: Array) -> Problem | None:
     fitted = problem.named_values(values)[f"variance{term.suffix}"]
     if not (kernel := with_levels_apart(term.kernel, categories, fitted)):
         return None
-    terms = replace(term, kernel=kernel), *problem.terms[1:]
-    words = "a variance of its own for the effects of levels"
-    return replace(problem, terms=terms, additions=(*problem.additions, words))
+    return _with_kernel(problem, kernel, "a variance of its own for the effects of levels")
 
 
 def with_noise_in_mean(
@@ -177,8 +173,12 @@ def with_noise_in_mean(
     )
     variance = Constant(LogNormal(theta[1].max() - 2 * np.log(mean.sigma), 2.0))
     kernel = Sum.of(cast(Kernel, problem.terms[0].kernel), named(variance, "scale") * scale)
+    return _with_kernel(problem, kernel, "a mean that follows the sd of the noise")
+
+
+def _with_kernel(problem: Problem, kernel: Kernel, words: str) -> Problem:
+    """The problem with this kernel for its first latent, and these words among its `additions`."""
     terms = replace(problem.terms[0], kernel=kernel), *problem.terms[1:]
-    words = "a mean that follows the sd of the noise"
     return replace(problem, terms=terms, additions=(*problem.additions, words))
 
 

@@ -7,7 +7,7 @@ whether the segments run here or in workers, and a run can move to workers once 
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -85,19 +85,10 @@ class Chains:
     #: Whether the chains have moved to workers unasked, or None while that is open.
     _in_workers: bool | None = None
 
-    def warm_up[T](self, restart: Callable[[Array], T | None] | None = None) -> T | None:
-        """Tune the chains and refit their sampler, in stages.
+    def warm_up(self) -> Iterator[Array]:
+        """Tune the chains and refit their sampler, in stages, as far as the result is iterated.
 
-        Parameters
-        ----------
-        restart : Callable[[array], T or None] or None
-            Called before each refit with the recent draws (draws, hyperparameters). If it returns
-            anything, the warm-up stops so that the caller can begin again.
-
-        Returns
-        -------
-        T or None
-            What `restart` returned, or None if the warm-up ran to its end.
+        It yields the recent draws (n, η) before each refit, so that the caller may begin again.
         """
         lengths, thinning = stage_lengths(self.options.tune), 1
         recent: list[list[Draw]] = [[] for _ in self.states]
@@ -109,8 +100,7 @@ class Chains:
                 if length >= 10 and lengths:  # the last stage only fits the step sizes
                     recent = [[*a[len(a) // 2 :], *b] for a, b in zip(recent, draws, strict=True)]
                     pooled = list(itertools.chain(*recent))
-                    if restart and (reason := restart(np.array([draw.point for draw in pooled]))):
-                        return reason
+                    yield np.array([draw.point for draw in pooled])
                     correlation, used = largest_autocorrelation(draws), self.states[0].thinning
                     if used == 1 and correlation < _MIXING and len(pooled) >= _FEWEST_TO_JUDGE:
                         del lengths[:-1]  # further refits could gain little
@@ -120,7 +110,6 @@ class Chains:
                     self._expect(sum(lengths) + self.options.draws)
         self._thin(1 if self.options.default_draws else thinning)
         self._expect(self.options.draws * self.states[0].thinning)
-        return None
 
     def sample(self, name: Naming, watch: Watch) -> SamplerOutput:
         """Draw and, unless the user set the number of draws, go on while R-hat or ESS fails.

@@ -16,6 +16,7 @@ from bayes_kfam._util.arrays import Array
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.inference.chains import ChainDraws, Chains
 from bayes_kfam.inference.diagnostics import SamplerOutput
+from bayes_kfam.inference.growing_basis import GrowingBasis
 from bayes_kfam.inference.nuts import sample_nuts
 from bayes_kfam.inference.options import RunOptions
 from bayes_kfam.inference.point import PointEstimate, solve_point
@@ -23,13 +24,10 @@ from bayes_kfam.inference.sampler.choice import choose_sampler, first_states
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampling_plan import SamplingPlan
 from bayes_kfam.inference.time_estimate import TimeEstimate
-from bayes_kfam.kernels.basis import TRUSTED_ERROR
 
 #: The most numbers in the stored draws of θ at all sites, and in those at the rows whose
 #: convergence is checked. Storing them takes memory, and saves a factorisation for each draw later.
 _KEPT_VALUES, _CHECKED_VALUES = 20_000_000, 8_000_000
-#: How often the chains may begin again with a larger basis. Each time repeats their work.
-MOST_RESTARTS = 2
 
 
 def sample_posterior(
@@ -50,40 +48,22 @@ def sample_posterior(
         The MAP, in the basis that the chains used in the end.
     SamplerOutput
     """
-    estimates = _estimates(plan)
     if options.sampler == "nuts":
-        return estimates[0], _by_nuts(estimates[0], options)
-    rngs = np.random.default_rng(options.seed).spawn(options.chains)
-    for restarts in range(MOST_RESTARTS + 1):
+        estimate = _estimates(plan)[0]
+        return estimate, _by_nuts(estimate, options)
+    basis, rngs = GrowingBasis(plan), np.random.default_rng(options.seed).spawn(options.chains)
+    while True:
+        estimates = _estimates(basis.plan)
         space = ProblemSpace(estimates[0].problem)
         starts = [space.draw(each.values, each.mode.weights) for each in estimates]
         space.align_contrasts(starts[0])
         sampler = choose_sampler(space, starts, plan.mixture)
         chains = Chains(sampler, first_states(sampler, rngs), options, timer)
-        may_restart = restarts < MOST_RESTARTS
-        if not (wider := chains.warm_up(plan.widened if may_restart else None)):
-            samples = chains.sample(partial(_named, space), partial(_watched, space.problem))
-            if not (may_restart and (wider := widened_for(samples.posterior, plan, estimates[0]))):
-                break
-        plan, estimates = wider, _estimates(wider)
-    return estimates[0], samples
-
-
-def widened_for(
-    posterior: xr.Dataset, plan: SamplingPlan, estimate: PointEstimate
-) -> SamplingPlan | None:
-    """A plan with a larger basis, if these draws would fail its check and there is room."""
-    problem = estimate.problem
-    drawn = problem.flat_values(posterior, posterior.sizes["chain"] * posterior.sizes["draw"])
-    if not drawn.size or problem.basis_error(at_short_scales(estimate, drawn)) <= TRUSTED_ERROR:
-        return None
-    return plan.widened(np.array([problem.unconstrain(values) for values in drawn]))
-
-
-def at_short_scales(estimate: PointEstimate, drawn: Array) -> Array:
-    """The estimate's hyperparameters, with each length scale at the 5% quantile of its draws."""
-    short = estimate.problem.is_lengthscale
-    return np.where(short, np.quantile(drawn, 0.05, axis=0), estimate.values)
+        if any(map(basis.grows_for, chains.warm_up())):
+            continue
+        samples = chains.sample(partial(_named, space), partial(_watched, space.problem))
+        if not basis.grows_after(samples.posterior, estimates[0]):
+            return estimates[0], samples
 
 
 def _estimates(plan: SamplingPlan) -> list[PointEstimate]:

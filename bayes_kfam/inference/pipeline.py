@@ -18,9 +18,10 @@ from bayes_kfam.core.budget import Budget
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.inference.diagnostics import basis_check
 from bayes_kfam.inference.family_checks import ModeForChecks
+from bayes_kfam.inference.growing_basis import at_short_scales
 from bayes_kfam.inference.laplace import laplace_draws
 from bayes_kfam.inference.learning_rate import with_learning_rate
-from bayes_kfam.inference.mcmc import at_short_scales, sample_posterior
+from bayes_kfam.inference.mcmc import sample_posterior
 from bayes_kfam.inference.options import RunOptions
 from bayes_kfam.inference.point import PointEstimate, solve_point
 from bayes_kfam.inference.sampling_plan import SamplingPlan, plan_sampling

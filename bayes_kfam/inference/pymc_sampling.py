@@ -1,6 +1,7 @@
 """Draws from any PyMC model, as it is written. Importing this is slow."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import deque
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
@@ -39,8 +40,6 @@ _SCORED_VALUES = 50_000_000
 class ModelRun:
     """MCMC for a PyMC model: by our own chains if it suits them, and by `pm.sample` if not.
 
-    Call `warm_up`, and then `sample`.
-
     Parameters
     ----------
     model : pymc.Model
@@ -66,19 +65,18 @@ class ModelRun:
             with suppress(UnsuitedModel, np.linalg.LinAlgError):
                 self._chains = _own_chains(model, sampling, options, starts)
 
-    def warm_up[T](self, restart: Callable[[dict[str, Array]], T | None] | None = None) -> T | None:
-        """As `Chains.warm_up`, but `restart` is given the hyperparameters' draws by name.
+    def warm_up(self) -> Iterator[dict[str, Array]]:
+        """As `Chains.warm_up`, with the draws by name. If it is not called, `sample` calls it.
 
-        `pm.sample` has its own warm-up, so for that this does nothing.
+        It does nothing for chains that are warm, or for `pm.sample`, which has its own warm-up.
         """
-        if self._chains is None:
-            return None
-        named = cast(ModelSpace, self._chains.sampler.space).hyperparameters
+        if self._chains is None or self._chains.states[0].iterations:
+            return
+        space = cast(ModelSpace, self._chains.sampler.space)
         try:
-            return self._chains.warm_up((lambda at: restart(named(at))) if restart else None)
+            yield from map(space.hyperparameters, self._chains.warm_up())
         except np.linalg.LinAlgError:
             self._chains = None
-            return None
 
     def sample(self, nuts_tune: int, scored: bool = False) -> tuple[xr.DataTree, list[Check]]:
         """Draw from the posterior.
@@ -99,6 +97,7 @@ class ModelRun:
         """
         size = sum(np.size(values) for values in find_observations(self.model).values())
         scored = scored and 0 < size * self.sampling.chains * self.sampling.draws <= _SCORED_VALUES
+        deque(self.warm_up(), 0)
         if self._chains is None:
             return self._by_pymc(nuts_tune, scored)
         return self._by_own_chains(self._chains, scored)

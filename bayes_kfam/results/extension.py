@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,7 +18,7 @@ from bayes_kfam.families.curvature import Latents, RowCurvature
 from bayes_kfam.families.protocols import Likelihood
 from bayes_kfam.inference.diagnostics import COARSE_FOR_DRAWS
 from bayes_kfam.inference.gaussian import PseudoLikelihood
-from bayes_kfam.inference.mcmc import MOST_RESTARTS, widened_for
+from bayes_kfam.inference.growing_basis import GrowingBasis
 from bayes_kfam.inference.mode import Mode
 from bayes_kfam.inference.options import RunOptions
 from bayes_kfam.inference.pipeline import Inference, checked, plan_for_any_sampler
@@ -88,21 +88,19 @@ def infer_extended(
     if sampling.sampler == "nuts" or not isinstance(problem.family, Likelihood):
         sampling = replace(sampling, sampler="nuts")
         options["target_accept"] = 0.95
-    for restarts in range(MOST_RESTARTS + 1):
-        model, extension = extended_model(plan.with_basis, extend)
+    basis = GrowingBasis(plan)
+    while True:
+        model, extension = extended_model(basis.plan.with_basis, extend)
         names = [v.name for v in model.free_RVs + model.deterministics if v.name != "theta"]
-        may_restart = restarts < MOST_RESTARTS
         with interruptible():
             run = ModelRun(model, sampling, options | {"var_names": names}, starts)
-            if wider := run.warm_up(partial(_widened, plan) if may_restart else None):
-                plan = wider
+            if any(basis.grows_for(_points(plan, drawn)) for drawn in run.warm_up()):
                 continue
             tree, checks = run.sample(nuts_tune=2 * sampling.tune)
         posterior = numbered(tree["posterior"].to_dataset())[names]
-        estimate = _centre(plan.with_basis, posterior)
-        if not (may_restart and (wider := widened_for(posterior, plan, estimate))):
+        estimate = _centre(basis.plan.with_basis, posterior)
+        if not basis.grows_after(posterior, estimate):
             break
-        plan = wider
     statistics = numbered(tree["sample_stats"].to_dataset())
     idata = build_tree(estimate, posterior, statistics, sampling.seed)
     idata["point_estimate"] = (
@@ -116,12 +114,12 @@ def infer_extended(
     return checked(inference, budget, COARSE_FOR_DRAWS), idata, extension
 
 
-def _widened(plan: SamplingPlan, drawn: Mapping[str, Array]) -> SamplingPlan | None:
-    """As `SamplingPlan.widened`, for draws by name. A hyperparameter with none is at its mode."""
+def _points(plan: SamplingPlan, drawn: Mapping[str, Array]) -> Array:
+    """Draws (n, η), from those by name. A hyperparameter that has none is at its mode."""
     problem, count = plan.problem, max(map(len, drawn.values()), default=1)
     at_mode = problem.named_values(np.tile(plan.served[0], (count, 1)))
     values = problem.flat_values({**at_mode, **drawn}, count)
-    return plan.widened(np.array([problem.unconstrain(each) for each in values]))
+    return np.array([problem.unconstrain(each) for each in values])
 
 
 def _centre(problem: Problem, posterior: xr.Dataset) -> PointEstimate:

@@ -76,10 +76,9 @@ def test_a_pool_that_serves_many_jumps_leaves_the_posterior_as_it_is(monkeypatch
     for _ in range(3000):
         pool = Pool(mixture, lambda points: -points[:, 0].clip(-2, 2), rng)
         while pool.uses_left:
-            chosen, log_ratio = pool.propose(point, rng)
-            new = pool.points[chosen].copy()
+            new, log_ratio, *_ = proposal = pool.propose(point, rng)
             if ((point[0] - 1) ** 2 - (new[0] - 1) ** 2) / 2 - log_ratio > -rng.exponential():
-                pool.exchange(chosen, point)
+                pool.exchange(proposal)
                 point = new
             draws.append(point[0])
     assert_has_mean(np.array([draws]), 1)

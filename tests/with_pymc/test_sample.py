@@ -222,6 +222,10 @@ def test_an_extension_that_shortens_the_length_scale_gets_the_exact_posterior():
     drawn = np.log(fit.idata["posterior"]["lengthscale_mean"].to_numpy())
     assert drawn.mean() == pytest.approx(expected, abs=0.15 * drawn.std())
     assert all(check.passed for check in fit.checks if check.name == "basis")
+    assert (
+        fit.idata["posterior"]["weights_mean"][0, 0].size
+        > model.build(x, y)["weights_mean"].eval().size
+    )
 
 
 @pytest.mark.long

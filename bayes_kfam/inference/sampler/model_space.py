@@ -123,6 +123,10 @@ class ModelSpace(Space[Array]):
             self._logp = compile_graph([point, u], [logp, gradient], **options)
         values = self._in_vectors(hyperparameters)
         self._values = compile_graph([point], values, mode="FAST_COMPILE", **options)
+        named = self._in_vectors(
+            model.replace_rvs_by_values([model.values_to_rvs[v] for v in outer])
+        )
+        self._constrained = compile_graph([point], named, mode="FAST_COMPILE", **options)
         first = self.outer.flat(start)
         self.is_lengthscale = self._moves_lengthscales(first)
         somewhere = np.append(np.zeros(self._first), self.rest.flat(start))
@@ -253,13 +257,9 @@ class ModelSpace(Space[Array]):
 
     def hyperparameters(self, points: Array) -> dict[str, Array]:
         """The model's variables in η, by name, at some of these points (n, η)."""
-        variables = [self.model.values_to_rvs[value] for value in self.outer.variables]
-        graphs = self._in_vectors(self.model.replace_rvs_by_values(variables))
-        evaluate = compile_graph(
-            self._inputs[:1], graphs, mode="FAST_COMPILE", on_unused_input="ignore"
-        )
-        rows = [evaluate(points[i]) for i in spread_indices(len(points), 200)]
-        return {v.name: np.array([row[i] for row in rows]) for i, v in enumerate(variables)}
+        rows = [self._constrained(points[i]) for i in spread_indices(len(points), 200)]
+        names = (self.model.values_to_rvs[value].name for value in self.outer.variables)
+        return {name: np.array([row[i] for row in rows]) for i, name in enumerate(names)}
 
     def variables(
         self, names: Sequence[str], scored: bool

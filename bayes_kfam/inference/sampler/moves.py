@@ -82,10 +82,10 @@ def _try_from_pool(chain: Chain) -> float:
     if not (chain.pool and chain.pool.uses_left):
         chain.pool = Pool(chain.sampler.mixture, chain.sampler.surrogate, chain.rng)
     pool, old = chain.pool, chain.position
-    chosen, log_proposal_ratio = pool.propose(old.whitening.prior.point, chain.rng)
-    rate = _try_point(chain, pool.points[chosen].copy(), log_proposal_ratio)
+    proposal = pool.propose(old.whitening.prior.point, chain.rng)
+    rate = _try_point(chain, proposal.point, proposal.log_ratio)
     if chain.position is not old:
-        pool.exchange(chosen, old.whitening.prior.point)
+        pool.exchange(proposal)
     return rate
 
 

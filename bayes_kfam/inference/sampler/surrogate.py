@@ -75,6 +75,17 @@ class Surrogate:
         return np.clip(features @ self._weights + sds, *_RANGE)
 
 
+class Proposal(NamedTuple):
+    """A candidate `point`, with the log of its proposal density over that of the `old` one."""
+
+    point: Array
+    log_ratio: float
+    #: The candidate's index in its pool.
+    place: int
+    old: Array
+    old_weight: float
+
+
 class Pool:
     """Independent draws from the mixture q, with weights w = exp(r), for a few jumps in η.
 
@@ -95,15 +106,17 @@ class Pool:
     def _weights_of(self, points: Array) -> Array:
         return np.exp(self._surrogate(points)) if self._surrogate else np.ones(len(points))
 
-    def propose(self, old: Array, rng: np.random.Generator) -> tuple[int, float]:
-        """Which of the `points` is proposed, and the log of its proposal density over `old`'s."""
+    def propose(self, old: Array, rng: np.random.Generator) -> Proposal:
+        """One of the `points`, for a chain that is at `old`."""
         self.uses_left -= 1
         chosen = pick(self._weights, rng)
         points = np.array([self.points[chosen], old])
-        others = self._weights.sum() - self._weights[chosen]
-        logs = self._mixture.log_densities(points) - np.log1p(others / self._weights_of(points))
-        return chosen, logs[0] - logs[1]
+        weights = np.append(self._weights[chosen], self._weights_of(old[None]))
+        logs = self._mixture.log_densities(points)
+        logs -= np.log1p((self._weights.sum() - weights[0]) / weights)
+        return Proposal(points[0], logs[0] - logs[1], chosen, old, weights[1])
 
-    def exchange(self, chosen: int, old: Array) -> None:
+    def exchange(self, accepted: Proposal) -> None:
         """Put the old point in the place of a candidate that was accepted."""
-        self.points[chosen], self._weights[chosen] = old, self._weights_of(old[None])[0]
+        self.points[accepted.place] = accepted.old
+        self._weights[accepted.place] = accepted.old_weight
