@@ -137,7 +137,7 @@ class Chains:
                 if length >= _LONGEST * count:
                     break
                 growth = min(np.clip(samples.shortfall, *_GROWTH), _LONGEST * count / length)
-                if samples.shortfall > _GROWTH[1]:  # the warm-up may have missed a tail
+                if samples.shortfall > _GROWTH[0]:  # the warm-up may have missed a tail
                     draws = _draws(kept)
                     pooled = list(itertools.chain(*draws))
                     self._refit(pooled, largest_autocorrelation(draws), last=True)

@@ -9,6 +9,7 @@ from sklearn.gaussian_process import kernels as sk
 
 import bayes_kfam as bk
 from bayes_kfam.inference import mcmc
+from bayes_kfam.inference.point import solve_point
 from bayes_kfam.inference.sampler import choice, moves
 from bayes_kfam.inference.sampler.chain import Chain
 from bayes_kfam.inference.sampler.choice import choose_sampler, first_states
@@ -75,6 +76,20 @@ def test_the_prepared_kernel_gives_the_model_its_own_prior(space_and_draws):
         if rank := bound.term.rank:
             own = root.root[:rank, :rank]
             np.testing.assert_allclose(own, bound.sigma * bound.basis.factor, atol=1e-9)
+
+
+def test_the_approximation_for_students_errors_passes_through_the_rows_as_the_noise_vanishes():
+    X, y = table()
+    problem = problem_of(bk.KernelModel("student_t", kernel=Laplacian(1.0)), X, y, "keep")
+    middle = problem.prior_quantile(0.5)
+    space = ProblemSpace(problem.with_pivots(middle[None], 1e-12, len(y), np.ones(1)))
+    mode = space.draw(middle, solve_point(space.problem, middle, dense=True).mode.weights)
+    fitted = GaussianApproximation.fitted(space, [mode], follow_noise=True)
+    point = problem.unconstrain(middle)
+    point[problem.value_places["noise"]] -= 5
+    prior = space.prior(point)
+    theta, log_variance, _ = space.theta(Whitening(fitted, prior).centre().u, prior.means)
+    assert (abs(theta[:, 0] - problem.data.y) < 3 * np.exp(log_variance[0] / 2)).all()
 
 
 @pytest.mark.parametrize("follow_noise", [False, True])

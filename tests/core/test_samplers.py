@@ -13,7 +13,7 @@ from sklearn.gaussian_process import kernels as sk
 import bayes_kfam as bk
 from bayes_kfam.inference import chains
 from bayes_kfam.inference.diagnostics import convergence_checks
-from bayes_kfam.inference.sampler import hamiltonian, surrogate, warm_up
+from bayes_kfam.inference.sampler import choice, hamiltonian, surrogate, warm_up
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.surrogate import Pool, Surrogate, Trial
 from tests.contract.cases import CASES
@@ -55,7 +55,7 @@ def test_bernoulli_agrees_with_a_hand_written_latent_gp():
     assert_same_posterior(fit.idata, plain, ["lengthscale", "sigma", "theta"])
 
 
-def test_the_surrogate_learns_how_a_curved_ridge_departs_from_its_proposal():
+def test_the_surrogate_learns_a_curved_ridge():
     def log_posterior(points):
         return -(points[:, 0] ** 2 + (points[:, 1] - points[:, 0] ** 2 / 4) ** 2) / 2
 
@@ -65,8 +65,34 @@ def test_the_surrogate_learns_how_a_curved_ridge_departs_from_its_proposal():
     gains = log_posterior(new) - log_posterior(old) + rng.normal(0, 0.5, 500)
     learned = Surrogate(mixture, list(map(Trial, old, new, gains)))
     points = rng.uniform(-2, 2, (200, 2))
-    exact = log_posterior(points) - [mixture.locate(point).log_density for point in points]
-    assert np.std(learned(points) - exact) < np.std(exact) / 4
+    exact = log_posterior(points)
+    assert np.std(learned(points) - exact) < np.std(exact - mixture.log_densities(points)) / 4
+
+
+def test_jumps_reach_a_long_tail_along_one_of_many_hyperparameters():
+    def log_posterior(points):  # the likelihood levels off in the first entry
+        first = np.logaddexp(stats.norm.logpdf(points[:, 0]), np.log(0.01))
+        return first + stats.norm.logpdf(points[:, 0], 3, 4) - (points[:, 1:] ** 2).sum(axis=1) / 2
+
+    rng = np.random.default_rng(0)
+    old = rng.standard_normal((1500, 12))  # a warm-up that never saw the tail
+    mixture = StudentMixture.at_modes(np.ones(1), np.zeros((1, 12)), np.eye(12)[None])
+    mixture = mixture.refitted(old, 0.3)
+    new = mixture.draw(1500, rng)
+    gains = log_posterior(new) - log_posterior(old)
+    learned, point, draws = Surrogate(mixture, list(map(Trial, old, new, gains))), old[0], []
+    for _ in range(600):
+        pool = Pool(mixture, learned, rng)
+        while pool.uses_left:
+            chosen, new, log_ratio = pool.propose(point, rng)
+            if np.subtract(*log_posterior(np.array([new, point]))) - log_ratio > -rng.exponential():
+                pool.exchange(chosen)
+                point = new
+            draws.append(point[0])
+    grid = np.linspace(-15, 25, 2001)
+    mass = np.exp(log_posterior(grid[:, None]))
+    assert_has_mean(np.array([draws]) > 4, np.average(grid > 4, weights=mass))
+    assert az.ess(np.array([draws]), chain_axis=0, draw_axis=1) > len(draws) / 15
 
 
 def test_a_pool_that_serves_many_jumps_leaves_the_posterior_as_it_is(monkeypatch):
@@ -74,11 +100,11 @@ def test_a_pool_that_serves_many_jumps_leaves_the_posterior_as_it_is(monkeypatch
     rng, point, draws = np.random.default_rng(0), np.zeros(1), []
     mixture = StudentMixture.at_modes(np.ones(1), np.zeros((1, 1)), np.eye(1)[None])
     for _ in range(3000):
-        pool = Pool(mixture, lambda points: -points[:, 0].clip(-2, 2), rng)
+        pool = Pool(mixture, lambda points: -8 - points[:, 0] * (1 + points[:, 0] / 2), rng)
         while pool.uses_left:
-            new, log_ratio, *_ = proposal = pool.propose(point, rng)
+            chosen, new, log_ratio = pool.propose(point, rng)
             if ((point[0] - 1) ** 2 - (new[0] - 1) ** 2) / 2 - log_ratio > -rng.exponential():
-                pool.exchange(proposal)
+                pool.exchange(chosen)
                 point = new
             draws.append(point[0])
     assert_has_mean(np.array([draws]), 1)
@@ -87,11 +113,14 @@ def test_a_pool_that_serves_many_jumps_leaves_the_posterior_as_it_is(monkeypatch
 
 @pytest.mark.long
 @pytest.mark.parametrize("misled", [False, True])
-def test_sampled_hyperparameters_follow_the_exact_marginal_likelihood(misled, monkeypatch):
+@pytest.mark.parametrize("joint", [False, True])
+def test_sampled_hyperparameters_follow_the_exact_marginal_likelihood(misled, joint, monkeypatch):
+    monkeypatch.setattr(choice, "_gradient_pays", lambda space: joint)
     if misled:  # jumps among few candidates, guided by a surrogate that is far off
         monkeypatch.setattr(warm_up, "_GUIDED_FROM", 1)
         monkeypatch.setattr(surrogate, "_CANDIDATES", 3)
-        monkeypatch.setattr(Surrogate, "__call__", lambda _, points: 2 * points[:, 0])
+        monkeypatch.setattr(Surrogate, "__call__", lambda _, points: 2 * points[:, 0] - 9)
+        monkeypatch.setattr(warm_up, "_TAIL_QUANTILE", 0.6)  # and tails that begin at the centre
     rng = np.random.default_rng(1)
     x = rng.uniform(-2, 2, (25, 1))
     y = np.sin(2 * x[:, 0]) + rng.normal(0, 0.3, 25)

@@ -53,6 +53,8 @@ class Sampler:
     slow: SlowEntries | None = None
     #: Only for Metropolis steps and jumps in η.
     surrogate: Surrogate | None = None
+    #: The mixture's log density under which η counts as in its tails.
+    tails_from: float = -math.inf
 
     def whitening(
         self, prior: LatentPrior, noise_z: Array | None = None, u: Array | None = None

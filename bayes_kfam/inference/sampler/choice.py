@@ -14,6 +14,7 @@ many as the warm-up finds to pay.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -35,6 +36,11 @@ _ACCEPTED, _ACCEPTED_ALONE = 0.84, 0.9
 _COSTLY = 250
 #: The most hyperparameters that are offered jumps between joint moves. More are seldom accepted.
 _MOST_JUMPED = 16
+#: The moves of η for a model that makes no joint move.
+_METROPOLIS: list[Move] = [
+    moves.move_hyperparameters,
+    partial(moves.in_the_tails, moves.step_locally, 3),
+]
 
 
 def choose_sampler(
@@ -65,7 +71,7 @@ def choose_sampler(
         return _with_joint_moves(space, starts, mixture)
     cycle: Cycle = [[moves.move_latents]]
     if len(space.is_lengthscale):
-        every = [moves.move_latents, moves.move_hyperparameters, moves.move_at_fixed_weights]
+        every = [moves.move_latents, *_METROPOLIS, moves.move_at_fixed_weights]
         cycle = [every, *cycle] if len(space.precision) > _COSTLY else [every]
     approximations = approximations or [GaussianApproximation.fitted(space, [s]) for s in starts]
     return Sampler(space, cycle, starts, mixture, approximations)
@@ -77,7 +83,7 @@ def _for_sparse_parts(
     follow_noise = can_follow_noise(space)
     approximations = [GaussianApproximation.fitted(space, [s], follow_noise) for s in starts]
     every: list[Move] = [moves.move_latents]
-    every += [moves.move_hyperparameters] if len(space.is_lengthscale) else []
+    every += _METROPOLIS if len(space.is_lengthscale) else []
     every += [moves.move_noise] if approximations[0].noise else []
     return Sampler(space, [every], starts, mixture, approximations)
 
@@ -105,7 +111,8 @@ def _with_joint_moves(
     metric = Metric.first(approximation, mixture.centres[0], mixture.covariances[0] / 2)
     quick: list[Move] = [moves.move_latents]
     if len(space.is_lengthscale) <= _MOST_JUMPED:
-        quick += [moves.jump, moves.move_noise] if _noise_varies(space) else [moves.jump]
+        quick += [moves.jump, partial(moves.in_the_tails, move_jointly, 1)]
+        quick += [moves.move_noise] if _noise_varies(space) else []
     return Sampler(space, [slow, quick], starts, mixture, [approximation], metric)
 
 

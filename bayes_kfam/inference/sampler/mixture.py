@@ -22,10 +22,16 @@ from bayes_kfam.inference.search.optimiser import Candidate, mass_shares
 
 #: Degrees of freedom. Fewer reach further into the tails, and are rejected more often.
 _FREEDOM = 7.0
-#: The weight of an extra, wide component. It trades acceptance for a way out of the tails.
-_WIDE_SHARE = 0.15
+#: The weight of an extra, wide component, and of those that are each long in one entry of η. They
+#: trade acceptance for a way out of the tails.
+_WIDE_SHARE, _LONG_SHARE = 0.12, 0.25
+#: A long component's extra sd, in that entry's sds given the others.
+_LONG_REACH = 3.0
 #: The least weight of a mode. It wastes a few proposals, so that no chain loses its way back.
 _LEAST_WEIGHT = 0.04
+
+#: A weight, a centre and a covariance.
+type _Component = tuple[float, Array, Array]
 
 
 @dataclass(slots=True)
@@ -175,10 +181,10 @@ def pick(weights: Array, rng: np.random.Generator) -> int:
 
 def _components(
     points: Array, efficiency: float, centre: Array, covariance: Array
-) -> list[tuple[float, Array, Array]]:
-    """(weight, centre, covariance) of up to three normals fitted by EM, and of a wide one.
+) -> list[_Component]:
+    """Those for one mode's draws: up to three for their bulk, and others for the tails.
 
-    Each is shrunk towards the draws' overall moments, and those towards `centre` and `covariance`.
+    The draws' overall moments are shrunk towards `centre` and `covariance`.
     """
     size, effective = len(centre), efficiency * len(points)
     if effective < 2:
@@ -187,19 +193,39 @@ def _components(
     centre = centre + (points.mean(axis=0) - centre) * effective / (effective + 4)
     covariance = trust * np.atleast_2d(np.cov(points.T)) + (1 - trust) * covariance
     count = int(min(1 + effective // (15 * size), 3))
+    extra = _for_the_tails(centre, covariance)
+    rest = 1 - sum(weight for weight, *_ in extra)
+    weights, *shapes = _fitted_by_em(points, efficiency, count, centre, covariance)
+    return [*zip(rest * weights, *shapes, strict=True), *extra]
+
+
+def _for_the_tails(centre: Array, covariance: Array) -> list[_Component]:
+    """Components that cover what a few hundred draws miss, and where a chain would then stick.
+
+    A posterior's long tails mostly run along one entry of η, such as the length scale of a column
+    that others can stand in for. Among several entries, a t's tails seldom reach those.
+    """
+    size = len(centre)
+    wide = _WIDE_SHARE, centre, (1.5 + 4 / size) * covariance
+    reaches = np.diag(_LONG_REACH**2 / np.linalg.inv(covariance).diagonal())
+    long = [(_LONG_SHARE / size, centre, covariance + np.diag(row)) for row in reaches]
+    return [wide, *long] if size > 2 else [wide]
+
+
+def _fitted_by_em(
+    points: Array, efficiency: float, count: int, centre: Array, covariance: Array
+) -> tuple[Array, Array, Array]:
+    """The weights, centres and covariances of `count` normals, each shrunk towards these."""
     if count == 1:
-        return [(1.0, centre, covariance)]
+        return np.ones(1), centre[None], covariance[None]
     ranks = (points @ np.linalg.eigh(covariance)[1][:, -1]).argsort().argsort()
     shares = np.eye(count)[ranks * count // len(points)].T
     for _ in range(25):
-        counts, borrowed = shares.sum(axis=1) + 1e-9, 2 * size / efficiency
+        counts, borrowed = shares.sum(axis=1) + 1e-9, 2 * len(centre) / efficiency
         centres = (shares @ points + centre) / (counts[:, None] + 1)
         gaps = points - centres[:, None]
         scatter = (shares[..., None] * gaps).mT @ gaps
         covariances = (scatter + 0.7 * borrowed * covariance) / (counts + borrowed)[:, None, None]
         logs = (np.log(counts + borrowed) - np.linalg.slogdet(covariances)[1] / 2)[:, None]
         shares = softmax((logs - np.vecdot(gaps @ np.linalg.inv(covariances), gaps) / 2).T).T
-    weights = (1 - _WIDE_SHARE) * (counts + 1) / (counts + 1).sum()
-    # A few hundred draws miss the tails, in which a chain would then stick.
-    wide = _WIDE_SHARE, centre, (1.5 + 4 / size) * covariance
-    return [*zip(weights, centres, covariances, strict=True), wide]
+    return (counts + 1) / (counts + 1).sum(), centres, covariances

@@ -4,6 +4,7 @@
 |-------------------------------|--------------------|-------------|------------------------|
 | `move_latents`                | z                  | η           | A few likelihoods      |
 | `move_hyperparameters`        | η                  | z           | A factorisation        |
+| `step_locally`                | η, a little        | z           | A factorisation        |
 | `jump`                        | η, to a fresh draw | z           | A factorisation        |
 | `redraw_slow_hyperparameters` | A few entries of η | z           | Two factorisations     |
 | `exchange_lengthscales`       | Two entries of η   | z           | A factorisation        |
@@ -21,15 +22,15 @@ from typing import cast
 import numpy as np
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.inference.sampler.chain import Chain
+from bayes_kfam.inference.sampler.chain import Chain, Move
 from bayes_kfam.inference.sampler.hamiltonian import propose
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.surrogate import Pool, Trial
 from bayes_kfam.inference.sampler.whitening import Position, log_posterior
 
-#: The share of moves in η that are short. They escape the tails, and do little elsewhere.
-_SHORT_SHARE = 0.15
+#: The range of a short step's angle. Smaller ones are accepted more, and go less far.
+_SHORT_ANGLES = 0.15, 0.6
 #: How often a swap of modes is tried, and an exchange of length scales. Each costs a factorisation.
 _SWAP_SHARE, _EXCHANGE_SHARE = 0.3, 0.5
 #: The redraws of slow hyperparameters after each trajectory. Each costs a factorisation too.
@@ -55,21 +56,52 @@ def move_latents(chain: Chain) -> None:
 def move_hyperparameters(chain: Chain) -> None:
     """A Crank–Nicolson step in η, as in `mixture.py`. The step size is its angle.
 
-    Any surrogate guides the long ones, if those are accepted often enough to be of use.
+    Any surrogate guides the steps, if long ones are accepted often enough to be of use.
     """
     sampler, step, rng = chain.sampler, chain.state.hyper_step, chain.rng
-    mixture, surrogate = sampler.mixture, sampler.surrogate
-    # Some shorter moves, which get out of a tail where the mixture is too thin.
-    is_short = rng.random() < _SHORT_SHARE
-    if surrogate and not is_short and rng.random() < math.sin(min(step.value, math.pi / 2)) ** 2:
+    if sampler.surrogate and rng.random() < math.sin(min(step.value, math.pi / 2)) ** 2:
         rate = _try_from_pool(chain)
     else:
-        here = mixture.locate(chain.position.whitening.prior.point)
-        point = mixture.step(here, step.value * (0.3 if is_short else 1.0), rng)
-        rate = _try_point(chain, point, mixture.locate(point).log_density - here.log_density)
+        rate = _try_step(chain, step.value)
     chain.hyper_rates.append(rate)
     if chain.tuning:
         step.adapt(rate)
+
+
+def step_locally(chain: Chain) -> None:
+    """A short Crank–Nicolson step in η, which succeeds even where the mixture is a poor guide."""
+    _try_step(chain, chain.rng.uniform(*_SHORT_ANGLES))
+
+
+def _try_step(chain: Chain, angle: float) -> float:
+    """As `_try_point`, for a Crank–Nicolson step."""
+    mixture = chain.sampler.mixture
+    here = mixture.locate(chain.position.whitening.prior.point)
+    point = mixture.step(here, angle, chain.rng)
+    return _try_point(chain, point, mixture.locate(point).log_density - here.log_density)
+
+
+def in_the_tails(move: Move, times: int, chain: Chain) -> None:
+    """Make a reversible move a few times, but mostly where the mixture is thin and jumps fail.
+
+    Each is made with the chance c = min(1, q₀ / q), where q is the mixture's density and q₀ that at
+    which its tails begin. To keep the posterior, its result stands with the chance c(new) / c(old).
+    """
+
+    def log_chance() -> float:
+        here = chain.sampler.mixture.locate(chain.position.whitening.prior.point)
+        return min(chain.sampler.tails_from - here.log_density, 0.0)
+
+    before = log_chance()
+    for _ in range(times):
+        if -chain.rng.exponential() < before:
+            old, chain.persistent = chain.position, None  # a momentum would make it irreversible
+            move(chain)
+            chain.persistent = None
+            if -chain.rng.exponential() < (after := log_chance()) - before:
+                before = after
+            else:
+                chain.position = old
 
 
 def jump(chain: Chain) -> None:
@@ -82,10 +114,10 @@ def _try_from_pool(chain: Chain) -> float:
     if not (chain.pool and chain.pool.uses_left):
         chain.pool = Pool(chain.sampler.mixture, chain.sampler.surrogate, chain.rng)
     pool, old = chain.pool, chain.position
-    proposal = pool.propose(old.whitening.prior.point, chain.rng)
-    rate = _try_point(chain, proposal.point, proposal.log_ratio)
+    chosen, point, log_proposal_ratio = pool.propose(old.whitening.prior.point, chain.rng)
+    rate = _try_point(chain, point, log_proposal_ratio)
     if chain.position is not old:
-        pool.exchange(proposal)
+        pool.exchange(chosen)
     return rate
 
 

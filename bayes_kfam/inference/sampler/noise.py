@@ -8,7 +8,8 @@ about
 with A the first term's design, of shape (sites, rank + intercept). t and p are the working
 responses and weights of iteratively reweighted least squares, averaged over draws. Each precision
 is scaled by a function of the second latent v, the log noise variance or dispersion. For normal
-errors that is exact, so the mean is in effect integrated out.
+errors that is exact, so the mean is in effect integrated out. For Student's, a target's distance
+from its response is in proportion to the noise's scale, and so vanishes with it.
 """
 
 from collections.abc import Sequence
@@ -84,11 +85,15 @@ class NoiseScaling(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class PseudoObservations:
-    """The first term's `targets` and `precisions`, each of shape (sites,)."""
+    """The first term's targets and precisions, each of shape (sites,).
+
+    Where the precisions are scaled by s, the targets are `targets` + `shifts` / √s.
+    """
 
     space: ProblemSpace
     block: Block
     targets: Array
+    shifts: Array
     precisions: Array
     scaling: NoiseScaling
 
@@ -109,8 +114,12 @@ class PseudoObservations:
             scale, slope = scaling.at(theta[1][:, 0])[0], linear.likelihood(theta)[1][0][:, 0]
             return (theta[0] - mean)[:, 0] + slope / (precisions * scale)
 
-        targets = np.mean([working_response(theta) for theta in thetas], axis=0)
-        return cls(space, Block.of(space, [0]), targets, precisions, scaling)
+        responses = np.array([working_response(theta) for theta in thetas])
+        targets, shifts = responses.mean(axis=0), np.zeros(len(precisions))
+        if space.problem.family.latent_is_mean:
+            targets = space.problem.data.y - np.ravel(mean)
+            shifts = np.mean((responses - targets) * np.sqrt(scales), axis=0)
+        return cls(space, Block.of(space, [0]), targets, shifts, precisions, scaling)
 
     @property
     def is_exact(self) -> bool:
@@ -121,6 +130,10 @@ class PseudoObservations:
         """The precisions given the noise latent's part of u, and their logs' derivatives in v."""
         scale, slopes = self.scaling.at(self.space.linear.dense_designs[1] @ noise + prior.means[1])
         return self.precisions * scale, slopes
+
+    def shifts_at(self, precisions: Array) -> Array:
+        """What is added to the `targets` at these scaled precisions."""
+        return self.shifts * np.sqrt(self.precisions / precisions)
 
     def leverages(self, prior: LatentPrior) -> Array:
         """The share of each site's target that its own fitted value follows."""
@@ -136,14 +149,16 @@ class PseudoObservations:
             self.scaled(prior, noise),
         )
         gram = blas.dsyrk(1.0, design.T * np.sqrt(precisions), lower=1)
+        shifts = self.shifts_at(precisions)
 
         def pullback(by_grams: Sequence[GramSlope], by_linear: Array) -> QuadraticSlopes:
             rows, core = by_grams[0].root.pull(design), by_grams[0].core
             mixed = rows / 2 if self.is_exact else blas.dtrmm(1.0, core, rows.T).T
-            by_precisions = design @ by_linear[0] * self.targets - np.vecdot(rows, mixed)
+            by_precisions = design @ by_linear[0] * (self.targets + shifts / 2)
+            by_precisions -= np.vecdot(rows, mixed)
             return QuadraticSlopes(by_noise=by_precisions * precisions * by_log_scale)
 
-        return Quadratic(gram, (precisions * self.targets)[None] @ design, pullback)
+        return Quadratic(gram, (precisions * (self.targets + shifts))[None] @ design, pullback)
 
 
 def noise_expansion(first: PseudoObservations, draws: Sequence[Draw]) -> Expansions | None:

@@ -88,8 +88,8 @@ class SparsePseudoObservations(PseudoObservations):
     def factorised(self, prior: LatentPrior, noise: Array) -> tuple[BorderedCholesky, Array]:
         """The factor of K⁻¹ + G, and b, given the noise latent's part of u."""
         precisions = self.scaled(prior, noise)[0]
-        factor = self._factor(prior, precisions)
-        return factor, (precisions * self.targets)[None] @ self.space.linear.designs[0]
+        factor, targets = self._factor(prior, precisions), self.targets + self.shifts_at(precisions)
+        return factor, (precisions * targets)[None] @ self.space.linear.designs[0]
 
     def leverages(self, prior: LatentPrior) -> Array:
         return self.precisions * self._factor(prior, self.precisions).site_covariances[:, 0, 0]

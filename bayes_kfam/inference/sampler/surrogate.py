@@ -1,40 +1,49 @@
-"""A quick estimate of how the posterior of the hyperparameters η departs from their proposal.
+"""A quick estimate of the log posterior of the hyperparameters η, which guides their proposals.
 
 A mixture q that is fitted to a few hundred correlated draws misses curved ridges and tails, in
 which a chain then sticks. But each proposal, accepted or not, measures a difference in the log
-posterior. Gaussian process regression on those differences estimates
+posterior. Bayesian linear regression on those differences estimates it, up to a constant, as
 
-    r(η) = log posterior(η) − log q(η),
+    a quadratic + a spline in each entry of η + a Gaussian process in all of them.
 
-up to a constant. Rasmussen (2003) guides a sampler likewise. It only steers the proposals, so an
-error in it costs speed and never accuracy. Too low an estimate costs far more than too high a one,
-since that is what makes a chain stick, so it is raised by its own posterior sd.
+The splines learn that the likelihood levels off once a length scale is long or a variance small,
+which is what gives the posterior its long tails. Rasmussen (2003) guides a sampler likewise. The
+estimate only steers the proposals, so an error in it costs speed and never accuracy. Too low a one
+costs more than too high a one, since that is what makes a chain stick, so it is raised a little.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import block_diag
 from scipy.spatial.distance import cdist
 
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.inference.sampler.mixture import StudentMixture, pick
 
 #: The latest trials that are fitted. More average out their noise, and date from a worse sampler.
-_MOST_TRIALS = 1500
-#: The regression's inducing points. More follow finer detail, and make each use slower.
+_MOST_TRIALS = 2000
+#: The Gaussian process's inducing points. More follow finer detail, and make each use slower.
 _CENTRES = 150
-#: r's prior sd, and its squared length scale for each entry of η, in the proposals' sds.
-_AMPLITUDE, _SQUARED_LENGTH = 8.0, 2.0
-#: A trial's error has a variance of 1, and an sd of this share of its gain as well. So hopeless
-#: proposals count for little.
-_RELATIVE_ERROR = 0.25
-#: The range of r about its mean. A wider one corrects more, and lets an error trap a chain.
-_RANGE = -2.0, 4.0
+#: Its squared length scale for each entry of η, in the proposals' sds.
+_SQUARED_LENGTH = 2.0
+#: The splines' knots, in the proposals' sds.
+_KNOTS = np.arange(-2.0, 3.0)
+#: The prior sds of the Gaussian process, of each second-order coefficient, and of each slope.
+_PROCESS_SD, _CURVATURE_SD, _SLOPE_SD = 8.0, 0.2, 2.0
+#: A trial's error has the first as its variance, and an sd of the second times its gain as well. So
+#: hopeless proposals count for little.
+_ERROR, _RELATIVE_ERROR = 0.5, 0.25
+#: The posterior sds by which the estimate is raised. More explore further, and are rejected more.
+_OPTIMISM = 0.7
+#: The range of a candidate's log weight. A wider one corrects more, and lets an error trap a chain.
+_RANGE = -3.0, 5.0
 #: The candidates in a pool. More follow the surrogate further into the mixture's tails.
 _CANDIDATES = 200
 #: The jumps that one pool serves. More share the cost of its weights, and repeat more proposals.
-_USES = 10
+_USES = 14
 
 
 class Trial(NamedTuple):
@@ -46,48 +55,62 @@ class Trial(NamedTuple):
 
 
 class Surrogate:
-    """r, for this mixture and these trials."""
+    """The estimate from these trials. Its mean over the chains is that of the mixture's log q."""
 
     def __init__(self, mixture: StudentMixture, trials: Sequence[Trial]) -> None:
         self.trials = trials[-_MOST_TRIALS:]
         old, new, gains = map(np.array, zip(*self.trials, strict=True))
         size = new.shape[1]
         spread = np.cov(new.T) + 1e-9 * np.eye(size)
-        self._scaling = np.linalg.inv(np.linalg.cholesky(_SQUARED_LENGTH * size * spread)).T
-        centres = new[spread_indices(len(new), _CENTRES)]
-        self._centres = centres @ self._scaling
+        self._mean, self._sds = old.mean(axis=0), np.sqrt(spread.diagonal())
+        self._whitening = np.linalg.inv(np.linalg.cholesky(spread)).T
+        self._centres = (new[spread_indices(len(new), _CENTRES)] - self._mean) @ self._whitening
+        self._pairs = np.triu_indices(size)
 
-        design = self._features(new) - (at_old := self._features(old))
-        weighted = design.T / (1 + (_RELATIVE_ERROR * gains) ** 2)
-        prior = (self._features(centres) + 1e-6 * np.eye(len(centres))) / _AMPLITUDE**2
-        targets = gains - mixture.log_densities(new) + mixture.log_densities(old)
+        (at_new, normal_new), (at_old, normal_old) = self._features(new), self._features(old)
+        design = at_new - at_old
+        weighted = design.T / (_ERROR + (_RELATIVE_ERROR * gains) ** 2)
+        prior = block_diag(
+            (self._bumps(self._centres) + 1e-6 * np.eye(len(self._centres))) / _PROCESS_SD**2,
+            np.eye(len(self._pairs[0])) / _CURVATURE_SD**2,
+            np.eye(size * (1 + len(_KNOTS))) / _SLOPE_SD**2,
+        )
         self._root = np.linalg.inv(np.linalg.cholesky(weighted @ design + prior)).T
-        self._weights = self._root @ (self._root.T @ (weighted @ targets))
+        self._weights = self._root @ (self._root.T @ (weighted @ (gains - normal_new + normal_old)))
         self._usual = at_old.mean(axis=0)
+        self._offset = np.mean(normal_old - mixture.log_densities(old))
 
-    def _features(self, points: Array) -> Array:
-        return np.exp(-cdist(points @ self._scaling, self._centres, "sqeuclidean") / 2)
+    def _bumps(self, whitened: Array) -> Array:
+        squares = cdist(whitened, self._centres, "sqeuclidean")
+        return np.exp(-squares / (2 * _SQUARED_LENGTH * whitened.shape[1]))
+
+    def _features(self, points: Array) -> tuple[Array, Array]:
+        """The regression's features, and its prior mean, which is a normal's log density."""
+        whitened = (centred := points - self._mean) @ self._whitening
+        products = whitened[:, self._pairs[0]] * whitened[:, self._pairs[1]]
+        hinges = np.logaddexp(0, 2 * ((centred / self._sds)[..., None] - _KNOTS)) / 2
+        parts = self._bumps(whitened), products, whitened, hinges.reshape(len(points), -1)
+        return np.concatenate(parts, axis=1), -np.vecdot(whitened, whitened) / 2
 
     def __call__(self, points: Array) -> Array:
-        """r at each of the points (n, η), less its mean over the chains, plus its sd."""
-        features = self._features(points) - self._usual
-        sds = np.linalg.norm(features @ self._root, axis=1)
-        return np.clip(features @ self._weights + sds, *_RANGE)
+        """The estimate at each of the points (n, η)."""
+        features, normal = self._features(points)
+        features -= self._usual
+        errors = features @ self._root
+        logs = normal + features @ self._weights + _OPTIMISM * np.sqrt(np.vecdot(errors, errors))
+        return logs - self._offset
 
 
-class Proposal(NamedTuple):
-    """A candidate `point`, with the log of its proposal density over that of the `old` one."""
+class Candidate(NamedTuple):
+    """A point of η, with the mixture's log density there and its weight in a pool."""
 
     point: Array
-    log_ratio: float
-    #: The candidate's index in its pool.
-    place: int
-    old: Array
-    old_weight: float
+    log_density: float
+    weight: float
 
 
 class Pool:
-    """Independent draws from the mixture q, with weights w = exp(r), for a few jumps in η.
+    """Independent draws from the mixture q, with weights w = surrogate / q, for a few jumps in η.
 
     This is multiple-try Metropolis with independent candidates (Liu, Liang and Wong 2000). One is
     proposed with a probability in proportion to its w. With W the sum of the others' w, the
@@ -100,23 +123,33 @@ class Pool:
         self, mixture: StudentMixture, surrogate: Surrogate | None, rng: np.random.Generator
     ) -> None:
         self._mixture, self._surrogate, self.uses_left = mixture, surrogate, _USES
-        self.points = mixture.draw(_CANDIDATES, rng)
-        self._weights = self._weights_of(self.points)
+        self._points = mixture.draw(_CANDIDATES, rng)
+        self._logs, self._weights = self._logs_and_weights(self._points)
+        #: Where the chain was last seen, which it often has not left.
+        self._here = Candidate(np.empty(0), np.nan, np.nan)
 
-    def _weights_of(self, points: Array) -> Array:
-        return np.exp(self._surrogate(points)) if self._surrogate else np.ones(len(points))
-
-    def propose(self, old: Array, rng: np.random.Generator) -> Proposal:
-        """One of the `points`, for a chain that is at `old`."""
-        self.uses_left -= 1
-        chosen = pick(self._weights, rng)
-        points = np.array([self.points[chosen], old])
-        weights = np.append(self._weights[chosen], self._weights_of(old[None]))
+    def _logs_and_weights(self, points: Array) -> tuple[Array, Array]:
         logs = self._mixture.log_densities(points)
-        logs -= np.log1p((self._weights.sum() - weights[0]) / weights)
-        return Proposal(points[0], logs[0] - logs[1], chosen, old, weights[1])
+        if not self._surrogate:
+            return logs, np.ones(len(points))
+        return logs, np.exp(np.clip(self._surrogate(points) - logs, *_RANGE))
 
-    def exchange(self, accepted: Proposal) -> None:
-        """Put the old point in the place of a candidate that was accepted."""
-        self.points[accepted.place] = accepted.old
-        self._weights[accepted.place] = accepted.old_weight
+    def propose(self, old: Array, rng: np.random.Generator) -> tuple[int, Array, float]:
+        """A candidate's index and point, and the log of its proposal density over `old`'s."""
+        self.uses_left -= 1
+        if not np.array_equal(old, self._here.point):
+            (log_density,), (weight,) = self._logs_and_weights(old[None])
+            self._here = Candidate(old, log_density, weight)
+        new = self._candidate(chosen := pick(self._weights, rng))
+        others = self._weights.sum() - new.weight
+        to, back = (c.log_density - math.log1p(others / c.weight) for c in (new, self._here))
+        return chosen, new.point, to - back
+
+    def exchange(self, chosen: int) -> None:
+        """Put the old point in the place of the candidate that was just accepted."""
+        new = self._candidate(chosen)
+        self._points[chosen], self._logs[chosen], self._weights[chosen] = self._here
+        self._here = new
+
+    def _candidate(self, index: int) -> Candidate:
+        return Candidate(self._points[index].copy(), self._logs[index], self._weights[index])

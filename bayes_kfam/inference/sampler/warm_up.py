@@ -25,6 +25,9 @@ _STAGES = (0.01, 0.04, 0.14, 0.32, 0.56, 0.88, 1.0)
 _FEWEST_REFITTED = 30
 #: The hyperparameters from which a surrogate guides Metropolis steps. The mixture fits fewer well.
 _GUIDED_FROM = 3
+#: The mixture's tails begin where its log density is the second number under this quantile of its
+#: values at the distinct draws. Sooner would spend local moves where jumps would do.
+_TAIL_QUANTILE, _TAIL_GAP = 0.015, 1.0
 #: Entries of u whose mixing is watched. More catch a slow one, and also more noise.
 _PROBES = 48
 #: A hyperparameter is slow if its autocorrelation at this lag is above the second number. Lower
@@ -101,7 +104,9 @@ def _with_proposals(
     trials = [*(sampler.surrogate.trials if sampler.surrogate else []), *seen.trials]
     guided = points.shape[1] >= _GUIDED_FROM and len(trials) >= _FEWEST_REFITTED
     surrogate = Surrogate(mixture, trials) if guided else None
-    return replace(sampler, mixture=mixture, surrogate=surrogate)
+    logs = mixture.log_densities(np.unique(points, axis=0))
+    tails_from = np.quantile(logs, _TAIL_QUANTILE) - _TAIL_GAP
+    return replace(sampler, mixture=mixture, surrogate=surrogate, tails_from=tails_from)
 
 
 def with_paced_jumps(sampler: Sampler, rates: Sequence[float], warming_up: bool) -> Sampler:
