@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pickle import PicklingError
 from statistics import geometric_mean
@@ -43,6 +43,7 @@ from bayes_kfam.inference.sampler.warm_up import (
     refitted,
     stage_lengths,
     thinning_needed,
+    with_cheap_iterations,
     with_paced_jumps,
 )
 from bayes_kfam.inference.time_estimate import TimeEstimate
@@ -50,6 +51,9 @@ from bayes_kfam.inference.time_estimate import TimeEstimate
 #: The warm-up ends early once the lag-1 autocorrelation is under the first, with at least the
 #: second number of draws. Looser values save time, and risk a sampler that has not seen the tails.
 _MIXING, _FEWEST_TO_JUDGE = 0.35, 250
+#: The lag-1 autocorrelation under which the first round leaves η as it is for every other draw. A
+#: higher one saves that time more often, and needs a second round more often.
+_SPARING = 0.5
 #: The lag-1 autocorrelation that thinning aims at, and the most thinning: in the warm-up, and for a
 #: number of draws that the user set. Lower aims give more effective draws, and take longer.
 _IN_WARM_UP, _FOR_SET_DRAWS = (0.85, 3), (0.55, 6)
@@ -58,6 +62,9 @@ _LONGEST = 32
 #: The least and the greatest factor by which a round lengthens the chains. Smaller rounds overshoot
 #: less, and are checked more often.
 _GROWTH = 1.25, 2.0
+#: How many times nearer to passing a round must be alone, for the earlier ones to count as warm-up.
+#: Less would drop them by chance, and with them any tail that only they have seen.
+_FAR_BETTER = 4.0
 #: Iterations in a segment. Fewer show the progress more finely, and wait on the workers more often.
 _SEGMENT = 500
 #: The seconds that workers take to start, and that a run loses to them even if they are ready.
@@ -84,6 +91,8 @@ class Chains:
     _seconds: float = 0.0
     #: Whether the chains have moved to workers unasked, or None while that is open.
     _in_workers: bool | None = None
+    #: Whether the warm-up found that half the moves in η would pass the checks.
+    _has_draws_to_spare: bool = False
 
     def warm_up(self) -> Iterator[Array]:
         """Tune the chains and refit their sampler, in stages, as far as the result is iterated.
@@ -102,6 +111,7 @@ class Chains:
                     pooled = list(itertools.chain(*recent))
                     yield np.array([draw.point for draw in pooled])
                     correlation, used = largest_autocorrelation(draws), self.states[0].thinning
+                    self._has_draws_to_spare = used == 1 and correlation < _SPARING
                     if used == 1 and correlation < _MIXING and len(pooled) >= _FEWEST_TO_JUDGE:
                         del lengths[:-1]  # further refits could gain little
                     self._refit(pooled, correlation, last=len(lengths) == 1)
@@ -115,7 +125,8 @@ class Chains:
         """Draw and, unless the user set the number of draws, go on while R-hat or ESS fails.
 
         Each round lengthens the chains by what the checks suggest. The result always has the same
-        number of draws, evenly spaced along the chains.
+        number of draws, evenly spaced along the chains. If a refit makes them mix far better, as
+        when they have found another mode, the earlier rounds are dropped.
 
         Parameters
         ----------
@@ -128,15 +139,14 @@ class Chains:
         -------
         SamplerOutput
         """
-        count = self.options.draws
+        count, cycle = self.options.draws, self.sampler.cycle
+        if self._has_draws_to_spare and self.options.default_draws:
+            self.sampler = with_cheap_iterations(self.sampler)
         with self._progress("Sampling", count) as bar:
             kept = self._advance(count, bar)
-            samples = _output(kept, count, name, watch)
-            while self.options.default_draws and samples.shortfall > 1:
-                length = len(kept[0]) * self.states[0].thinning
-                if length >= _LONGEST * count:
-                    break
-                growth = min(np.clip(samples.shortfall, *_GROWTH), _LONGEST * count / length)
+            samples, spent = _output(kept, count, name, watch), count * self.states[0].thinning
+            self.sampler = replace(self.sampler, cycle=cycle)
+            while self.options.default_draws and samples.shortfall > 1 and spent < _LONGEST * count:
                 if samples.shortfall > _GROWTH[0]:  # the warm-up may have missed a tail
                     draws = _draws(kept)
                     pooled = list(itertools.chain(*draws))
@@ -144,11 +154,18 @@ class Chains:
                 if len(kept[0]) >= 2 * count:  # to bound the memory
                     kept = [_thinned(chain, np.arange(0, len(chain), 2)) for chain in kept]
                     self._thin(2 * self.states[0].thinning)
-                more = math.ceil(len(kept[0]) * (growth - 1))
-                bar.total += more
-                self._expect(more * self.states[0].thinning)
-                kept = [[*a, *b] for a, b in zip(kept, self._advance(more, bar), strict=True)]
+                thinning, growth = self.states[0].thinning, np.clip(samples.shortfall, *_GROWTH)
+                left = (_LONGEST * count - spent) / thinning
+                more = math.ceil(min(len(kept[0]) * (growth - 1), left))
+                bar.total, spent = bar.total + more, spent + more * thinning
+                self._expect(more * thinning)
+                new = self._advance(more, bar)
+                kept = [[*a, *b] for a, b in zip(kept, new, strict=True)]
                 samples = _output(kept, count, name, watch)
+                if more >= count and samples.shortfall > _GROWTH[1]:
+                    alone = _output(new, count, name, watch)
+                    if _FAR_BETTER * alone.shortfall < samples.shortfall:
+                        kept, samples = new, alone
         return samples
 
     def _progress(self, label: str, total: int) -> tqdm:

@@ -120,7 +120,7 @@ def test_sampled_hyperparameters_follow_the_exact_marginal_likelihood(misled, jo
         monkeypatch.setattr(warm_up, "_GUIDED_FROM", 1)
         monkeypatch.setattr(surrogate, "_CANDIDATES", 3)
         monkeypatch.setattr(Surrogate, "__call__", lambda _, points: 2 * points[:, 0] - 9)
-        monkeypatch.setattr(warm_up, "_TAIL_QUANTILE", 0.6)  # and tails that begin at the centre
+        monkeypatch.setattr(warm_up, "_TAIL_SHARE", 1.0)  # and tails that begin at the centre
     rng = np.random.default_rng(1)
     x = rng.uniform(-2, 2, (25, 1))
     y = np.sin(2 * x[:, 0]) + rng.normal(0, 0.3, 25)

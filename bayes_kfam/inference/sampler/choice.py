@@ -19,7 +19,7 @@ from functools import partial
 import numpy as np
 
 from bayes_kfam.inference.sampler import moves
-from bayes_kfam.inference.sampler.chain import ChainState, Cycle, Move, Sampler, StepSize
+from bayes_kfam.inference.sampler.chain import ChainState, Move, Sampler, StepSize
 from bayes_kfam.inference.sampler.joint import move_jointly
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import StudentMixture
@@ -31,16 +31,11 @@ from bayes_kfam.inference.sampler.whitening import GaussianApproximation
 #: The acceptance rate of Hamiltonian moves. A higher one takes more, smaller steps. With no
 #: hyperparameter to move, a rejected trajectory wastes the whole draw, and the second is used.
 _ACCEPTED, _ACCEPTED_ALONE = 0.84, 0.9
-#: The weights from which a Metropolis step costs so much more than a move of z that every other
-#: draw does without it.
-_COSTLY = 250
 #: The most hyperparameters that are offered jumps between joint moves. More are seldom accepted.
 _MOST_JUMPED = 16
-#: The moves of η for a model that makes no joint move.
-_METROPOLIS: list[Move] = [
-    moves.move_hyperparameters,
-    partial(moves.in_the_tails, moves.step_locally, 3),
-]
+#: The local moves that each kind of chain adds in the tails. The costlier one starts deeper in.
+_SHORT_STEPS = partial(moves.in_the_tails, move=moves.step_locally, times=3, depth=1.0)
+_JOINT_PATH = partial(moves.in_the_tails, move=move_jointly, times=1, depth=2.5)
 
 
 def choose_sampler(
@@ -69,12 +64,11 @@ def choose_sampler(
         return _for_sparse_parts(space, starts, mixture)
     if isinstance(space, ProblemSpace) and _gradient_pays(space):
         return _with_joint_moves(space, starts, mixture)
-    cycle: Cycle = [[moves.move_latents]]
+    every: list[Move] = [moves.move_latents]
     if len(space.is_lengthscale):
-        every = [moves.move_latents, *_METROPOLIS, moves.move_at_fixed_weights]
-        cycle = [every, *cycle] if len(space.precision) > _COSTLY else [every]
+        every += [moves.move_hyperparameters, _SHORT_STEPS, moves.move_at_fixed_weights]
     approximations = approximations or [GaussianApproximation.fitted(space, [s]) for s in starts]
-    return Sampler(space, cycle, starts, mixture, approximations)
+    return Sampler(space, [every], starts, mixture, approximations)
 
 
 def _for_sparse_parts(
@@ -83,7 +77,7 @@ def _for_sparse_parts(
     follow_noise = can_follow_noise(space)
     approximations = [GaussianApproximation.fitted(space, [s], follow_noise) for s in starts]
     every: list[Move] = [moves.move_latents]
-    every += _METROPOLIS if len(space.is_lengthscale) else []
+    every += [moves.move_hyperparameters, _SHORT_STEPS] if len(space.is_lengthscale) else []
     every += [moves.move_noise] if approximations[0].noise else []
     return Sampler(space, [every], starts, mixture, approximations)
 
@@ -111,7 +105,7 @@ def _with_joint_moves(
     metric = Metric.first(approximation, mixture.centres[0], mixture.covariances[0] / 2)
     quick: list[Move] = [moves.move_latents]
     if len(space.is_lengthscale) <= _MOST_JUMPED:
-        quick += [moves.jump, partial(moves.in_the_tails, move_jointly, 1)]
+        quick += [moves.jump, _JOINT_PATH]
         quick += [moves.move_noise] if _noise_varies(space) else []
     return Sampler(space, [slow, quick], starts, mixture, [approximation], metric)
 

@@ -81,16 +81,17 @@ def _try_step(chain: Chain, angle: float) -> float:
     return _try_point(chain, point, mixture.locate(point).log_density - here.log_density)
 
 
-def in_the_tails(move: Move, times: int, chain: Chain) -> None:
+def in_the_tails(chain: Chain, move: Move, times: int, depth: float) -> None:
     """Make a reversible move a few times, but mostly where the mixture is thin and jumps fail.
 
-    Each is made with the chance c = min(1, q₀ / q), where q is the mixture's density and q₀ that at
-    which its tails begin. To keep the posterior, its result stands with the chance c(new) / c(old).
+    Each is made with the chance c = min(1, q₀ / q), where q is the mixture's density, and log q₀
+    lies `depth` under that at which its tails begin. The result stands with the chance
+    c(new) / c(old), which keeps the posterior as it is.
     """
 
     def log_chance() -> float:
         here = chain.sampler.mixture.locate(chain.position.whitening.prior.point)
-        return min(chain.sampler.tails_from - here.log_density, 0.0)
+        return min(chain.sampler.tails_from - depth - here.log_density, 0.0)
 
     before = log_chance()
     for _ in range(times):

@@ -25,9 +25,8 @@ _STAGES = (0.01, 0.04, 0.14, 0.32, 0.56, 0.88, 1.0)
 _FEWEST_REFITTED = 30
 #: The hyperparameters from which a surrogate guides Metropolis steps. The mixture fits fewer well.
 _GUIDED_FROM = 3
-#: The mixture's tails begin where its log density is the second number under this quantile of its
-#: values at the distinct draws. Sooner would spend local moves where jumps would do.
-_TAIL_QUANTILE, _TAIL_GAP = 0.015, 1.0
+#: The share of the distinct draws of η that count as in the mixture's tails.
+_TAIL_SHARE = 0.015
 #: Entries of u whose mixing is watched. More catch a slow one, and also more noise.
 _PROBES = 48
 #: A hyperparameter is slow if its autocorrelation at this lag is above the second number. Lower
@@ -42,6 +41,8 @@ _JUMPS_IN_WARM_UP = 3
 #: The most where the noise varies. Each then costs two factorisations, or half a joint move, and
 #: more would leave the noise to mix slowly.
 _JUMPS_WITH_NOISE = 2
+#: The weights from which a factorisation costs several times as much as a move of z.
+_COSTLY = 100
 
 
 def stage_lengths(tune: int) -> list[int]:
@@ -104,8 +105,7 @@ def _with_proposals(
     trials = [*(sampler.surrogate.trials if sampler.surrogate else []), *seen.trials]
     guided = points.shape[1] >= _GUIDED_FROM and len(trials) >= _FEWEST_REFITTED
     surrogate = Surrogate(mixture, trials) if guided else None
-    logs = mixture.log_densities(np.unique(points, axis=0))
-    tails_from = np.quantile(logs, _TAIL_QUANTILE) - _TAIL_GAP
+    tails_from = np.quantile(mixture.log_densities(np.unique(points, axis=0)), _TAIL_SHARE)
     return replace(sampler, mixture=mixture, surrogate=surrogate, tails_from=tails_from)
 
 
@@ -126,6 +126,16 @@ def with_paced_jumps(sampler: Sampler, rates: Sequence[float], warming_up: bool)
     count = min(count, _JUMPS_IN_WARM_UP) if warming_up else count
     count = min(count, _JUMPS_WITH_NOISE) if move_noise in quick else count
     return replace(sampler, cycle=[slow, *[quick] * count])
+
+
+def with_cheap_iterations(sampler: Sampler) -> Sampler:
+    """The sampler with a move of z alone for every other draw, if that saves much time.
+
+    It is for chains that would otherwise have far more effective draws than their checks need.
+    """
+    if len(sampler.space.precision) < _COSTLY:
+        return sampler
+    return replace(sampler, cycle=[g for group in sampler.cycle for g in (group, [move_latents])])
 
 
 def _slow_entries(points: Array) -> SlowEntries | None:

@@ -4,7 +4,7 @@ A smooth fit with much noise and a wiggly one with little are often both optima.
 with long length scales. It starts again from shorter ones wherever the residuals have structure,
 since the evidence is flat until a length scale is short enough to see that. Three kinds of kernel
 need more starts: a sum has an optimum for each order of its length scales, a free period has one
-every few cycles, and a linear term in correlated columns may have one at very steep slopes.
+every few cycles, and a linear term may have one at very steep slopes, or at none.
 """
 
 from collections import defaultdict
@@ -19,7 +19,7 @@ from bayes_kfam._util.arrays import Array
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.inference.search.evidence import Evidence, EvidencePoint
 from bayes_kfam.inference.search.optimiser import CONTENDING_GAP, bfgs, distinct, maximise
-from bayes_kfam.inference.search.residuals import Structure, missed_contrast
+from bayes_kfam.inference.search.residuals import Structure, is_exact_fit, missed_contrast
 from bayes_kfam.kernels.base import (
     Constant,
     Kernel,
@@ -133,6 +133,7 @@ class Search:
             self.pursue([start])
             self.optima = self.optima or [start]  # which has much left to gain, and fails its check
         self._from_steeper_slopes()
+        self._from_flat_slopes()
 
     def _orders(self, values: Array) -> Iterator[Array]:
         """Long length scales, but those on the same columns in each order from long to short."""
@@ -186,6 +187,18 @@ class Search:
                 values[at] /= sd**power
                 self.evidence.warm_start = best.warm_start
                 self.pursue([self.start_at(values, held=~_is_level(self.problem))])
+
+    def _from_flat_slopes(self) -> None:
+        """Search from a linear term that is all but absent, if the response has no noise.
+
+        Such data can show that some slopes are exactly zero, which rewards a tiny variance.
+        """
+        best = self.optima[0]
+        for _, at, power in _linear_amplitudes(self.problem):
+            if power == 2 and is_exact_fit(self.evidence.problem, best.warm_start.theta):
+                values, self.evidence.warm_start = self.values, best.warm_start
+                values[at] = self.problem.prior_quantile(1e-5)[at]
+                self.pursue([self.start_at(values, held=np.arange(len(values)) == at)])
 
     def shortened(self, slot: Slot, structure: Structure) -> Array | None:
         """The best values, with this length scale short enough to follow the structure, if it can.
