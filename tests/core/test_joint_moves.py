@@ -170,7 +170,7 @@ def test_jumps_are_made_as_often_as_their_acceptance_pays(space_and_draws):
 
     noisy = moves.move_noise in sampler.cycle[1]
     assert [jumps(rate) for rate in (0.02, 0.2, 0.5)] == [0, 2, 2 if noisy else 10]
-    assert [jumps(rate, warming_up=True) for rate in (0.02, 0.5)] == [1, 2 if noisy else 3]
+    assert [jumps(rate, warming_up=True) for rate in (0.02, 0.5)] == [1, 2 if noisy else 5]
 
 
 @pytest.mark.calibration

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import preliz as pz
 import pytest
 from scipy import optimize, stats
 from scipy.signal import lfilter
@@ -194,6 +195,20 @@ def test_a_small_difference_between_two_columns_is_found(family, ratio):
         ).statistic
         > 0.95
     )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_trend_in_one_column_of_many_is_not_left_to_the_linear_term(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.uniform(-2, 2, (70, 11))
+    y = 5 * np.exp(X[:, 0] / 5) + rng.normal(0, 0.02, 70)
+    family = bk.families.Normal(constant_noise=True)
+    default, without = (
+        bk.KernelModel(family, kernel=kernel).fit(X, y, method="map")
+        for kernel in (None, bk.kernels.Matern52(pz.LogNormal(1.9, 1.5), per_column=True))
+    )
+    # The prior keeps the slopes from vanishing. The optimum with steep ones is some 30 lower.
+    assert default.log_evidence > without.log_evidence - 12
 
 
 @pytest.mark.parametrize("freedom", [2.2, 4.0, 30.0])

@@ -1,5 +1,7 @@
 """The samplers against exact posteriors, plain PyMC and each other."""
 
+from dataclasses import replace
+
 import arviz as az
 import joblib
 import numpy as np
@@ -13,7 +15,7 @@ from sklearn.gaussian_process import kernels as sk
 import bayes_kfam as bk
 from bayes_kfam.inference import chains
 from bayes_kfam.inference.diagnostics import convergence_checks
-from bayes_kfam.inference.sampler import choice, hamiltonian, surrogate, warm_up
+from bayes_kfam.inference.sampler import choice, hamiltonian, moves, surrogate, warm_up
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.surrogate import Pool, Surrogate, Trial
 from tests.contract.cases import CASES
@@ -116,6 +118,7 @@ def test_a_pool_that_serves_many_jumps_leaves_the_posterior_as_it_is(monkeypatch
 @pytest.mark.parametrize("joint", [False, True])
 def test_sampled_hyperparameters_follow_the_exact_marginal_likelihood(misled, joint, monkeypatch):
     monkeypatch.setattr(choice, "_gradient_pays", lambda space: joint)
+    monkeypatch.setattr(warm_up, "_COSTLY", 0)
     if misled:  # jumps among few candidates, guided by a surrogate that is far off
         monkeypatch.setattr(warm_up, "_GUIDED_FROM", 1)
         monkeypatch.setattr(surrogate, "_CANDIDATES", 3)
@@ -283,6 +286,18 @@ def test_default_chains_run_on_until_they_converge(monkeypatch):
     assert longer.converged
     assert longer.idata["posterior"].sizes == short.idata["posterior"].sizes
     assert longer.idata["posterior"]["sigma"][0, 0] == short.idata["posterior"]["sigma"][0, 0]
+
+
+def test_a_round_in_which_the_chains_were_stuck_is_dropped_once_they_mix(monkeypatch):
+    def stuck(sampler):
+        return replace(sampler, cycle=[[moves.move_latents]])
+
+    monkeypatch.setattr(chains, "_SPARING", 1.0)
+    monkeypatch.setattr(chains, "with_cheap_iterations", stuck)
+    model, X, y = CASES["poisson"]()
+    fit = model.fit(X, y, random_seed=0, n_jobs=1)
+    assert fit.converged
+    assert all(len(np.unique(chain[:30])) > 5 for chain in fit.idata["posterior"]["sigma"])
 
 
 @pytest.mark.long

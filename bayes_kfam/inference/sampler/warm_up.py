@@ -37,7 +37,7 @@ _MOST_SLOW = 6
 #: The rate of acceptance under which jumps in all of η cost more than they gain, and are given up.
 _HOPELESS = 0.1
 #: The most iterations of jumps to each joint move in the warm-up. More leave it fewer gradients.
-_JUMPS_IN_WARM_UP = 3
+_JUMPS_IN_WARM_UP = 5
 #: The most where the noise varies. Each then costs two factorisations, or half a joint move, and
 #: more would leave the noise to mix slowly.
 _JUMPS_WITH_NOISE = 2

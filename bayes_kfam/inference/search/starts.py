@@ -19,7 +19,7 @@ from bayes_kfam._util.arrays import Array
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.inference.search.evidence import Evidence, EvidencePoint
 from bayes_kfam.inference.search.optimiser import CONTENDING_GAP, bfgs, distinct, maximise
-from bayes_kfam.inference.search.residuals import Structure, is_exact_fit, missed_contrast
+from bayes_kfam.inference.search.residuals import Structure, missed_contrast
 from bayes_kfam.kernels.base import (
     Constant,
     Kernel,
@@ -36,6 +36,9 @@ from bayes_kfam.kernels.stationary import Periodic
 #: The gain in log evidence at which a search stops, and at which the rough optimisation of a start
 #: does. Less takes more fits.
 _LEAST_GAIN, _ROUGH_GAIN = 1e-3, 0.3
+#: The log evidence that idle columns must cost a linear term for a start without it. Less would
+#: spend more searches that find nothing.
+_COSTLY_SLOPES = 5.0
 #: The first length scales, as multiples of their prior medians: the longest, and in a sum the
 #: shortest.
 _LONGEST, _SHORTEST = 2.0, 1 / 16
@@ -189,13 +192,14 @@ class Search:
                 self.pursue([self.start_at(values, held=~_is_level(self.problem))])
 
     def _from_flat_slopes(self) -> None:
-        """Search from a linear term that is all but absent, if the response has no noise.
+        """Search from a linear term that is all but absent, if most of its slopes are next to zero.
 
-        Such data can show that some slopes are exactly zero, which rewards a tiny variance.
+        The slopes share a variance, so each idle column costs evidence. Another term that has a
+        length scale for each column can follow the few trends that there are at less cost.
         """
-        best = self.optima[0]
-        for _, at, power in _linear_amplitudes(self.problem):
-            if power == 2 and is_exact_fit(self.evidence.problem, best.warm_start.theta):
+        for leaf, at, power in _linear_amplitudes(self.problem):
+            x, best = active_numbers(leaf, self.evidence.problem.sites), self.optima[0]
+            if power == 2 and _cost_of_idle_slopes(x, best.warm_start.theta[0]) > _COSTLY_SLOPES:
                 values, self.evidence.warm_start = self.values, best.warm_start
                 values[at] = self.problem.prior_quantile(1e-5)[at]
                 self.pursue([self.start_at(values, held=np.arange(len(values)) == at)])
@@ -254,6 +258,19 @@ def _linear_amplitudes(problem: Problem) -> Iterator[tuple[Linear, int, int]]:
                     yield leaf, variances[0], 2
                 elif sigma := problem.value_places.get(f"sigma{term.suffix}"):
                     yield leaf, sigma.start, 1
+
+
+def _cost_of_idle_slopes(x: Array, theta: Array) -> float:
+    """Σⱼ log(s / |bⱼ|), less its mean for normal slopes. s is the root mean square of θ's slopes b.
+
+    It is about the log evidence that the slopes lose by sharing one variance.
+    """
+    x = x[:, np.ptp(x, axis=0) > 0]
+    slopes = np.linalg.lstsq(x - x.mean(axis=0), theta - theta.mean(axis=0))[0]
+    if not (squares := np.vecdot(slopes, slopes)).any():
+        return 0.0
+    shares = (squares / squares.mean()).clip(1e-8)
+    return float(-np.sum(np.log(shares) + np.euler_gamma + np.log(2)) / 2)
 
 
 def _is_level(problem: Problem) -> Array:
