@@ -106,7 +106,6 @@ def _with_joint_moves(
     quick: list[Move] = [moves.move_latents]
     if len(space.is_lengthscale) <= _MOST_JUMPED:
         quick += [moves.jump, _JOINT_PATH]
-        quick += [moves.move_noise] if _noise_varies(space) else []
     return Sampler(space, [slow, quick], starts, mixture, [approximation], metric)
 
 

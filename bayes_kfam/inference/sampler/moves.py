@@ -31,6 +31,9 @@ from bayes_kfam.inference.sampler.whitening import Position, log_posterior
 
 #: The range of a short step's angle. Smaller ones are accepted more, and go less far.
 _SHORT_ANGLES = 0.15, 0.6
+#: The change in log density beyond which a proposal is kept from the surrogate. Those lie so far
+#: out that they would set its scale. A lower limit would bias it where the changes are noisy.
+_LARGEST_GAIN = 40.0
 #: How often a swap of modes is tried, and an exchange of length scales. Each costs a factorisation.
 _SWAP_SHARE, _EXCHANGE_SHARE = 0.3, 0.5
 #: The redraws of slow hyperparameters after each trajectory. Each costs a factorisation too.
@@ -164,7 +167,7 @@ def _try_point(chain: Chain, point: Array, log_proposal_ratio: float) -> float:
     sampler, old = chain.sampler, chain.position
     with suppress(np.linalg.LinAlgError):
         new = sampler.whitening(sampler.space.prior(point), old.whitening.noise_z).position(old.z)
-        if math.isfinite(gain := new.log_density - old.log_density):
+        if abs(gain := new.log_density - old.log_density) < _LARGEST_GAIN:
             chain.seen.trials.append(Trial(old.whitening.prior.point, point, gain))
         return chain.accept(new, gain - log_proposal_ratio)
     return 0.0

@@ -8,8 +8,7 @@ posterior. Bayesian linear regression on those differences estimates it, up to a
 
 The splines learn that the likelihood levels off once a length scale is long or a variance small,
 which is what gives the posterior its long tails. Rasmussen (2003) guides a sampler likewise. The
-estimate only steers the proposals, so an error in it costs speed and never accuracy. Too low a one
-costs more than too high a one, since that is what makes a chain stick, so it is raised a little.
+estimate only steers the proposals, so an error in it costs speed and never accuracy.
 """
 
 import math
@@ -32,14 +31,11 @@ _SQUARED_LENGTH = 2.0
 #: The splines' knots, in the proposals' sds.
 _KNOTS = np.arange(-2.0, 3.0)
 #: The prior sds of the Gaussian process, of each second-order coefficient, and of each slope.
-_PROCESS_SD, _CURVATURE_SD, _SLOPE_SD = 8.0, 0.2, 2.0
-#: A trial's error has the first as its variance, and an sd of the second times its gain as well. So
-#: hopeless proposals count for little.
-_ERROR, _RELATIVE_ERROR = 0.5, 0.25
-#: The posterior sds by which the estimate is raised. More explore further, and are rejected more.
-_OPTIMISM = 0.7
+_PROCESS_SD, _CURVATURE_SD, _SLOPE_SD = 5.0, 0.12, 2.0
+#: A trial's error has an sd that grows by this share of its value at zero for each unit of gain.
+_ERROR_GROWTH = 0.3
 #: The range of a candidate's log weight. A wider one corrects more, and lets an error trap a chain.
-_RANGE = -3.0, 5.0
+_RANGE = -3.0, 3.5
 #: The candidates in a pool. More follow the surrogate further into the mixture's tails.
 _CANDIDATES = 200
 #: The jumps that one pool serves. More share the cost of its weights, and repeat more proposals.
@@ -68,17 +64,13 @@ class Surrogate:
         self._pairs = np.triu_indices(size)
 
         (at_new, normal_new), (at_old, normal_old) = self._features(new), self._features(old)
-        design = at_new - at_old
-        weighted = design.T / (_ERROR + (_RELATIVE_ERROR * gains) ** 2)
         prior = block_diag(
             (self._bumps(self._centres) + 1e-6 * np.eye(len(self._centres))) / _PROCESS_SD**2,
             np.eye(len(self._pairs[0])) / _CURVATURE_SD**2,
             np.eye(size * (1 + len(_KNOTS))) / _SLOPE_SD**2,
         )
-        self._root = np.linalg.inv(np.linalg.cholesky(weighted @ design + prior)).T
-        self._weights = self._root @ (self._root.T @ (weighted @ (gains - normal_new + normal_old)))
-        self._usual = at_old.mean(axis=0)
-        self._offset = np.mean(normal_old - mixture.log_densities(old))
+        self._weights = _robust_fit(at_new - at_old, gains, normal_new - normal_old, prior)
+        self._offset = np.mean(mixture.log_densities(old) - normal_old - at_old @ self._weights)
 
     def _bumps(self, whitened: Array) -> Array:
         squares = cdist(whitened, self._centres, "sqeuclidean")
@@ -95,10 +87,24 @@ class Surrogate:
     def __call__(self, points: Array) -> Array:
         """The estimate at each of the points (n, η)."""
         features, normal = self._features(points)
-        features -= self._usual
-        errors = features @ self._root
-        logs = normal + features @ self._weights + _OPTIMISM * np.sqrt(np.vecdot(errors, errors))
-        return logs - self._offset
+        return normal + features @ self._weights + self._offset
+
+
+def _robust_fit(design: Array, gains: Array, expected: Array, precision: Array) -> Array:
+    """The coefficients of gains − expected on the design, given their prior `precision`.
+
+    It is two steps of iteratively reweighted least squares, for Student's errors with 4 degrees of
+    freedom. Their scale is estimated, since it depends on how good the Gaussian approximation is.
+    """
+
+    def fit(variances: Array) -> Array:
+        weighted = design.T / variances
+        return np.linalg.solve(weighted @ design + precision, weighted @ (gains - expected))
+
+    fitted = expected + design @ fit(0.5 + 0.5 * (_ERROR_GROWTH * gains) ** 2)
+    squares, shape = (gains - fitted) ** 2, 1 + (_ERROR_GROWTH * fitted) ** 2
+    scale = max(4 * np.median(squares / shape), 0.1)  # residuals understate the errors
+    return fit((4 * scale * shape + squares) / 5)
 
 
 class Candidate(NamedTuple):

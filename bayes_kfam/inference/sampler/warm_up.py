@@ -14,7 +14,7 @@ import numpy as np
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.inference.sampler.chain import Evaluations, Sampler, SlowEntries
 from bayes_kfam.inference.sampler.mixture import StudentMixture
-from bayes_kfam.inference.sampler.moves import move_latents, move_noise, rescale
+from bayes_kfam.inference.sampler.moves import move_latents, rescale
 from bayes_kfam.inference.sampler.space import Draw
 from bayes_kfam.inference.sampler.surrogate import Surrogate
 
@@ -38,9 +38,8 @@ _MOST_SLOW = 6
 _HOPELESS = 0.1
 #: The most iterations of jumps to each joint move in the warm-up. More leave it fewer gradients.
 _JUMPS_IN_WARM_UP = 5
-#: The most where the noise varies. Each then costs two factorisations, or half a joint move, and
-#: more would leave the noise to mix slowly.
-_JUMPS_WITH_NOISE = 2
+#: The same two where the noise varies. Only a joint move changes its shape, so jumps gain less.
+_HOPELESS_WITH_NOISE, _JUMPS_WITH_NOISE = 0.3, 2
 #: The weights from which a factorisation costs several times as much as a move of z.
 _COSTLY = 100
 
@@ -119,12 +118,13 @@ def with_paced_jumps(sampler: Sampler, rates: Sequence[float], warming_up: bool)
     if not rates:
         return sampler
     (slow, quick, *_), rate = sampler.cycle, np.mean(rates)
-    if rate < _HOPELESS and not warming_up:
+    noise_varies = sampler.approximations[0].noise is not None
+    if rate < (_HOPELESS_WITH_NOISE if noise_varies else _HOPELESS) and not warming_up:
         cheap = [move_latents, rescale] * 2 if rescale in slow else [move_latents]
         return replace(sampler, cycle=[slow, cheap])
     count = round(1 + 36 * rate**2)
     count = min(count, _JUMPS_IN_WARM_UP) if warming_up else count
-    count = min(count, _JUMPS_WITH_NOISE) if move_noise in quick else count
+    count = min(count, _JUMPS_WITH_NOISE) if noise_varies else count
     return replace(sampler, cycle=[slow, *[quick] * count])
 
 

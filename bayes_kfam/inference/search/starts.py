@@ -38,7 +38,7 @@ from bayes_kfam.kernels.stationary import Periodic
 _LEAST_GAIN, _ROUGH_GAIN = 1e-3, 0.3
 #: The log evidence that idle columns must cost a linear term for a start without it. Less would
 #: spend more searches that find nothing.
-_COSTLY_SLOPES = 5.0
+_COSTLY_SLOPES = 3.0
 #: The first length scales, as multiples of their prior medians: the longest, and in a sum the
 #: shortest.
 _LONGEST, _SHORTEST = 2.0, 1 / 16
