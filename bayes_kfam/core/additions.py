@@ -7,6 +7,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from bayes_kfam._util.arrays import Array, spread_indices
+from bayes_kfam.core.assembly import assemble
 from bayes_kfam.core.budget import NOISE_RANK
 from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import FEW_GROUPS, Problem
@@ -153,6 +154,14 @@ def with_variance_for_levels(problem: Problem, values: Array) -> Problem | None:
     return _with_kernel(problem, kernel, "a variance of its own for the effects of levels")
 
 
+def with_varying_noise(problem: Problem, family: Family) -> Problem:
+    """The problem under a family that differs only in that its second latent has a kernel."""
+    mean, _, *constants = problem.terms
+    noise = assemble(family, problem.data, None, None, True, standardize=mean.tabular).terms[1]
+    additions = *problem.additions, "a noise whose scale varies"
+    return replace(problem, family=family, terms=(mean, noise, *constants), additions=additions)
+
+
 def with_noise_in_mean(
     problem: Problem, fitted: Objective, values: Array, weights: Array
 ) -> Problem:
@@ -163,7 +172,7 @@ def with_noise_in_mean(
     theta, design = fitted.theta(weights), fitted.dense_designs[1]
     information = cast(RowCurvature, fitted.curvature(theta)).blocks[:, 1, 1]
     precision = np.eye(design.shape[1]) + weighted_gram(design, information, design)
-    mean, noise = fitted.problem.bind(values)
+    mean, noise, *_ = fitted.problem.bind(values)
     scale = NoiseScale(
         noise.kernel,
         noise.term.pivots,

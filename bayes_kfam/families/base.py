@@ -141,6 +141,10 @@ class Family(StoredByName, ABC):
         """The family whose evidence chooses the hyperparameters. It has the same latents."""
         return self
 
+    def after_search(self, surrogate: "Family") -> "Family":
+        """The family with anything that the search has changed in its surrogate."""
+        return self
+
     @property
     def link_unit(self) -> float:
         """What a unit of the first latent is on the scale of the link, or in the units of y."""
@@ -164,6 +168,13 @@ class Family(StoredByName, ABC):
     def given_constant_noise(self, theta: Latents, data: Data) -> "Family":
         """The family with anything that it takes from a first fit with constant, normal noise."""
         return self
+
+    def with_varying_noise(self, theta: Latents) -> "Family | None":
+        """The family for a second latent with a kernel, if that is now a constant log variance.
+
+        `theta` is from a fit with that constant.
+        """
+        return None
 
     def with_row_noise(self, data: Data) -> "Family | None":
         """The family with noise of its own in each row, if its variance is otherwise fixed.

@@ -7,8 +7,12 @@ from typing import Protocol
 import numpy as np
 
 from bayes_kfam._util.arrays import Array, Coords, Namespace, Tensor
-from bayes_kfam.kernels.priors import Hyper, LogNormal
+from bayes_kfam.kernels.priors import Hyper, LogNormal, PenalisedLogNormal
 from bayes_kfam.storage.registry import stored
+
+#: The σ of the log variance beyond which its prior falls steeply. Where some rows fit exactly, the
+#: likelihood sets σ no upper bound, and a large one gives new rows a noise of any size at all.
+_MOST_VARIATION = 2.0
 
 
 class InterceptPrior(Protocol):
@@ -80,3 +84,8 @@ class LatentFunction:
     def width(self) -> int:
         """The number of functions."""
         return int(np.prod([len(labels) for labels in self.coords.values()]))
+
+
+def noise_variation() -> Hyper:
+    """The default prior of σ for the log variance of a noise."""
+    return PenalisedLogNormal(0.0, 0.75, limit=_MOST_VARIATION)

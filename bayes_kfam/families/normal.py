@@ -21,9 +21,9 @@ from bayes_kfam.data.schema import Reader, Reading
 from bayes_kfam.data.weights import distinct_rows
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature
 from bayes_kfam.families.gaussian import GaussianFamily
-from bayes_kfam.families.latent import LatentFunction
+from bayes_kfam.families.latent import LatentFunction, noise_variation
 from bayes_kfam.families.predictive_density import averaged_or_integrated
-from bayes_kfam.kernels.priors import Hyper, LogNormal, PenalisedLogNormal, check_hyper
+from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper
 from bayes_kfam.storage.registry import with_attributes
 
 #: The floor on the noise, as a share of the sd of y. A lower one would let more precise data show
@@ -34,9 +34,6 @@ _LEAST_NOISE = 3e-4
 _LEAST_BESIDE_TIES, _TIED_SHARE, _TIED_PLACES = 0.25, 0.1, 5
 #: How common a nearby value must be, beside the commonest, for the ties to count as rounding.
 _ROUNDED_SHARE = 1 / 3
-#: The σ of the log variance beyond which its prior falls steeply. Where some rows fit exactly, the
-#: likelihood sets σ no upper bound, and a large one gives new rows a noise of any size at all.
-_MOST_VARIATION = 2.0
 
 
 class Normal(GaussianFamily):
@@ -80,7 +77,7 @@ class Normal(GaussianFamily):
         # The overall noise level is a hyperparameter: as a weight, its joint MAP would be zero.
         sd = self.response.unit * self.response.spread
         noise: Hyper = LogNormal(np.log(sd / 2), 1.5, lower=1e-3 * sd)
-        variation: Hyper = PenalisedLogNormal(0.0, 0.75, limit=_MOST_VARIATION)
+        variation: Hyper = noise_variation()
         if data.y is not None and is_constant(self.response.decode(data.y)):
             noise, variation = sd, 1e-3  # the likelihood would grow without bound as the noise fell
         size = self.response.spread

@@ -98,6 +98,8 @@ class WithConstants(Likelihood):
     """
 
     is_concave, has_independent_sites = False, True
+    #: How many latents, from the first, may vary between rows. They are passed as vectors.
+    functions: ClassVar[int] = 1
 
     @abstractmethod
     def slopes(self, theta: list[Array], data: Data) -> list[Array]:
@@ -112,18 +114,19 @@ class WithConstants(Likelihood):
         return -self.second_derivatives(theta, data)[0][0]
 
     def value_and_gradient(self, theta: Latents, data: Data) -> tuple[float, Latents]:
-        slopes = self.slopes(compact(theta), data)
-        value = data.total(self.pointwise([theta[0], *(part[:1] for part in theta[1:])], data))
+        slopes, varying = self.slopes(compact(theta, self.functions), data), theta[: self.functions]
+        constants = [part[:1] for part in theta[self.functions :]]
+        value = data.total(self.pointwise([*varying, *constants], data))
         return value, [data.weighted(slope)[:, None] for slope in slopes]
 
     def curvature(self, theta: Latents, data: Data) -> RowCurvature:
         blocks = np.zeros((len(data), len(theta), len(theta)))
-        blocks[:, 0, 0] = self.information(compact(theta), data)
+        blocks[:, 0, 0] = self.information(compact(theta, self.functions), data)
         return RowCurvature(data.weighted(blocks))
 
     def hessian(self, theta: Latents, data: Data) -> RowCurvature:
         blocks = np.empty((len(data), len(theta), len(theta)))
-        for j, row in enumerate(self.second_derivatives(compact(theta), data)):
+        for j, row in enumerate(self.second_derivatives(compact(theta, self.functions), data)):
             for k, entry in enumerate(row):
                 blocks[:, j, k] = blocks[:, k, j] = -entry
         return RowCurvature(data.weighted(blocks))
@@ -139,9 +142,9 @@ class Dispersed(WithConstants, ParametricFamily):
     """A family of numbers with one latent function, and then constants such as a dispersion."""
 
 
-def compact(theta: Latents) -> list[Array]:
-    """θ as a vector, and each constant latent as one number."""
-    return [theta[0][:, 0], *(part[0, 0] for part in theta[1:])]
+def compact(theta: Latents, functions: int = 1) -> list[Array]:
+    """The latents as vectors for the first `functions` of them, and then as single numbers."""
+    return [part[:, 0] if i < functions else part[0, 0] for i, part in enumerate(theta)]
 
 
 def constant(name: str, value: Hyper, centre: float = 0.0) -> LatentFunction:

@@ -96,7 +96,7 @@ def find_mode(
     dense = dense or len(problem.precision) <= DENSE_LIMIT or problem.is_sparse
     tolerance = max(tolerance, _SPARSE_TOLERANCE if problem.is_sparse else 0.0 if dense else 1e-10)
     if dense and has_varying_noise(problem):
-        found, result = restricted_mode(objective, near, max(tolerance, 1e-12))
+        found, result = restricted_mode(objective, near, max(tolerance, 1e-12), _weights_at_mode)
         return Mode(*found[:4], _optimiser_check(result, tolerance), found.factor)
     guess = factor = None
     if dense and near:
@@ -109,6 +109,11 @@ def find_mode(
     if dense and (factor is None or not problem.family.is_concave):
         factor = factors.of(objective.curvature(theta))
     return Mode(weights, theta, gradient, value, _optimiser_check(result, tolerance), factor)
+
+
+def _weights_at_mode(objective: Objective, theta: Latents | None) -> Array:
+    near = PseudoLikelihood.at(objective.problem, theta) if theta else None
+    return find_mode(objective, near, dense=True, tolerance=1e-9).weights
 
 
 def _optimiser_check(result: NewtonResult, tolerance: float) -> Check:

@@ -3,7 +3,9 @@
 In the joint mode of both, the noise ignores the share h of each residual that the mean has fitted.
 It comes out too small where h is large, the mean then follows those rows closer still, and the
 two can spiral to no noise at all. So the noise's weights ψ maximise the evidence, as
-hyperparameters do. Given ψ, the mean's posterior is exactly normal.
+hyperparameters do. Given ψ, the mean's posterior is exactly normal under normal errors. Under
+Student's it takes Newton's method and Laplace's approximation, and their own derivatives replace
+those below.
 
 With the log variance v = Φ ψ and residuals r, the gradient in vᵢ is (rᵢ² exp(−vᵢ) − 1 + hᵢ) / 2.
 Steps take the average information (Gilmour, Thompson and Cullis 1995) for the Hessian:
@@ -15,7 +17,8 @@ so BFGS updates from the latest steps correct it.
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple, cast
 
@@ -37,6 +40,9 @@ _LONGEST_STEP = 3.0
 #: second number. Those further off would tell of another curvature.
 _REMEMBERED, _SHORT_STEP = 10, 0.5
 
+#: Finds the weights at an objective's mode, starting near a θ if one is given.
+type MeanSolver = Callable[[Objective, Latents | None], Array]
+
 
 class GivenNoise(NamedTuple):
     """The mean's mode at one ψ. `value` is the objective's, and `factor` the information's."""
@@ -49,18 +55,20 @@ class GivenNoise(NamedTuple):
 
 
 def has_varying_noise(problem: Problem) -> bool:
-    """Whether the likelihood is normal, with a second latent for its log variance."""
-    return problem.family.is_normal(problem.data) and problem.terms[1].rank > 0
+    """Whether the first latent is the mean of y, and the second a log variance with a kernel."""
+    varies = any(term.latent.smooth and term.rank for term in problem.terms[1:2])
+    return varies and problem.family.latent_is_mean and problem.data.censored is None
 
 
 def restricted_mode(
-    objective: Objective, near: PseudoLikelihood | None, tolerance: float
+    objective: Objective, near: PseudoLikelihood | None, tolerance: float, solve_mean: MeanSolver
 ) -> tuple[GivenNoise, NewtonResult]:
     """The mode, whose `gradient` in the noise is that of the evidence, and how the steps ended."""
     problem, noise = objective.problem, objective.dense_designs[1]
-    (mean_at, _), (noise_at, _) = problem.weight_places
+    (mean_at, _), (noise_at, _), *_ = problem.weight_places
     identity, latest = np.eye(noise.shape[1]), cast(list[GivenNoise], [])
     path: deque[tuple[Array, Array]] = deque(maxlen=_REMEMBERED)
+    last_theta = near.theta if near else None
 
     def evaluate(psi: Array) -> tuple[float, GivenNoise | None]:
         latest.clear()  # to free its factor
@@ -68,9 +76,12 @@ def restricted_mode(
         at_prior = PseudoLikelihood.at(problem, objective.theta(weights))
         try:
             factor = factorised(objective, at_prior.curvature)
+            if problem.family.is_normal(problem.data):
+                weights[mean_at] = factor.solve(objective.pull(at_prior.gradient))[mean_at]
+            else:
+                weights[mean_at] = solve_mean(_given_noise(objective, at_prior.theta), last_theta)
         except np.linalg.LinAlgError:
             return -np.inf, None
-        weights[mean_at] = factor.solve(objective.pull(at_prior.gradient))[mean_at]
         theta = objective.theta(weights)
         value, gradient = objective.likelihood(theta)
         value -= weights @ weights / 2
@@ -78,15 +89,19 @@ def restricted_mode(
         return value - factor.log_determinant if value < np.inf else -np.inf, found
 
     def direction(state: GivenNoise | None) -> tuple[Array, float]:
-        assert state is not None
-        latest[:], theta = [state], state.theta
+        nonlocal last_theta
+        if state is None:
+            raise np.linalg.LinAlgError("The mean has no mode at this noise.")
+        latest[:], theta, last_theta = [state], state.theta, state.theta
         variances = state.factor.site_covariances(objective.dense_designs, problem.widths)
-        below, above = (_blocks(objective, [theta[0], theta[1] + step]) for step in (-1e-4, 1e-4))
+        below, above = (
+            _blocks(objective, [theta[0], theta[1] + step, *theta[2:]]) for step in (-1e-4, 1e-4)
+        )
         state.gradient[1] += np.einsum("ijk,ijk->i", below - above, variances)[:, None] / 4e-4
         slope = state.gradient[1][:, 0] @ noise - state.weights[noise_at]
 
         hessian = cast(RowCurvature, objective.hessian(theta)).blocks
-        own = np.maximum(hessian[:, 1, 1], hessian[:, 0, 1] ** 2 / hessian[:, 0, 0] / 2)
+        own = np.maximum(hessian[:, 1, 1], hessian[:, 0, 1] ** 2 / above[:, 0, 0] / 2)
         shared = np.zeros((noise.shape[1], len(state.weights)))
         shared[:, mean_at] = (noise.T * hessian[:, 0, 1]) @ objective.designs[0]
         shared = state.factor.pull(shared)
@@ -109,6 +124,14 @@ def restricted_mode(
     if not latest:  # the line search failed
         direction(evaluate(result.point)[1])
     return latest[0], result
+
+
+def _given_noise(objective: Objective, theta: Latents) -> Objective:
+    """The objective in the mean's weights alone, with the noise latent held at this θ's."""
+    mean, noise, *rest = objective.problem.terms
+    held = replace(noise, kernel=None, sigma=None, pivots=noise.pivots[:0])
+    designs = [objective.designs[0], *(each[:, :0] for each in objective.dense_designs[1:])]
+    return Objective(replace(objective.problem, terms=(mean, held, *rest)), designs, theta)
 
 
 def _corrected(information: Array, path: Iterable[tuple[Array, Array]]) -> Array:

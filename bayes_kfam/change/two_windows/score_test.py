@@ -130,8 +130,9 @@ class ScoreTest:
         if isinstance(family, StudentT):
             # Its own score fades to nothing far out, and would take a huge step for outliers.
             # Huber's stops at the same height, and stays there.
-            errors, peak = problem.data.y[:, None] - theta[0], np.abs(scores[0]).max()
-            scores[0] = np.clip(errors * np.exp(-theta[1]), -peak, peak)
+            scale = family.scale(theta)[:, None]
+            errors, peak = problem.data.y[:, None] - theta[0], np.abs(scores[0] * scale).max()
+            scores[0] = np.clip(errors / scale, -peak, peak) / scale
         distance, flag = typical_distance(in_value_order(x)), 1.0 * later[:, None]
         changes = [flag] + [
             flag

@@ -107,7 +107,8 @@ def choose_hyperparameters(
             choice = _by_evidence(search, budget, timer, curvature)
             if problem is given:
                 return choice
-            return replace(choice, problem=replace(choice.problem, family=given.family))
+            fitted = given.family.after_search(choice.problem.family)
+            return replace(choice, problem=replace(choice.problem, family=fitted))
         values, converged = _by_validation(problem, held_out := HeldOut(problem, budget, bar))
     detail = f"by the likelihood of {len(held_out.held):,} held-out observations"
     return Choice(given, values, checks=[Check("hyperparameter search", converged, detail)])

@@ -84,7 +84,7 @@ def evidence_gradient(objective: Objective, mode: Mode, point: Array) -> Array |
         return None
     hessian, shift = objective.hessian(mode.theta), np.zeros(len(mode.weights))
     if has_varying_noise(problem):  # its mode maximises the evidence, and its gradient has the skew
-        skew = [0 * part for part in skew]
+        skew[:2] = [0 * part for part in skew[:2]]
     else:
         shift = conjugate_gradients(
             objective, hessian, objective.pull(skew), mode.factor, 1e-4, 50

@@ -5,7 +5,8 @@
 3. If that is not enough, the kernel's local summands get a sparse precision, and a default kernel
    is offered a local term. Counts that vary too much are offered noise in each row.
 4. Where a default kernel's columns share a length scale or a variance, it is offered separate ones.
-5. Where a noise that varies has taken in part of the mean, that is offered a multiple of its sd.
+5. Student's errors are offered a scale that varies, if their sizes suggest one. Where a noise that
+   varies has taken in part of the mean, that is offered a multiple of its sd.
 6. A default RBF that follows the rows closely leaves residuals that show nothing. So it is offered
    a local term all the same, which frees it to follow the trend.
 
@@ -106,6 +107,7 @@ class Explorer:
         if not search.optima or robust or (len(defaults) <= _FEW and not grown.is_sparse):
             search.from_the_prior()
         search = self._improved(search, again=True)
+        search = self._winner(search, self._with_varying_noise(search)) or search
         return self._winner(search, self._with_noise_in_mean(search)) or search
 
     def _new(self, problem: Problem) -> Search:
@@ -229,6 +231,17 @@ class Explorer:
             fresh = self._from(rival, _carried(search, rival))
             fresh.pursue([fresh.start_at(rival.prior_quantile(0.5), rival.is_lengthscale)])
             yield fresh
+
+    def _with_varying_noise(self, search: Search) -> Iterator[Search]:
+        """The problem with a kernel for its constant noise, if the errors' sizes suggest one."""
+        problem, near = search.problem, search.optima[0].warm_start
+        family = problem.family.with_varying_noise(near.theta)
+        may_gain = self._may_add(problem) and not problem.is_sparse
+        if family and may_gain and misfit.has_uneven_errors(search):
+            rival = self._new(additions.with_varying_noise(problem, family))
+            rival.evidence.warm_start = near
+            rival.pursue([rival.start_at(_carried(search, rival.problem))])
+            yield rival
 
     def _with_noise_in_mean(self, search: Search) -> Iterator[Search]:
         """The default kernel plus a multiple of the noise's sd, if its errors follow that."""

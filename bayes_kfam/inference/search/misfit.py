@@ -25,6 +25,8 @@ from bayes_kfam.kernels.stationary import Matern32, Matern52, Radial
 #: The p-value of structure at which an addition is tried. It is generous, as a false finding costs
 #: only one more search.
 _WORTH_AN_ADDITION = 0.01
+#: The same for a noise that varies. Student's t bounds each error's score, so the test is weaker.
+_WORTH_VARYING_NOISE = 0.2
 #: The rows for each effective parameter under which θ is wiggly: it may have absorbed what the
 #: residuals would otherwise show.
 _ROWS_PER_PARAMETER = 10
@@ -129,8 +131,17 @@ def noise_stays_constant(problem: Problem, simple: Search) -> bool:
     return leverages.mean() > 0.5 or not found or found.p_value > _WORTH_AN_ADDITION
 
 
+def has_uneven_errors(search: Search) -> bool:
+    """Whether, under a constant noise, neighbouring rows' errors are alike in size."""
+    fitted, best = search.evidence.problem, search.optima[0].warm_start
+    if is_exact_fit(fitted, best.theta):
+        return False
+    found = residual_structure(fitted, best.gradient, range(fitted.sites.shape[1]), term=1)
+    return bool(found and found.p_value < _WORTH_VARYING_NOISE)
+
+
 def takes_mean_for_noise(fitted: Objective, mode: Mode) -> bool:
-    """Whether a normal fit's errors follow the sd of its noise, as when it misses a large mean.
+    """Whether a fit's errors follow the sd of its noise, as when it misses a large mean.
 
     A row's error and sd are those of a fit to the other rows, by one Newton step from the mode.
     """
@@ -138,10 +149,10 @@ def takes_mean_for_noise(fitted: Objective, mode: Mode) -> bool:
     copies = 1.0 if data.weights is None else data.weights.clip(1)[:, None]
     covariances = mode.laplace.factor.site_covariances(fitted.dense_designs, fitted.problem.widths)
     blocks = cast(RowCurvature, fitted.curvature(mode.theta)).blocks
-    variances, information = (each.diagonal(axis1=1, axis2=2) for each in (covariances, blocks))
+    variances, information = (each.diagonal(0, 1, 2)[:, :2] for each in (covariances, blocks))
     leverages = variances * information / copies
-    steps = variances * side_by_side(mode.gradient) / copies / (1 - leverages).clip(1e-9)
-    means, log_variances = (side_by_side(mode.theta) - steps).T
+    steps = variances * side_by_side(mode.gradient[:2]) / copies / (1 - leverages).clip(1e-9)
+    means, log_variances = (side_by_side(mode.theta[:2]) - steps).T
     errors, sds = data.y - means, np.exp(np.minimum(log_variances, mode.theta[1].max()) / 2)
     squared = data.total(errors**2)
     return bool(
