@@ -19,6 +19,7 @@ from bayes_kfam.kernels.base import (
     Constant,
     Kernel,
     Sum,
+    kernel_diagonal,
     mixed_columns,
     name_of,
     named,
@@ -27,6 +28,7 @@ from bayes_kfam.kernels.base import (
 )
 from bayes_kfam.kernels.basis import TRUSTED_ERROR, Basis, choose_pivots
 from bayes_kfam.kernels.inputs import median_distance
+from bayes_kfam.kernels.log_of_linear import LogOfLinear
 from bayes_kfam.kernels.noise_scale import NoiseScale
 from bayes_kfam.kernels.priors import LogNormal
 from bayes_kfam.kernels.sparse import SparsePart, radial_factor
@@ -183,6 +185,17 @@ def with_noise_in_mean(
     variance = Constant(LogNormal(theta[1].max() - 2 * np.log(mean.sigma), 2.0))
     kernel = Sum.of(cast(Kernel, problem.terms[0].kernel), named(variance, "scale") * scale)
     return _with_kernel(problem, kernel, "a mean that follows the sd of the noise")
+
+
+def with_added_effects(problem: Problem, kernel: LogOfLinear) -> Problem:
+    """The problem with a multiple of this kernel added to its first latent's.
+
+    That multiple of the log should be 1, while σ falls as the other terms lose their use.
+    """
+    spread = kernel_diagonal(kernel, problem.subsample(1000).sites).mean()
+    variance = named(Constant(LogNormal(np.log(10 / spread), 3.0)), "sum")
+    summed = Sum.of(cast(Kernel, problem.terms[0].kernel), variance * kernel)
+    return _with_kernel(problem, summed, "a mean in which the columns' effects add up")
 
 
 def _with_kernel(problem: Problem, kernel: Kernel, words: str) -> Problem:

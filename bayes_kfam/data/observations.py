@@ -60,6 +60,11 @@ class Data:
         return 1.0 if self.censored is None else 1.0 - self.censored
 
     @property
+    def copies(self) -> Array:
+        """The rows that each observation counts as, when one of them is left out: at least 1."""
+        return np.ones(len(self)) if self.weights is None else self.weights.clip(1)
+
+    @property
     def site_weights(self) -> Array | None:
         """The weight of each row of `x`."""
         return self.weights

@@ -17,6 +17,7 @@ from bayes_kfam.kernels.base import (
     Constant,
     Kernel,
     factors_of,
+    free_parameters,
     kernel_diagonal,
     leaves_of,
     mixed_columns,
@@ -24,11 +25,9 @@ from bayes_kfam.kernels.base import (
     positions_of,
     summands_of,
 )
-from bayes_kfam.kernels.dot_product import Linear
 from bayes_kfam.kernels.hyperparameters import Hyperparameter
 from bayes_kfam.kernels.inputs import Inputs
 from bayes_kfam.kernels.names import kernel_name, listed, summand_names
-from bayes_kfam.kernels.noise_scale import NoiseScale
 from bayes_kfam.kernels.priors import is_prior
 from bayes_kfam.kernels.stationary import Periodic
 
@@ -99,8 +98,8 @@ def _of_kernel(
     for number, title in enumerate(summand_names(kernel, names)):
         if isinstance(sd := amplitude(term, number, variables), xr.DataArray):
             factors = factors_of(summands_of(kernel)[number])
-            uneven = [factor for factor in factors if isinstance(factor, Linear | NoiseScale)]
-            size = np.mean(math.prod(kernel_diagonal(factor, x) for factor in uneven))
+            fixed = [k for k in factors if not (isinstance(k, Constant) or free_parameters(k))]
+            size = np.mean(math.prod(kernel_diagonal(factor, x) for factor in fixed))
             yield f"sd of {title}", unit * size**0.5 * sd
         for leaf, attribute, free in term.kernel_slots:
             if term.summand_of_leaf[leaf] != number or leaf in _scaling(term, number):

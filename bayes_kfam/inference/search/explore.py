@@ -7,7 +7,8 @@
 4. Where a default kernel's columns share a length scale or a variance, it is offered separate ones.
 5. Student's errors are offered a scale that varies, if their sizes suggest one. Where a noise that
    varies has taken in part of the mean, that is offered a multiple of its sd.
-6. A default RBF that follows the rows closely leaves residuals that show nothing. So it is offered
+6. Under a log link, a default kernel is offered the log of a linear mean that predicts far better.
+7. A default RBF that follows the rows closely leaves residuals that show nothing. So it is offered
    a local term all the same, which frees it to follow the trend.
 
 The evidence decides on each of these. A user's own kernel stays the same function throughout.
@@ -26,6 +27,7 @@ from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import FEW_GROUPS, GROUP_ROWS, Problem
 from bayes_kfam.inference.search import misfit
 from bayes_kfam.inference.search.evidence import COSTLY_CAP, Evidence
+from bayes_kfam.inference.search.linear_mean import better_linear_mean, may_have_linear_mean
 from bayes_kfam.inference.search.optimiser import bfgs, maximise
 from bayes_kfam.inference.search.residuals import (
     Structure,
@@ -66,6 +68,7 @@ class Explorer:
     def explored(self, problem: Problem) -> Search:
         """The search that ends with the highest evidence."""
         search = self._from_simple_to_flexible(problem)
+        search = self._winner(search, self._with_added_effects(search)) or search
         # This comes last, since under a constant noise a local term could pose as one that varies.
         if self._may_add(search.problem) and (widths := misfit.scales_of_wiggly_fit(search)):
             better = self._winner(search, self._with_local_term(search, widths, Matern32))
@@ -253,6 +256,17 @@ class Explorer:
         if misfit.takes_mean_for_noise(fitted, mode):
             rival = additions.with_noise_in_mean(problem, fitted, search.values, mode.weights)
             yield self._from(rival, _carried(search, rival), rival.is_lengthscale)
+
+    def _with_added_effects(self, search: Search) -> Iterator[Search]:
+        """The default kernel plus the log of a linear mean, if that beats a log link's fit."""
+        problem, evidence = search.problem, search.evidence
+        if not (self._may_add(problem) and may_have_linear_mean(problem)):
+            return
+        if (mode := evidence.mode_at(search.optima[0])) and (
+            linear := better_linear_mean(Objective.at(evidence.problem, search.values), mode)
+        ):
+            rival = additions.with_added_effects(problem, linear)
+            yield self._from(rival, rival.prior_quantile(0.5), rival.is_lengthscale)
 
     def _with_sparse_parts(
         self, search: Search, found: Structure | None, is_coarse: bool

@@ -8,6 +8,7 @@ from typing import cast
 
 import numpy as np
 
+from bayes_kfam._util.arrays import Array
 from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.families.curvature import Latents, RowCurvature, side_by_side
@@ -145,20 +146,23 @@ def takes_mean_for_noise(fitted: Objective, mode: Mode) -> bool:
 
     A row's error and sd are those of a fit to the other rows, by one Newton step from the mode.
     """
-    data = fitted.problem.data
-    copies = 1.0 if data.weights is None else data.weights.clip(1)[:, None]
-    covariances = mode.laplace.factor.site_covariances(fitted.dense_designs, fitted.problem.widths)
-    blocks = cast(RowCurvature, fitted.curvature(mode.theta)).blocks
-    variances, information = (each.diagonal(0, 1, 2)[:, :2] for each in (covariances, blocks))
-    leverages = variances * information / copies
-    steps = variances * side_by_side(mode.gradient[:2]) / copies / (1 - leverages).clip(1e-9)
-    means, log_variances = (side_by_side(mode.theta[:2]) - steps).T
+    data, (variances, leverages) = fitted.problem.data, row_leverages(fitted, mode)
+    steps = variances * side_by_side(mode.gradient) / (1 - leverages).clip(1e-9)
+    means, log_variances = (side_by_side(mode.theta) - steps).T[:2]
     errors, sds = data.y - means, np.exp(np.minimum(log_variances, mode.theta[1].max()) / 2)
     squared = data.total(errors**2)
     return bool(
         data.total(errors * sds) ** 2 / data.total(sds**2) > _EXPLAINED * squared
         and data.total(leverages[:, 1] * errors**2) < _NOISE_LEVERAGE * squared
     )
+
+
+def row_leverages(fitted: Objective, mode: Mode) -> tuple[Array, Array]:
+    """For each row and latent, θ's variance over the row's copies, and one copy's leverage."""
+    covariances = mode.laplace.factor.site_covariances(fitted.dense_designs, fitted.problem.widths)
+    blocks = cast(RowCurvature, fitted.curvature(mode.theta)).blocks
+    variances = covariances.diagonal(0, 1, 2) / fitted.problem.data.copies[:, None]
+    return variances, variances * blocks.diagonal(0, 1, 2)
 
 
 def usable_columns(problem: Problem) -> list[int]:
