@@ -27,6 +27,8 @@ QUICK = [
 
 
 def exemptions(estimator):
+    if isinstance(estimator, KernelRegressor) and estimator.sigma == FIXED["sigma"]:
+        return {}  # its means are exact
     return {
         "check_sample_weight_equivalence_on_dense_data": (
             "It wants agreement to 1e-7, which means over Laplace's draws have only within Monte "

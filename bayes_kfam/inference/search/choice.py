@@ -172,7 +172,7 @@ def _refinement(
     largest = min(rank * min(np.sqrt(room), 3), budget.rank(LAST_SEARCH))
     if min(largest, len(now.basis_sites)) > 1.2 * rank and (
         (now.basis_error(values) > TRUSTED_ERROR and not now.is_sparse)
-        or evidence.cost_of_cap(evidence.mode_at(best), best) > COSTLY_CAP
+        or evidence.cost_of_cap(evidence.solution_at(best), best) > COSTLY_CAP
     ):
         return Evidence(now, evidence.tolerance, int(largest), evidence.bar)
     growth = min(room / 3, 10)

@@ -10,6 +10,7 @@ its prior would then keep σ from growing without bound.
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -38,6 +39,15 @@ _SAME_PIVOTS = 0.7
 
 #: A point of the search, which holds the likelihood's expansion at its mode of θ.
 type EvidencePoint = Candidate[PseudoLikelihood]
+
+
+class Solution(NamedTuple):
+    """The objective at one η, in the basis that was chosen for it, and its mode."""
+
+    objective: Objective
+    mode: Mode
+    #: The log evidence plus the log prior of η.
+    value: float
 
 
 def affordable_tolerance(problem: Problem, mode: Mode) -> Array:
@@ -88,18 +98,17 @@ class Evidence(SearchCriterion):
     def is_worth_pursuing(self) -> bool:
         return not (self.stops_at_cap and self.capped)
 
-    def mode_at(self, optimum: EvidencePoint) -> Mode | None:
-        """The mode of θ at an optimum, in the basis that `problem` then has."""
+    def solution_at(self, optimum: EvidencePoint) -> Solution | None:
+        """The solution at an optimum, in the basis that `problem` then has."""
         self.warm_start = optimum.warm_start
-        solved = self._solve(optimum.point, nearby=False)
-        return solved and solved[1]
+        return self._solve(optimum.point, nearby=False)
 
-    def cost_of_cap(self, mode: Mode | None, optimum: EvidencePoint) -> float:
-        """The `cost_of_basis` at the result of `mode_at`, if the rank is capped."""
-        if not (mode and self.capped):
+    def cost_of_cap(self, solution: Solution | None, optimum: EvidencePoint) -> float:
+        """The `cost_of_basis` of the solution at an optimum, if the rank is capped."""
+        if not (solution and self.capped):
             return 0.0
         errors = self.problem.basis_errors(self.problem.constrain(optimum.point))
-        return cost_of_basis(self.problem, mode, errors)
+        return cost_of_basis(self.problem, solution.mode, errors)
 
     def is_trusted(self, candidate: EvidencePoint) -> bool:
         """False where θ spikes between quadrature nodes, which raises the evidence falsely."""
@@ -108,7 +117,7 @@ class Evidence(SearchCriterion):
 
     def value(self, point: Array, *, nearby: bool = False) -> float:
         solved = self._solve(point, nearby)
-        return -np.inf if solved is None else solved[2]
+        return -np.inf if solved is None else solved.value
 
     def evaluate(
         self, point: Array, covariance: Array, *, nearby: bool = False
@@ -124,7 +133,7 @@ class Evidence(SearchCriterion):
         return self.candidate(point, value, gradient, covariance)
 
     @np.errstate(all="ignore")
-    def _solve(self, point: Array, nearby: bool) -> tuple[Objective, Mode, float] | None:
+    def _solve(self, point: Array, nearby: bool) -> Solution | None:
         self.bar.update()
         values, prior = self.problem.constrain(point), self.problem.log_prior(point)
         if not np.isfinite(prior):
@@ -150,4 +159,4 @@ class Evidence(SearchCriterion):
         # Neighbours approximate the evidence less closely than a basis, so precision is wasted.
         slack = 30 if self.problem.has_local_term else 1 / 3
         self._affordable = slack * affordable_tolerance(self.problem, mode)
-        return objective, mode, mode.log_evidence + prior
+        return Solution(objective, mode, mode.log_evidence + prior)

@@ -23,16 +23,12 @@ from tqdm import tqdm
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.core import additions
 from bayes_kfam.core.budget import FIRST_SEARCH, Budget
-from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import FEW_GROUPS, GROUP_ROWS, Problem
 from bayes_kfam.inference.search import misfit
 from bayes_kfam.inference.search.evidence import COSTLY_CAP, Evidence
 from bayes_kfam.inference.search.linear_mean import better_linear_mean, may_have_linear_mean
 from bayes_kfam.inference.search.optimiser import bfgs, maximise
-from bayes_kfam.inference.search.residuals import (
-    Structure,
-    residual_structure,
-)
+from bayes_kfam.inference.search.residuals import Structure, residual_structure
 from bayes_kfam.inference.search.starts import Search
 from bayes_kfam.inference.varying_noise import has_varying_noise
 from bayes_kfam.kernels.stationary import RBF, Laplacian, Matern32, Matern52, Radial
@@ -197,9 +193,9 @@ class Explorer:
     def _rivals(self, search: Search) -> Iterator[Search]:
         """A search for each other form of the problem that the residuals suggest."""
         problem, evidence, best = search.problem, search.evidence, search.optima[0]
-        if not (mode := evidence.mode_at(best)):
+        if not (solution := search.solution()):
             return
-        is_coarse = evidence.cost_of_cap(mode, best) > COSTLY_CAP
+        mode, is_coarse = solution.mode, evidence.cost_of_cap(solution, best) > COSTLY_CAP
         is_coarse |= evidence.stops_at_cap and evidence.capped
         found = misfit.structure_in_all_rows(search, mode)
         if self._may_add(problem):
@@ -250,21 +246,20 @@ class Explorer:
         """The default kernel plus a multiple of the noise's sd, if its errors follow that."""
         problem, evidence = search.problem, search.evidence
         varies = has_varying_noise(evidence.problem) and problem.terms[1].is_default
-        if not (varies and self._may_add(problem) and (mode := evidence.mode_at(search.optima[0]))):
+        if not (varies and self._may_add(problem) and (solution := search.solution())):
             return
-        fitted = Objective.at(evidence.problem, search.values)
+        fitted, mode, _ = solution
         if misfit.takes_mean_for_noise(fitted, mode):
             rival = additions.with_noise_in_mean(problem, fitted, search.values, mode.weights)
             yield self._from(rival, _carried(search, rival), rival.is_lengthscale)
 
     def _with_added_effects(self, search: Search) -> Iterator[Search]:
         """The default kernel plus the log of a linear mean, if that beats a log link's fit."""
-        problem, evidence = search.problem, search.evidence
+        problem = search.problem
         if not (self._may_add(problem) and may_have_linear_mean(problem)):
             return
-        if (mode := evidence.mode_at(search.optima[0])) and (
-            linear := better_linear_mean(Objective.at(evidence.problem, search.values), mode)
-        ):
+        solution = search.solution()
+        if solution and (linear := better_linear_mean(solution.objective, solution.mode)):
             rival = additions.with_added_effects(problem, linear)
             yield self._from(rival, rival.prior_quantile(0.5), rival.is_lengthscale)
 

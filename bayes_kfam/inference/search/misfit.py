@@ -85,15 +85,17 @@ def missed_scales(
 
 def scales_of_wiggly_fit(search: Search) -> Widths:
     """The length scales of a lone kernel on one or two columns, if it has few rows a parameter."""
-    problem, evidence, best = search.problem, search.evidence, search.optima[0]
-    term, first = problem.terms[0], next(iter(search.lengthscales), None)
+    problem, first = search.problem, next(iter(search.lengthscales), None)
+    term = problem.terms[0]
     lone = first and isinstance(term.kernel, Radial) and problem.family.schema.conditional
     if not (first and lone and len(term.input_names) == len(usable_columns(problem)) <= 2):
         return {}
-    data, mode = evidence.problem.data, evidence.mode_at(best)
-    if not mode or is_exact_fit(evidence.problem, mode.theta):
+    if not (solution := search.solution()):
         return {}
-    used = mode.laplace.factor.effective_parameters()
+    fitted, mode = solution.objective.problem, solution.mode
+    if is_exact_fit(fitted, mode.theta):
+        return {}
+    data, used = fitted.data, mode.laplace.factor.effective_parameters()
     if _ROWS_PER_PARAMETER * used < data.total(np.ones(len(data))):
         return {}
     lengths = np.broadcast_to(search.values[first.place], len(first.columns))
@@ -121,13 +123,10 @@ def noise_stays_constant(problem: Problem, simple: Search) -> bool:
     if is_exact_fit(fitted, simple.optima[0].warm_start.theta):
         return True
     large = fitted.has_local_term and fitted.terms[0].knots > _MANY_KNOTS
-    if not (large and (mode := simple.evidence.mode_at(simple.optima[0]))):
+    if not (large and (solution := simple.solution())):
         return False
-    variances = mode.laplace.factor.site_covariances([], fitted.widths)[:, 0, 0]
-    leverages = (
-        variances * cast(RowCurvature, simple.optima[0].warm_start.curvature).blocks[:, 0, 0]
-    )
-    sizes = [mode.gradient[1] + leverages[:, None] / 2]
+    leverages = row_leverages(solution.objective, solution.mode)[1][:, 0]
+    sizes = [solution.mode.gradient[1] + (fitted.data.copies * leverages)[:, None] / 2]
     found = residual_structure(fitted, sizes, range(fitted.sites.shape[1]))
     return leverages.mean() > 0.5 or not found or found.p_value > _WORTH_AN_ADDITION
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.core.problem import Problem
-from bayes_kfam.inference.search.evidence import Evidence, EvidencePoint
+from bayes_kfam.inference.search.evidence import Evidence, EvidencePoint, Solution
 from bayes_kfam.inference.search.optimiser import CONTENDING_GAP, bfgs, distinct, maximise
 from bayes_kfam.inference.search.residuals import Structure, missed_contrast
 from bayes_kfam.kernels.base import (
@@ -90,6 +90,10 @@ class Search:
     def lengthscales(self) -> list[Slot]:
         """The free length scales."""
         return [slot for slot in slots_of(self.problem) if slot.attribute == "lengthscale"]
+
+    def solution(self) -> Solution | None:
+        """The fit to the evidence's rows at the best hyperparameters, solved anew."""
+        return self.evidence.solution_at(self.optima[0])
 
     def start_at(self, values: Array, held: Array | None = None) -> EvidencePoint | None:
         """A start at these values, after a few steps in which the `held` entries stay fixed."""
