@@ -31,7 +31,7 @@ Read the files in this order:
    both for a model with sparse parts.
 3. The moves. `hamiltonian.py` moves z. `moves.py` moves η with no gradient, mostly by proposals
    from `mixture.py` that `surrogate.py` guides. `joint.py` moves both together, with `gradient.py`
-   and `metric.py`.
+   and `metric.py`. `scale_mixture.py` has a move for Student's errors alone.
 4. The chain. `choice.py` picks a model's moves, `chain.py` makes them in turn, and `warm_up.py`
    refits what they use.
 

@@ -55,6 +55,8 @@ class Sampler:
     surrogate: Surrogate | None = None
     #: The mixture's log density under which η counts as in its tails.
     tails_from: float = -math.inf
+    #: A costly move that joins the cycle only once the chains prove slow.
+    reserve: Move | None = None
 
     def whitening(
         self, prior: LatentPrior, noise_z: Array | None = None, u: Array | None = None

@@ -25,6 +25,7 @@ from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.noise import can_follow_noise
 from bayes_kfam.inference.sampler.problem_space import MANY_LENGTHSCALES, ProblemSpace
+from bayes_kfam.inference.sampler.scale_mixture import is_scale_mixture, move_given_mixing
 from bayes_kfam.inference.sampler.space import Draw, Space
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation
 
@@ -68,7 +69,11 @@ def choose_sampler(
     if len(space.is_lengthscale):
         every += [moves.move_hyperparameters, _SHORT_STEPS, moves.move_at_fixed_weights]
     approximations = approximations or [GaussianApproximation.fitted(space, [s]) for s in starts]
-    return Sampler(space, [every], starts, mixture, approximations)
+    return Sampler(space, [every], starts, mixture, approximations, reserve=_reserve(space))
+
+
+def _reserve(space: Space) -> Move | None:
+    return move_given_mixing if len(space.is_lengthscale) and is_scale_mixture(space) else None
 
 
 def _for_sparse_parts(
@@ -79,7 +84,7 @@ def _for_sparse_parts(
     every: list[Move] = [moves.move_latents]
     every += [moves.move_hyperparameters, _SHORT_STEPS] if len(space.is_lengthscale) else []
     every += [moves.move_noise] if approximations[0].noise else []
-    return Sampler(space, [every], starts, mixture, approximations)
+    return Sampler(space, [every], starts, mixture, approximations, reserve=_reserve(space))
 
 
 def _noise_varies(space: ProblemSpace) -> bool:

@@ -42,6 +42,9 @@ _JUMPS_IN_WARM_UP = 5
 _HOPELESS_WITH_NOISE, _JUMPS_WITH_NOISE = 0.3, 2
 #: The weights from which a factorisation costs several times as much as a move of z.
 _COSTLY = 100
+#: The lag-1 autocorrelation over which a move in reserve pays for itself, and the fewest draws to
+#: show that. The first stages have fewer, and mix slowly for want of a refit.
+_NEEDS_RESERVE, _FEWEST_FOR_RESERVE = 0.75, 200
 
 
 def stage_lengths(tune: int) -> list[int]:
@@ -93,6 +96,9 @@ def refitted(
         own = list(itertools.compress(draws, modes == mode))
         approximations[mode] = approximations[mode].refitted(own)
     sampler = replace(sampler, approximations=approximations)
+    if sampler.reserve and correlation > _NEEDS_RESERVE and len(draws) >= _FEWEST_FOR_RESERVE:
+        cycle = [[*moves, sampler.reserve] for moves in sampler.cycle]
+        sampler = replace(sampler, cycle=cycle, reserve=None)
     return _with_proposals(sampler, points, correlation, seen) if points.size else sampler
 
 

@@ -1,0 +1,59 @@
+"""The move for Student's errors that integrates the latent function out."""
+
+from dataclasses import replace
+
+import numpy as np
+import preliz as pz
+import pytest
+from scipy import stats
+
+import bayes_kfam as bk
+from bayes_kfam.core import additions
+from bayes_kfam.inference import mcmc
+from bayes_kfam.inference.sampler.choice import choose_sampler
+from bayes_kfam.kernels import Laplacian
+from tests.core.test_joint_moves import assert_has_weighted_moments
+from tests.core.test_samplers import PAPER
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_move_alone_follows_importance_sampling_from_the_prior(monkeypatch, sparse):
+    def with_the_move_alone(*arguments):
+        sampler = choose_sampler(*arguments)
+        return replace(sampler, cycle=[[sampler.reserve]], reserve=None)
+
+    monkeypatch.setattr(mcmc, "choose_sampler", with_the_move_alone)
+    monkeypatch.setattr(additions, "LOCAL_FROM", (2 if sparse else 100,) * 3)
+    x, y = np.array([0.0, 0.3, 1.0, 2.0]), np.array([0.5, 2.5, -0.2, 0.4])
+    weights, offset = np.array([1.0, 0.5, 2.0, 0.5]), np.array([0.0, 0.0, -0.5, 0.3])
+    prior, freedom = pz.LogNormal(0, 0.7), pz.Uniform(2.2, 12)
+    family = bk.families.StudentT(noise=pz.LogNormal(-0.5, 0.7), degrees_of_freedom=freedom)
+    model = bk.KernelModel(family, kernel=Laplacian(prior), sigma=prior, **PAPER)
+    fit = model.fit(x, y, weights=weights, offset=offset, draws=1500, n_jobs=1, random_seed=0)
+    assert fit._problem.is_sparse == sparse
+
+    rng, count = np.random.default_rng(0), 1_000_000
+    length, sigma, noise = rng.normal([[0], [0], [-0.5]], 0.7, (3, count))
+    nu = rng.uniform(2.2, 12, count)
+    correlation = np.exp(-abs(x[:, None] - x) / np.exp(length)[:, None, None])
+    unit = np.linalg.cholesky(correlation) @ rng.normal(size=(count, 4, 1))
+    theta = np.exp(sigma) * unit[..., 0].T + offset[:, None]
+    heights = weights @ stats.t.logpdf(y[:, None], nu, theta, np.exp(noise))
+    posterior = fit.idata["posterior"]
+    pairs = [
+        (np.log(posterior["lengthscale"]), length),
+        (np.log(posterior["sigma"]), sigma),
+        (np.log(posterior["noise"]), noise),
+        (posterior["degrees_of_freedom"], nu),
+        (fit.predict(x, offset=offset)[..., 1], theta[1]),
+    ]
+    assert_has_weighted_moments(pairs, heights)
+
+
+@pytest.mark.calibration
+def test_a_rough_series_with_little_noise_converges():
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=80).cumsum() + 0.05 * rng.standard_t(3, 80)
+    model = bk.KernelModel("student_t", kernel=Laplacian())
+    assert model.fit(np.arange(80.0), y, random_seed=0).converged
