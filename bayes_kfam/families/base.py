@@ -84,6 +84,8 @@ class Family(StoredByName, ABC):
     link_scale: ClassVar[float] = 1.0
     #: Whether the first latent is the mean of the standardised y, and so has y's units.
     latent_is_mean: ClassVar[bool] = False
+    #: Whether y is θ plus a Student t error, with the latents θ, log s² and 2 log ν.
+    has_student_errors: ClassVar[bool] = False
 
     def __repr__(self) -> str:
         settings = describe_settings(attributes(self) | {"schema": None})

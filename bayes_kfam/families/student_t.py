@@ -57,6 +57,7 @@ class StudentT(Dispersed):
 
     name = "student_t"
     latent_is_mean = True
+    has_student_errors = True
     reader = Reader(RobustMeasurements, ("weights", "offset"))
     distribution = stats.t
     functions = 2

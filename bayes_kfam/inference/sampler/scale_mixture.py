@@ -19,7 +19,6 @@ import numpy as np
 from scipy import special
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.families.student_t import StudentT
 from bayes_kfam.inference.sampler.blocks import Block
 from bayes_kfam.inference.sampler.chain import Chain
 from bayes_kfam.inference.sampler.noise import NoiseScaling, PseudoObservations, can_follow_noise
@@ -77,7 +76,7 @@ def is_scale_mixture(space: Space) -> bool:
     """Whether the errors are Student's with a constant scale, and the move is cheap enough."""
     return (
         isinstance(space, ProblemSpace)
-        and isinstance(space.problem.family, StudentT)
+        and space.problem.family.has_student_errors
         and not space.problem.terms[1].rank
         and can_follow_noise(space)
     )
