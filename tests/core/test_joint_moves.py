@@ -10,7 +10,7 @@ from sklearn.gaussian_process import kernels as sk
 import bayes_kfam as bk
 from bayes_kfam.inference import mcmc
 from bayes_kfam.inference.point import solve_point
-from bayes_kfam.inference.sampler import choice, moves
+from bayes_kfam.inference.sampler import choice, moves, problem_space
 from bayes_kfam.inference.sampler.chain import Chain
 from bayes_kfam.inference.sampler.choice import choose_sampler, first_states
 from bayes_kfam.inference.sampler.gradient import slow_gradient
@@ -37,6 +37,7 @@ def table(rows=14):
 EACH = {"per_column": True}
 MODELS = {
     "bernoulli": ("bernoulli", None, lambda y: y > 0),
+    "fixed kernel": ("bernoulli", RBF(2.0), lambda y: y > 0),
     "categorical": ("categorical", None, lambda y: pd.qcut(y, 3, labels=False)),
     "five classes": ("categorical", None, lambda y: pd.qcut(y, 5, labels=False)),
     "normal": ("normal", None, lambda y: y),
@@ -58,7 +59,12 @@ def space_and_draws(request):
     problem = problem_of(bk.KernelModel(family, kernel=kernel), X, response(y), "keep")
     middle = problem.prior_quantile(0.5)
     rank = 6 if "low rank" in request.param else 12
-    space, draws = ProblemSpace(problem.with_pivots(middle[None], 1e-6, rank, np.ones(1))), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            problem_space, "_CONTRASTS_FROM", 50
+        )  # which five classes pass, and not three
+        space, draws = ProblemSpace(problem.with_pivots(middle[None], 1e-6, rank, np.ones(1))), []
+    assert (space.contrasts is not None) == (request.param == "five classes")
     for _ in range(130):  # enough for several expansions
         prior = space.prior(problem.unconstrain(middle) + rng.normal(0, 0.4, len(middle)))
         draws.append(Draw.of(prior, space.values(prior, rng.normal(size=len(space.precision)))))
@@ -73,7 +79,7 @@ def test_the_prepared_kernel_gives_the_model_its_own_prior(space_and_draws):
         space.problem.bind(prior.values), prior.roots, prior.means, strict=True
     ):
         assert mean == pytest.approx(bound.prior_mean)
-        if rank := bound.term.rank:
+        if (rank := bound.term.rank) and bound.term.reference is not None:
             own = root.root[:rank, :rank]
             np.testing.assert_allclose(own, bound.sigma * bound.basis.factor, atol=1e-9)
 
@@ -128,7 +134,7 @@ def test_a_path_that_blows_up_is_reported_as_a_divergence(space_and_draws):
     space, draws = space_and_draws
     point = draws[0].point
     mixture = StudentMixture.at_modes(np.ones(1), point[None], np.eye(len(point))[None] * 1e8)
-    sampler = choose_sampler(space, draws[:1], mixture)
+    sampler = choice._with_joint_moves(space, draws[:1], mixture)
     (state,) = first_states(sampler, [np.random.default_rng(0)])
     state.last = draws[0]
     assert any(draw.statistics[0] for draw in Chain(sampler, state, tuning=False).run(20))
@@ -151,6 +157,8 @@ def joint_only(monkeypatch):
 @pytest.fixture(params=["paths alone", "with jumps"])
 def either_cycle(request, monkeypatch, joint_only):
     """Jumps are most of a small model's moves, and would hide a fault in the joint one."""
+    monkeypatch.setattr(problem_space, "_CONTRASTS_FROM", 0)
+    monkeypatch.setattr(choice, "_WIDE_CLASSES", 0)
     if request.param == "paths alone":
         monkeypatch.setattr(choice, "_MOST_JUMPED", 0)
 
@@ -168,9 +176,8 @@ def test_jumps_are_made_as_often_as_their_acceptance_pays(space_and_draws):
         assert cycle[1][0] is moves.move_latents
         return sum(moves.jump in each for each in cycle)
 
-    noisy = sampler.approximations[0].noise is not None
-    assert [jumps(rate) for rate in (0.02, 0.2, 0.5)] == ([0, 0, 2] if noisy else [0, 2, 10])
-    assert [jumps(rate, warming_up=True) for rate in (0.02, 0.5)] == [1, 2 if noisy else 5]
+    assert [jumps(rate) for rate in (0.02, 0.2, 0.5)] == [0, 2, 10]
+    assert [jumps(rate, warming_up=True) for rate in (0.02, 0.5)] == [1, 5]
 
 
 @pytest.mark.calibration

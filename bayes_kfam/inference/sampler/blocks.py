@@ -76,6 +76,8 @@ class QuadraticSlopes(NamedTuple):
     by_levels: Array | float = 0.0
     #: In the noise latent, at the sites.
     by_noise: Array | None = None
+    #: In the first term's `mean_variance`.
+    by_variance: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,12 +98,14 @@ class Quadratic(NamedTuple):
     """G and b at one value of the hyperparameters. Only G's lower triangle is read.
 
     With contrasts there is a stack of G, one for each group of rows. `pullback` carries on the
-    gradients in each G and in b.
+    gradients in each G and in b. Where the best step in z changes with η, it is in inverse
+    proportion to the `stiffness`.
     """
 
     gram: Array
     linear: Array
     pullback: Callable[[Sequence[GramSlope], Array], QuadraticSlopes]
+    stiffness: float = 1.0
 
 
 class BlockApproximation(Protocol):

@@ -20,23 +20,29 @@ import numpy as np
 
 from bayes_kfam.inference.sampler import moves
 from bayes_kfam.inference.sampler.chain import ChainState, Move, Sampler, StepSize
-from bayes_kfam.inference.sampler.joint import move_jointly
+from bayes_kfam.inference.sampler.joint import JUMPS, move_jointly
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.noise import can_follow_noise
-from bayes_kfam.inference.sampler.problem_space import MANY_LENGTHSCALES, ProblemSpace
+from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.scale_mixture import is_scale_mixture, move_given_mixing
+from bayes_kfam.inference.sampler.separation import may_separate
 from bayes_kfam.inference.sampler.space import Draw, Space
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation
 
 #: The acceptance rate of Hamiltonian moves. A higher one takes more, smaller steps. With no
 #: hyperparameter to move, a rejected trajectory wastes the whole draw, and the second is used.
 _ACCEPTED, _ACCEPTED_ALONE = 0.84, 0.9
+#: The length scales from which moves follow the gradient. Such a move mixes the better, beside
+#: Metropolis steps, the more there are.
+_MANY_LENGTHSCALES = 3
+#: The weights of three or more classes from which they do. With so many, z is too far from normal
+#: for long Metropolis steps.
+_WIDE_CLASSES = 600
 #: The most hyperparameters that are offered jumps between joint moves. More are seldom accepted.
 _MOST_JUMPED = 16
-#: The local moves that each kind of chain adds in the tails. The costlier one starts deeper in.
+#: The local move that Metropolis chains add in the tails.
 _SHORT_STEPS = partial(moves.in_the_tails, move=moves.step_locally, times=3, depth=1.0)
-_JOINT_PATH = partial(moves.in_the_tails, move=move_jointly, times=1, depth=2.5)
 
 
 def choose_sampler(
@@ -92,9 +98,11 @@ def _noise_varies(space: ProblemSpace) -> bool:
 
 
 def _gradient_pays(space: ProblemSpace) -> bool:
-    many_classes = space.contrasts is not None and len(space.is_lengthscale) > 0
-    many = space.is_lengthscale.sum() >= MANY_LENGTHSCALES
-    return space.problem.family.is_smooth and bool(many or _noise_varies(space) or many_classes)
+    if may_separate(space):
+        count, wide = len(space.is_lengthscale), len(space.precision) > _WIDE_CLASSES
+        return count > _MOST_JUMPED or (count > 0 and wide and space.contrasts is not None)
+    many = space.is_lengthscale.sum() >= _MANY_LENGTHSCALES
+    return space.problem.family.is_smooth and bool(many or _noise_varies(space))
 
 
 def _with_joint_moves(
@@ -103,14 +111,13 @@ def _with_joint_moves(
     follow_noise = can_follow_noise(space)
     approximation = GaussianApproximation.fitted(space, starts[:1], follow_noise)
     slow: list[Move] = [move_jointly, moves.redraw_slow_hyperparameters]
-    slow += [] if follow_noise or space.priors[0].sigma_at is None else [moves.rescale]
     slow += [moves.move_noise_level] if follow_noise and 1 in space.with_level else []
     slow += [moves.exchange_lengthscales] if len(space.correlated_lengthscales) else []
     slow += [moves.swap_modes] if mixture.is_multimodal else []
     metric = Metric.first(approximation, mixture.centres[0], mixture.covariances[0] / 2)
     quick: list[Move] = [moves.move_latents]
-    if len(space.is_lengthscale) <= _MOST_JUMPED:
-        quick += [moves.jump, _JOINT_PATH]
+    quick += [moves.move_noise] if approximation.noise else []
+    quick += JUMPS if len(space.is_lengthscale) <= _MOST_JUMPED else []
     return Sampler(space, [slow, quick], starts, mixture, [approximation], metric)
 
 

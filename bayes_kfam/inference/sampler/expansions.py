@@ -1,9 +1,9 @@
 """Second-order expansions of the log likelihood, as a function of the hyperparameters η.
 
 About a point c, where the log likelihood has gradient g and minus the Hessian G, it is
-bᵀ u − uᵀ G u / 2 with b = g + G c, up to a constant. The best expansion changes with η: where
-classes separate, θ grows with σ and the curvature falls. So several are fitted along the direction
-of η in which u changes most, and interpolated linearly.
+bᵀ u − uᵀ G u / 2 with b = g + G c, up to a constant. The best expansion changes with η, as the
+curvature does with θ. So several are fitted along the direction of η in which u changes most, and
+interpolated linearly.
 """
 
 from bisect import bisect
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -24,6 +24,24 @@ MOST_AVERAGED = 150
 #: The quantiles at which draws are split into cells with one expansion each, by the least number of
 #: distinct draws. More cells follow η more closely, with fewer draws in each.
 _CELLS = {0: (), 120: (0.25, 0.75), 400: (0.1, 0.35, 0.65, 0.9)}
+
+
+class Cells(NamedTuple):
+    """Draws in groups along a `direction` in η: each group's indices, and its mean place."""
+
+    direction: Array
+    members: list[Array]
+    knots: list[float]
+
+    @classmethod
+    def of(cls, points: Array, u: Array) -> Self:
+        """For draws (n, η) and (n, u), along the direction in which u changes most."""
+        along = points @ (direction := _predictive_direction(points, u))
+        edges = _CELLS[max(least for least in _CELLS if least <= len(np.unique(along)))]
+        order = np.argsort(along, kind="stable")
+        members = np.split(order, [int(edge * len(order)) for edge in edges])
+        members = [own[spread_indices(len(own), MOST_AVERAGED)] for own in members]
+        return cls(direction, members, [along[own].mean() for own in members])
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,16 +60,9 @@ class Expansions:
         block = Block.of(space, range(len(space.places)))
         if len(draws) == 1:
             return cls(space, block, [space.expansion(draws, fisher=True)], 0 * draws[0].point, [0])
-        points = np.array([draw.point for draw in draws])
-        direction = _predictive_direction(points, np.array([draw.u for draw in draws]))
-        along = points @ direction
-        edges = _CELLS[max(least for least in _CELLS if least <= len(np.unique(along)))]
-        order = np.argsort(along, kind="stable")
-        cells = np.split(order, [int(edge * len(order)) for edge in edges])
-        cells = [cell[spread_indices(len(cell), MOST_AVERAGED)] for cell in cells]
-        expansions = [space.expansion([draws[i] for i in cell]) for cell in cells]
-        knots = [along[cell].mean() for cell in cells]
-        return cls(space, block, expansions, direction, knots)
+        cells = Cells.of(np.array([draw.point for draw in draws]), np.array([d.u for d in draws]))
+        expansions = [space.expansion([draws[i] for i in own]) for own in cells.members]
+        return cls(space, block, expansions, cells.direction, cells.knots)
 
     @property
     def centre(self) -> Array:

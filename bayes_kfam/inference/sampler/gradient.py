@@ -50,6 +50,8 @@ def slow_gradient(whitening: Whitening, positions: Sequence[Position]) -> Array:
         twice, main, by_theta = _among_sites(whitening)
     else:
         twice, main, by_theta = _through_factor(whitening, positions)
+    if main.by_variance:  # which all the functions share, so that one of them may carry it
+        twice[np.diag_indices(rank)] += 2 * main.by_variance / rank
     by_values = np.zeros(len(prior.values))
     for term, columns in whitening.approximation.main.block.functions:
         by_values[space.own_values[term]] += prior.roots[term].slopes(twice[columns, columns])

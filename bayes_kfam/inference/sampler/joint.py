@@ -14,6 +14,7 @@ rejections, which reverse the momentum, come in runs (Neal 2020).
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -23,12 +24,15 @@ from bayes_kfam.inference.sampler.chain import Chain, Sampler
 from bayes_kfam.inference.sampler.gradient import slow_gradient
 from bayes_kfam.inference.sampler.hamiltonian import Trajectory, refine
 from bayes_kfam.inference.sampler.metric import Metric
+from bayes_kfam.inference.sampler.moves import in_the_tails, jump
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.whitening import Position, Whitening
 
-#: Steps of z to each slow step, where z is far from normal. More allow longer slow steps, and each
-#: costs a likelihood.
-_FAST_STEPS = 3
+#: The fewest and the most steps of z to each slow step, where z is far from normal. More allow
+#: longer slow steps, and each costs a likelihood.
+_FAST_STEPS = 3, 40
+#: How many times shorter they are than steps of z alone, so that their errors waste few gradients.
+_FAST_MARGIN = 1.5
 #: The simulated time of a trajectory. At π / 2 a standard normal would forget its start, and beyond
 #: that its squares mix worse.
 _PATH_TIME = 1.9
@@ -49,7 +53,8 @@ def move_jointly(chain: Chain) -> None:
     """One short trajectory, which continues from the momentum of the last."""
     rng, step = chain.rng, chain.state.hyper_step
     steps = min(max(round(_PATH_TIME / step.value), _PATH_STEPS[0]), _PATH_STEPS[1])
-    integrator = _Integrator(chain.sampler, step.value * rng.uniform(0.7, 1.2), steps)
+    size = step.value * rng.uniform(0.7, 1.2)
+    integrator = _Integrator(chain.sampler, size, steps, chain.state.latent_step.value)
     fresh = rng.standard_normal(len(integrator.metric.centre))
     momentum, uniform = chain.persistent or (rng.standard_normal(len(fresh)), rng.uniform(-1, 1))
     kept = math.exp(-integrator.step * steps / _MEMORY)
@@ -69,6 +74,10 @@ def move_jointly(chain: Chain) -> None:
         step.adapt(0.0 if path.refined else min(ratio, 1))
 
 
+#: A jump in all of η, and a trajectory for far out in the tails, where jumps fail.
+JUMPS = jump, partial(in_the_tails, move=move_jointly, times=1, depth=2.5)
+
+
 def _turn(q: Array, momentum: Array, angle: float) -> None:
     """The exact dynamics of a standard normal, in place."""
     cos, sin = math.cos(angle), math.sin(angle)
@@ -82,6 +91,8 @@ class _Integrator:
     sampler: Sampler
     step: float
     steps: int
+    #: The step size that suits z alone.
+    latent_step: float
     gradients: list[tuple[Array, Array]] = field(default_factory=list)
     left_domain: bool = False
 
@@ -123,7 +134,7 @@ class _Integrator:
         """One step at fixed slow coordinates, in which only their momentum and the fast z move."""
         metric, slow, fast = self.metric, slice(self.metric.slow), slice(self.metric.slow, None)
         whitening, gradient = self._whitening(x := metric.colour(q)), np.zeros(len(q))
-        positions, inner = [], self._fast_steps()
+        positions, inner = [], self._fast_steps(whitening)
         for i in range(inner):
             _turn(q[fast], p[fast], step / inner / (1 if i else 2))
             positions.append(whitening.position((x := metric.colour(q))[fast]))
@@ -137,10 +148,13 @@ class _Integrator:
         p[slow] += step * (metric.pull(by_slow)[slow] + q[slow])
         self.gradients.append((x, gradient))
 
-    def _fast_steps(self) -> int:
+    def _fast_steps(self, whitening: Whitening) -> int:
         """With few labels or counts for each weight, z is far from normal and needs several."""
         if self.metric.slow == len(self.metric.centre):
             return 0
         space = cast(ProblemSpace, self.sampler.space)
         sites, size = space.linear.dense_designs[0].shape
-        return _FAST_STEPS if len(space.places) == 1 and sites < 10 * size else 1
+        if len(space.places) > 1 or sites >= 10 * size:
+            return 1
+        needed = _FAST_MARGIN * self.step * whitening.main.stiffness / self.latent_step
+        return math.ceil(min(max(_FAST_STEPS[0], needed), _FAST_STEPS[1]))

@@ -18,12 +18,9 @@ from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space, TaylorE
 from bayes_kfam.inference.search.starts import slots_of
 from bayes_kfam.kernels.base import active_numbers
 
-#: The length scales from which moves follow the gradient. Such a move costs about three Metropolis
-#: steps, and mixes better the more there are.
-MANY_LENGTHSCALES = 3
-#: The weights from which the contrasts of three or more classes are approximated apart, even for
-#: few length scales. Their factorisations are far smaller, but the approximation is rougher.
-_WIDE_CLASSES = 600
+#: The weights from which the contrasts of three or more classes are approximated apart. Their
+#: factorisations are far smaller, but the approximation is rougher.
+_CONTRASTS_FROM = 300
 #: The most groups of contrasts. More follow classes that separate better, at a factorisation each.
 _MOST_GROUPS = 3
 #: The correlation from which one column may stand in for another. Below it, an exchange of their
@@ -57,7 +54,7 @@ class ProblemSpace(Space[Latents]):
         self.level_places = np.array(
             [self.own_values[i].start + self.priors[i].level_at for i in self.with_level], dtype=int
         )
-        wide = len(self.precision) > _WIDE_CLASSES or self.is_lengthscale.sum() >= MANY_LENGTHSCALES
+        wide = len(self.precision) > _CONTRASTS_FROM
         if (
             has_many_classes(problem)
             and wide
@@ -171,7 +168,17 @@ class ProblemSpace(Space[Latents]):
         by_level = np.reshape([linear.pull(curvature.apply(v)) for v in ones], (-1, len(centre)))
         slope = linear.pull(gradient) / len(draws)
         slope += np.mean([draw.levels for draw in draws], axis=0) @ by_level
-        return TaylorExpansion(np.vstack([centre, slope, by_level]), _gram(self, curvature))
+        return TaylorExpansion(np.vstack([centre, slope, by_level]), self.gram(curvature))
+
+    def gram(self, curvature: Curvature) -> Array:
+        """G = Aᵀ W A: whole, or else one for each of the `groups` of contrasts."""
+        designs = self.linear.dense_designs
+        if self.contrasts is None:
+            return curvature.gram(designs, self.problem.widths)
+        blocks, design = cast(RowCurvature, curvature).blocks, designs[0]
+        along = np.einsum("cj,ijk,ck->ci", self.contrasts, blocks, self.contrasts).clip(0)
+        means = (along[at].mean(axis=0) for at in self.groups)
+        return np.array([weighted_gram(design, each, design) for each in means])
 
     def slope_and_curvature(
         self, expansion: TaylorExpansion, prior: LatentPrior
@@ -182,13 +189,3 @@ class ProblemSpace(Space[Latents]):
 def has_many_classes(problem: Problem) -> bool:
     """Whether there is a latent function for each of three or more classes."""
     return problem.family.schema.has_classes and len(problem.terms) == 1 and problem.widths[0] > 2
-
-
-def _gram(space: ProblemSpace, curvature: Curvature) -> Array:
-    """G = Aᵀ W A: whole, or else one for each of the space's `groups` of contrasts."""
-    designs = space.linear.dense_designs
-    if space.contrasts is None:
-        return curvature.gram(designs, space.problem.widths)
-    blocks, design = cast(RowCurvature, curvature).blocks, designs[0]
-    along = np.einsum("cj,ijk,ck->ci", space.contrasts, blocks, space.contrasts).clip(0)
-    return np.array([weighted_gram(design, along[at].mean(axis=0), design) for at in space.groups])

@@ -32,6 +32,11 @@ class DiagonalRoot:
     def __init__(self, root: Array, slopes: Slopes = _no_slopes) -> None:
         self.root, self.diagonal, self.slopes = root, root, slopes
 
+    @property
+    def mean_variance(self) -> float:
+        """That of the values, without the intercept."""
+        return self.root[0] ** 2
+
     def colour(self, weights: Array) -> Array:
         """u = L w."""
         return weights * self.root
@@ -127,8 +132,13 @@ class KernelRoot(TriangularRoot):
     It is computed on first use, which raises LinAlgError if the kernel is not positive definite.
     """
 
-    def __init__(self, term: Term, triangle: Array, slopes: Slopes) -> None:
-        self._term, self._triangle, self.slopes = term, triangle, slopes
+    def __init__(self, term: Term, triangle: Array, variances: Array, slopes: Slopes) -> None:
+        self._term, self._triangle, self._variances, self.slopes = term, triangle, variances, slopes
+
+    @property
+    def mean_variance(self) -> float:
+        """That of the values, without the intercept."""
+        return self._variances.mean()
 
     def covariance(self) -> Array:
         """The lower triangle of K, without the intercept."""
@@ -232,8 +242,10 @@ class TermPrior:
             return DiagonalRoot(root, partial(self._scale_slopes, sigma))
         triangle, pullback = self._gram(values)
         covariance = np.multiply(triangle, sigma**2, out=np.empty(rank * (rank + 1) // 2))
-        covariance[self._diagonal] = covariance[self._diagonal] * (1 + JITTER * rank) + 1e-300
-        return KernelRoot(term, covariance, partial(self._slopes, sigma, covariance, pullback))
+        variances = covariance[self._diagonal] * (1 + JITTER * rank) + 1e-300
+        covariance[self._diagonal] = variances
+        slopes = partial(self._slopes, sigma, covariance, pullback)
+        return KernelRoot(term, covariance, variances, slopes)
 
     def _scale_slopes(self, sigma: float, matrix: Array) -> Array:
         gradient = np.zeros(self.count)

@@ -13,8 +13,9 @@ import numpy as np
 
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.inference.sampler.chain import Evaluations, Sampler, SlowEntries
+from bayes_kfam.inference.sampler.joint import JUMPS
 from bayes_kfam.inference.sampler.mixture import StudentMixture
-from bayes_kfam.inference.sampler.moves import move_latents, rescale
+from bayes_kfam.inference.sampler.moves import move_latents
 from bayes_kfam.inference.sampler.space import Draw
 from bayes_kfam.inference.sampler.surrogate import Surrogate
 
@@ -38,8 +39,6 @@ _MOST_SLOW = 6
 _HOPELESS = 0.1
 #: The most iterations of jumps to each joint move in the warm-up. More leave it fewer gradients.
 _JUMPS_IN_WARM_UP = 5
-#: The same two where the noise varies. Only a joint move changes its shape, so jumps gain less.
-_HOPELESS_WITH_NOISE, _JUMPS_WITH_NOISE = 0.3, 2
 #: The weights from which a factorisation costs several times as much as a move of z.
 _COSTLY = 100
 #: The lag-1 autocorrelation over which a move in reserve pays for itself, and the fewest draws to
@@ -118,19 +117,15 @@ def with_paced_jumps(sampler: Sampler, rates: Sequence[float], warming_up: bool)
     """The sampler with as many iterations of jumps to each joint move as their acceptance pays for.
 
     At a rate of acceptance a there are 1 + 36 a²: two at a = 0.2, and ten at a = 0.5. The warm-up
-    makes only a few, since its metric needs the joint moves' gradients. If the jumps are hopeless,
-    the other moves that are cheap take their place.
+    makes only a few, since its metric needs the joint moves' gradients. Hopeless jumps are dropped.
     """
     if not rates:
         return sampler
     (slow, quick, *_), rate = sampler.cycle, np.mean(rates)
-    noise_varies = sampler.approximations[0].noise is not None
-    if rate < (_HOPELESS_WITH_NOISE if noise_varies else _HOPELESS) and not warming_up:
-        cheap = [move_latents, rescale] * 2 if rescale in slow else [move_latents]
-        return replace(sampler, cycle=[slow, cheap])
+    if rate < _HOPELESS and not warming_up:
+        return replace(sampler, cycle=[slow, [move for move in quick if move not in JUMPS]])
     count = round(1 + 36 * rate**2)
     count = min(count, _JUMPS_IN_WARM_UP) if warming_up else count
-    count = min(count, _JUMPS_WITH_NOISE) if noise_varies else count
     return replace(sampler, cycle=[slow, *[quick] * count])
 
 

@@ -30,6 +30,7 @@ from bayes_kfam.inference.sampler.expansions import Expansions
 from bayes_kfam.inference.sampler.noise import PseudoObservations, noise_expansion
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.roots import GroupedRoots, TriangularRoot
+from bayes_kfam.inference.sampler.separation import ScaledExpansions, may_separate
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space
 from bayes_kfam.inference.sampler.sparse import SiteExpansion, SparsePseudoObservations
 
@@ -41,12 +42,14 @@ class GaussianApproximation:
     """The approximation in the `main` block and, if that follows a noise latent, in that too."""
 
     space: Space
-    main: Expansions | PseudoObservations | SiteExpansion
+    main: Expansions | ScaledExpansions | PseudoObservations | SiteExpansion
     noise: Expansions | None = None
 
     @classmethod
     def fitted(cls, space: Space, draws: Sequence[Draw], follow_noise: bool = False) -> Self:
         """Averaged over draws, or at a single one that is a mode."""
+        if may_separate(space):
+            return cls(space, ScaledExpansions.fitted(space, draws))
         if not isinstance(space, ProblemSpace) or not (follow_noise or space.problem.is_sparse):
             return cls(space, Expansions.fitted(space, draws))
         if not follow_noise:
@@ -74,7 +77,7 @@ class Factor:
         prior: LatentPrior,
         noise: Array = _NOTHING,
     ) -> None:
-        self.block = block = approximation.block
+        self.block, self.stiffness = (block := approximation.block), 1.0
         self.root: TriangularRoot | GroupedRoots | BorderedCholesky
         if isinstance(approximation, SiteExpansion | SparsePseudoObservations):
             self.root, linear = approximation.factorised(prior, noise)
@@ -87,7 +90,7 @@ class Factor:
             else:
                 roots = [TriangularRoot.of_precision(each) for each in precision]
                 self.root = GroupedRoots(roots, block.groups)
-            linear = self.quadratic.linear
+            linear, self.stiffness = self.quadratic.linear, self.quadratic.stiffness
         self.mean = self.root.pull(linear)
 
     def colour(self, z: Array) -> Array:
