@@ -33,7 +33,7 @@ def slope_posterior(x, y):
 
 
 @pytest.mark.parametrize(("noise", "exponent"), [(0, 1), (1, 0)], ids=["separate", "overlap"])
-def test_z_keeps_its_size_at_every_sigma(noise, exponent):
+def test_z_has_much_the_same_posterior_at_every_sigma(noise, exponent):
     rng = np.random.default_rng(0)
     x = rng.choice([-1, 1], 200) * rng.uniform(0.5, 2, 200)
     space, draws = slope_posterior(x, x + noise * rng.logistic(size=200) > 0)
@@ -42,9 +42,10 @@ def test_z_keeps_its_size_at_every_sigma(noise, exponent):
     assert fitted.main.exponent == pytest.approx(exponent, abs=0.2)
     draws.sort(key=lambda draw: draw.point[0])
     z = [Whitening(fitted, space.prior(draw.point)).located(draw.u).z[0] for draw in draws]
-    for part in np.split(np.array(z), 4):
-        assert abs(part.mean()) < 0.4
-        assert 0.6 < part.std() < 1.7
+    quarters = np.reshape(z, (4, -1))
+    sds = quarters.std(axis=1)
+    assert sds.max() < 1.6 * sds.min()
+    assert np.ptp(quarters.mean(axis=1)) < 0.6 * sds.mean()
 
 
 @pytest.mark.long

@@ -111,12 +111,15 @@ def _with_joint_moves(
     follow_noise = can_follow_noise(space)
     approximation = GaussianApproximation.fitted(space, starts[:1], follow_noise)
     slow: list[Move] = [move_jointly, moves.redraw_slow_hyperparameters]
+    rescale = [] if follow_noise or space.priors[0].sigma_at is None else [moves.rescale]
+    slow += rescale
     slow += [moves.move_noise_level] if follow_noise and 1 in space.with_level else []
     slow += [moves.exchange_lengthscales] if len(space.correlated_lengthscales) else []
     slow += [moves.swap_modes] if mixture.is_multimodal else []
     metric = Metric.first(approximation, mixture.centres[0], mixture.covariances[0] / 2)
     quick: list[Move] = [moves.move_latents]
     quick += [moves.move_noise] if approximation.noise else []
+    quick += rescale if may_separate(space) else []
     quick += JUMPS if len(space.is_lengthscale) <= _MOST_JUMPED else []
     return Sampler(space, [slow, quick], starts, mixture, [approximation], metric)
 

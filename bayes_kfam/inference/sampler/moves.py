@@ -11,6 +11,7 @@
 | `swap_modes`                  | η, to another mode | z           | A factorisation        |
 | `move_noise_level`            | The noise level    | z           | A factorisation        |
 | `move_noise`                  | A noise block's z  | η and z     | A factorisation        |
+| `rescale`                     | σ                  | The weights | A factorisation        |
 | `move_at_fixed_weights`       | η                  | The weights | Seldom a factorisation |
 """
 
@@ -40,6 +41,8 @@ _SLOW_JUMPS = 2
 #: The sd of a jump in the log of the noise level, and how often one is tried at most. Longer jumps
 #: cross a tail sooner, and are rejected more.
 _LEVEL_JUMP, _LEVEL_SHARE = 1.2, 0.6
+#: The sd of a step in log σ, and the number of steps. More go further, for a likelihood each.
+_SCALE_STEP, _SCALE_STEPS = 0.5, 6
 
 
 def move_latents(chain: Chain) -> None:
@@ -196,6 +199,34 @@ def move_noise(chain: Chain) -> None:
         rate = chain.accept(new, new.log_density - old.log_density + float(z @ z - here @ here) / 2)
     if chain.tuning:
         step.adapt(rate)
+
+
+def rescale(chain: Chain) -> None:
+    """Several random-walk steps in the first term's σ that keep the weights, and so rescale θ.
+
+    Where classes separate, the likelihood hardly bounds θ's scale, and moves at fixed z are slow to
+    change it. Interweaving the two parametrisations (Yu and Meng 2011) cures that. Only the last
+    step needs a factorisation.
+    """
+    space, old, rng = cast(ProblemSpace, chain.sampler.space), chain.position, chain.rng
+    prior, at = old.whitening.prior, space.priors[0].sigma_at
+    span, shape = space.places[0]
+
+    def scaled(point: Array) -> tuple[float, Array]:
+        values, log_prior = space.problem.constrained_with_prior(point)
+        u = old.u.copy()
+        u[span].reshape(shape)[:, : space.problem.terms[0].rank] *= values[at] / prior.values[at]
+        return log_prior + space.likelihood(prior, u)[0], u
+
+    point, (value, u) = prior.point, scaled(prior.point)
+    for step in _SCALE_STEP * rng.standard_normal(_SCALE_STEPS):
+        proposal = point.copy()
+        proposal[at] += step
+        if (new := scaled(proposal))[0] - value > -rng.exponential():
+            point, (value, u) = proposal, new
+    if point is not prior.point:
+        with suppress(np.linalg.LinAlgError):
+            chain.position = chain.sampler.position(point, u)
 
 
 def move_at_fixed_weights(chain: Chain) -> None:
