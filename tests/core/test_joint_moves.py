@@ -60,9 +60,7 @@ def space_and_draws(request):
     middle = problem.prior_quantile(0.5)
     rank = 6 if "low rank" in request.param else 12
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            problem_space, "_CONTRASTS_FROM", 50
-        )  # which five classes pass, and not three
+        patch.setattr(problem_space, "_CONTRASTS_FROM", (50, 50))  # between 3 classes and 5
         space, draws = ProblemSpace(problem.with_pivots(middle[None], 1e-6, rank, np.ones(1))), []
     assert (space.contrasts is not None) == (request.param == "five classes")
     for _ in range(130):  # enough for several expansions
@@ -157,7 +155,7 @@ def joint_only(monkeypatch):
 @pytest.fixture(params=["paths alone", "with jumps"])
 def either_cycle(request, monkeypatch, joint_only):
     """Jumps are most of a small model's moves, and would hide a fault in the joint one."""
-    monkeypatch.setattr(problem_space, "_CONTRASTS_FROM", 0)
+    monkeypatch.setattr(problem_space, "_CONTRASTS_FROM", (0, 0))
     monkeypatch.setattr(choice, "_WIDE_CLASSES", 0)
     if request.param == "paths alone":
         monkeypatch.setattr(choice, "_MOST_JUMPED", 0)
@@ -224,6 +222,10 @@ def assert_has_weighted_moments(pairs, log_weights):
 @pytest.mark.usefixtures("either_cycle")
 @pytest.mark.long
 def test_classes_follow_importance_sampling_from_the_prior():
+    assert_classes_follow_importance_sampling()
+
+
+def assert_classes_follow_importance_sampling():
     rng, y, prior = np.random.default_rng(0), [0, 1, 2, 0], pz.LogNormal(0, 1)
     x = rng.normal(size=(4, 3))
     model = bk.KernelModel("categorical", kernel=RBF(prior, **EACH), sigma=prior, **PAPER)

@@ -6,13 +6,18 @@ import pytest
 from scipy import special
 
 import bayes_kfam as bk
+from bayes_kfam.inference.sampler import problem_space
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.separation import ScaledExpansions
 from bayes_kfam.inference.sampler.space import Draw
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Whitening
 from bayes_kfam.kernels import RBF, Linear
 from bayes_kfam.model import problem_of
-from tests.core.test_joint_moves import assert_has_weighted_moments, from_prior
+from tests.core.test_joint_moves import (
+    assert_classes_follow_importance_sampling,
+    assert_has_weighted_moments,
+    from_prior,
+)
 from tests.core.test_samplers import PAPER
 
 
@@ -64,3 +69,17 @@ def test_separating_labels_follow_importance_sampling_from_the_prior():
     ]
     log_likelihood = special.log_expit(2 * (2 * y - 1) * theta[..., 0]).sum(axis=1)
     assert_has_weighted_moments(pairs, log_likelihood)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:.*only one member")
+@pytest.mark.parametrize("weights", [0, 1000], ids=["contrasts apart", "classes together"])
+def test_metropolis_steps_for_many_classes_follow_importance_sampling(monkeypatch, weights):
+    monkeypatch.setattr(problem_space, "_CONTRASTS_FROM", (weights, weights))
+    assert_classes_follow_importance_sampling()
+
+
+@pytest.mark.calibration
+def test_classes_that_one_column_determines_converge():
+    X = np.random.default_rng(0).uniform(0, 3, (60, 3))
+    assert bk.KernelModel("categorical").fit(X, X[:, 0].astype(int), random_seed=0).converged

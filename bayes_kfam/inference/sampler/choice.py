@@ -1,12 +1,12 @@
 """Choose a sampler's moves, once, from its model.
 
-| Model                                                      | The hyperparameters η move by |
+| The first that holds of the model                          | The hyperparameters η move by |
 |------------------------------------------------------------|-------------------------------|
-| No free hyperparameter                                     | Nothing                       |
-| Any with a sparse part                                     | Metropolis steps: `moves.py`  |
-| Three or more length scales, or a noise latent that varies | Their gradient: `joint.py`    |
-| Many weights of many classes                               | Their gradient                |
-| Any other, and every PyMC model                            | Metropolis steps: `moves.py`  |
+| It is a PyMC model, or has a sparse part                   | Metropolis steps: `moves.py`  |
+| Classes, with many hyperparameters or very many weights    | Their gradient: `joint.py`    |
+| Any other classes                                          | Metropolis steps              |
+| Three or more length scales, or a noise latent that varies | Their gradient                |
+| Any other                                                  | Metropolis steps              |
 
 The whitened latents z always have a move of their own as well, which needs no factorisation. A
 move by the gradient costs about ten Metropolis steps. So jumps in η come between two of them, as
@@ -39,7 +39,7 @@ _MANY_LENGTHSCALES = 3
 #: The weights of three or more classes from which they do. With so many, z is too far from normal
 #: for long Metropolis steps.
 _WIDE_CLASSES = 600
-#: The most hyperparameters that are offered jumps between joint moves. More are seldom accepted.
+#: The most hyperparameters that are offered jumps. With more, those are seldom accepted.
 _MOST_JUMPED = 16
 #: The local move that Metropolis chains add in the tails.
 _SHORT_STEPS = partial(moves.in_the_tails, move=moves.step_locally, times=3, depth=1.0)
@@ -110,8 +110,8 @@ def _with_joint_moves(
 ) -> Sampler:
     follow_noise = can_follow_noise(space)
     approximation = GaussianApproximation.fitted(space, starts[:1], follow_noise)
-    slow: list[Move] = [move_jointly, moves.redraw_slow_hyperparameters]
     rescale = [] if follow_noise or space.priors[0].sigma_at is None else [moves.rescale]
+    slow: list[Move] = [move_jointly, moves.redraw_slow_hyperparameters]
     slow += rescale
     slow += [moves.move_noise_level] if follow_noise and 1 in space.with_level else []
     slow += [moves.exchange_lengthscales] if len(space.correlated_lengthscales) else []

@@ -13,7 +13,7 @@ Metropolis–Hastings ratio is that of posterior / q at the new point to the sam
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -54,6 +54,13 @@ class Location:
     shares: Array
     log_density: float
     mode: int
+
+
+class Proposal(NamedTuple):
+    """A new point of η, and the log of the density of proposing it over that of the way back."""
+
+    point: Array
+    log_ratio: float
 
 
 class StudentMixture:
@@ -114,21 +121,22 @@ class StudentMixture:
         whitened *= np.sqrt(_FREEDOM / rng.chisquare(_FREEDOM, (count, 1, 1)))
         return self.centres[components] + (self.roots[components] @ whitened)[..., 0]
 
-    def step(self, here: Location, angle: float, rng: np.random.Generator) -> Array:
+    def step(self, point: Array, angle: float, rng: np.random.Generator) -> Proposal:
         """Propose a point by a Crank–Nicolson step, which leaves the mixture invariant.
 
         Parameters
         ----------
-        here : Location
-            The current point, from `locate`.
+        point : array
+            The current one.
         angle : float
             π / 2 gives an uncorrelated draw, less a local move, and more an overrelaxed one.
         rng : numpy.random.Generator
 
         Returns
         -------
-        array
+        Proposal
         """
+        here = self.locate(point)
         component = pick(here.shares, rng)
         old = here.whitened[component]
         # The t is a scale mixture of normals, and the step keeps that scale.
@@ -136,15 +144,20 @@ class StudentMixture:
         new = math.cos(angle) * old + math.sin(angle) * scale * rng.standard_normal(len(old))
         if rng.random() < max(math.sin(angle) ** 2, 0.3 * self.is_multimodal):
             component = pick(self.weights, rng)
-        return self.centres[component] + self.roots[component] @ new
+        return self._proposal(here, component, new)
 
-    def swap(self, here: Location, rng: np.random.Generator) -> Array:
+    def swap(self, point: Array, rng: np.random.Generator) -> Proposal:
         """The point with the same whitened coordinates in a component drawn afresh.
 
         This too is reversible with respect to the mixture.
         """
+        here = self.locate(point)
         old, component = here.whitened[pick(here.shares, rng)], pick(self.weights, rng)
-        return self.centres[component] + self.roots[component] @ old
+        return self._proposal(here, component, old)
+
+    def _proposal(self, here: Location, component: int, whitened: Array) -> Proposal:
+        point = self.centres[component] + self.roots[component] @ whitened
+        return Proposal(point, self.locate(point).log_density - here.log_density)
 
     def refitted(self, points: Array, efficiency: float) -> "StudentMixture":
         """A mixture fitted to draws, and shrunk towards this one.

@@ -78,10 +78,8 @@ def step_locally(chain: Chain) -> None:
 
 def _try_step(chain: Chain, angle: float) -> float:
     """As `_try_point`, for a Crank–Nicolson step."""
-    mixture = chain.sampler.mixture
-    here = mixture.locate(chain.position.whitening.prior.point)
-    point = mixture.step(here, angle, chain.rng)
-    return _try_point(chain, point, mixture.locate(point).log_density - here.log_density)
+    point = chain.position.whitening.prior.point
+    return _try_point(chain, *chain.sampler.mixture.step(point, angle, chain.rng))
 
 
 def in_the_tails(chain: Chain, move: Move, times: int, depth: float) -> None:
@@ -135,9 +133,9 @@ def redraw_slow_hyperparameters(chain: Chain) -> None:
         return
     for _ in range(_SLOW_JUMPS):
         point = chain.position.whitening.prior.point.copy()
-        here = slow.mixture.locate(point[slow.entries])
-        point[slow.entries] = new = slow.mixture.step(here, math.pi / 2, chain.rng)
-        _try_point(chain, point, slow.mixture.locate(new).log_density - here.log_density)
+        proposal = slow.mixture.step(point[slow.entries], math.pi / 2, chain.rng)
+        point[slow.entries] = proposal.point
+        _try_point(chain, point, proposal.log_ratio)
 
 
 def exchange_lengthscales(chain: Chain) -> None:
@@ -155,11 +153,9 @@ def exchange_lengthscales(chain: Chain) -> None:
 
 def swap_modes(chain: Chain) -> None:
     """Now and then, a jump to the matching point of another mode of η."""
-    mixture = chain.sampler.mixture
     if chain.rng.random() < _SWAP_SHARE:
-        here = mixture.locate(chain.position.whitening.prior.point)
-        point = mixture.swap(here, chain.rng)
-        _try_point(chain, point, mixture.locate(point).log_density - here.log_density)
+        point = chain.position.whitening.prior.point
+        _try_point(chain, *chain.sampler.mixture.swap(point, chain.rng))
 
 
 def _try_point(chain: Chain, point: Array, log_proposal_ratio: float) -> float:

@@ -76,6 +76,11 @@ class NoiseScaling(NamedTuple):
             np.where(usable, slopes, 0), theta[1][:, 0], np.where(usable, share, 0).clip(0, 1)
         )
 
+    @classmethod
+    def over_variance(cls) -> Self:
+        """The factor exp(−v), which divides by the noise variance."""
+        return cls(slopes=np.ones(1), centre=np.zeros(1), share=np.ones(1))
+
     def at(self, noise: Array) -> tuple[Array, Array]:
         """The factor at v (sites,), and the derivative of its log in v."""
         varying = self.share * np.exp(self.slopes * (noise - self.centre))

@@ -18,9 +18,9 @@ from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space, TaylorE
 from bayes_kfam.inference.search.starts import slots_of
 from bayes_kfam.kernels.base import active_numbers
 
-#: The weights from which the contrasts of three or more classes are approximated apart. Their
-#: factorisations are far smaller, but the approximation is rougher.
-_CONTRASTS_FROM = 300
+#: The weights from which the contrasts of three or more classes are approximated apart, with few
+#: sites and with many. Their factorisations are far smaller, but z needs more steps.
+_CONTRASTS_FROM = 300, 600
 #: The most groups of contrasts. More follow classes that separate better, at a factorisation each.
 _MOST_GROUPS = 3
 #: The correlation from which one column may stand in for another. Below it, an exchange of their
@@ -54,7 +54,7 @@ class ProblemSpace(Space[Latents]):
         self.level_places = np.array(
             [self.own_values[i].start + self.priors[i].level_at for i in self.with_level], dtype=int
         )
-        wide = len(self.precision) > _CONTRASTS_FROM
+        wide = len(self.precision) > np.clip(len(problem.sites), *_CONTRASTS_FROM)
         if (
             has_many_classes(problem)
             and wide

@@ -34,7 +34,7 @@ _ANGLES = 0.3, np.pi / 2
 
 
 class Gamma(NamedTuple):
-    """A gamma distribution for each row. SciPy's own would take longer than a factorisation."""
+    """A gamma distribution for each row."""
 
     shape: Array
     rate: Array
@@ -94,9 +94,7 @@ def move_given_mixing(chain: Chain) -> None:
     with suppress(np.linalg.LinAlgError):
         whitening, value = _integrated(space, prior, quantiles)
         for angle in rng.uniform(*_ANGLES, _STEPS):
-            here = mixture.locate(whitening.prior.point)
-            point = mixture.step(here, angle, rng)
-            log_proposal_ratio = mixture.locate(point).log_density - here.log_density
+            point, log_proposal_ratio = mixture.step(whitening.prior.point, angle, rng)
             with suppress(np.linalg.LinAlgError):
                 new, new_value = _integrated(space, space.prior(point), quantiles)
                 if new_value - value - log_proposal_ratio > -rng.exponential():
@@ -105,16 +103,18 @@ def move_given_mixing(chain: Chain) -> None:
         chain.position = sampler.whitening(whitening.prior, u=u).located(u)
 
 
-def _integrated(space: ProblemSpace, prior: LatentPrior, levels: Array) -> tuple[Whitening, float]:
-    """The normal posterior of u given λ's quantile `levels`, and the log density of those and η.
+def _integrated(
+    space: ProblemSpace, prior: LatentPrior, quantiles: Array
+) -> tuple[Whitening, float]:
+    """The normal posterior of u given λ's `quantiles`, and the log density of those and η.
 
     Under that posterior z is independent of both, so their density is the joint one at z = 0.
     """
     errors = Errors.at(space, prior)
     shape = errors.prior_shape
-    mixing = special.gammaincinv(shape, levels) / shape
+    mixing = special.gammaincinv(shape, quantiles) / shape
     kind = SparsePseudoObservations if space.problem.is_sparse else PseudoObservations
-    precisions, over_variance = errors.weights * mixing, NoiseScaling(*np.array([1.0, 0.0, 1.0]))
+    precisions, over_variance = errors.weights * mixing, NoiseScaling.over_variance()
     exact = kind(space, Block.of(space, [0]), errors.targets, 0 * mixing, precisions, over_variance)
     centre = Whitening(GaussianApproximation(space, exact), prior).centre()
     value = centre.log_density + errors.mixing_posterior(centre).log_density(mixing)

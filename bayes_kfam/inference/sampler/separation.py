@@ -4,7 +4,7 @@ Labels that θ classifies well only bound it from one side. Its posterior is the
 whose size s grows with the prior's sd, and u / s has much the same posterior at every η. So the
 `Expansions` are fitted to u / s, and give G / s² and b / s for u. With v the prior variance of θ,
 
-    s = (1 + v / c²)^(κ / 2),
+    s ∝ (c² + v)^(κ / 2),
 
 where c is a θ that makes a label likely. κ is fitted to the draws: it is 0 if the data pin θ down,
 and 1 if they only bound it.
@@ -34,8 +34,8 @@ from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space, TaylorE
 _MOST_DRAWS = 600
 #: c, in log odds.
 _LIKELY = 2.0
-#: The κ of chains that have hardly moved, and the variance of log s at which their draws count as
-#: much as that guess.
+#: The κ of chains that have hardly moved, and the variance of log √(c² + v) at which their draws
+#: count as much as that guess.
 _GUESS, _GUESS_WEIGHT = 0.5, 0.01
 
 
@@ -54,7 +54,7 @@ def may_separate(space: Space) -> TypeGuard[ProblemSpace]:
 
 @dataclass(frozen=True, eq=False)
 class ScaledExpansions:
-    """The expansions in u / s, with κ. s is 1 where c² + v is `usual`."""
+    """The expansions in u / s, and the `exponent` κ. s is 1 where c² + v has its `usual` value."""
 
     unscaled: Expansions
     exponent: float
@@ -122,6 +122,7 @@ class _Moments(NamedTuple):
 
     @classmethod
     def of(cls, space: ProblemSpace, draws: Sequence[Draw], scales: Array) -> Self:
+        """From draws, and the s of each."""
         centre = np.mean([draw.u / s for draw, s in zip(draws, scales, strict=True)], axis=0)
         middle, sums = space.theta(centre, [0.0])[0], [np.zeros(())] * 4
         for draw, scale in zip(draws, scales, strict=True):
@@ -135,6 +136,7 @@ class _Moments(NamedTuple):
         return cls(centre, slopes, curvature, fall, np.sum(curvature * variance, axis=(1, 2)))
 
     def expansion(self, space: ProblemSpace) -> TaylorExpansion:
+        """About the centre, with each W scaled to the geometric mean of the two precisions."""
         shares = np.sqrt(_ratio(self.fall, self.normal_fall))
         vectors = np.array([self.centre, space.gradient([self.slopes])])
         return TaylorExpansion(
