@@ -3,8 +3,8 @@
 | The first that holds of the model                          | The hyperparameters η move by |
 |------------------------------------------------------------|-------------------------------|
 | It is a PyMC model, or has a sparse part                   | Metropolis steps: `moves.py`  |
-| Classes, with many hyperparameters or very many weights    | Their gradient: `joint.py`    |
-| Any other classes                                          | Metropolis steps              |
+| Labels with many hyperparameters, or many classes' weights | Their gradient: `joint.py`    |
+| Any other labels, of `bernoulli` or `categorical`          | Metropolis steps              |
 | Three or more length scales, or a noise latent that varies | Their gradient                |
 | Any other                                                  | Metropolis steps              |
 
@@ -36,8 +36,8 @@ _ACCEPTED, _ACCEPTED_ALONE = 0.84, 0.9
 #: The length scales from which moves follow the gradient. Such a move mixes the better, beside
 #: Metropolis steps, the more there are.
 _MANY_LENGTHSCALES = 3
-#: The weights of three or more classes from which they do. With so many, z is too far from normal
-#: for long Metropolis steps.
+#: The weights of three or more classes from which moves follow the gradient. With so many, z is too
+#: far from normal for long Metropolis steps.
 _WIDE_CLASSES = 600
 #: The most hyperparameters that are offered jumps. With more, those are seldom accepted.
 _MOST_JUMPED = 16

@@ -18,8 +18,8 @@ from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space, TaylorE
 from bayes_kfam.inference.search.starts import slots_of
 from bayes_kfam.kernels.base import active_numbers
 
-#: The weights from which the contrasts of three or more classes are approximated apart, with few
-#: sites and with many. Their factorisations are far smaller, but z needs more steps.
+#: The weights from which the contrasts of three or more classes are approximated apart: the number
+#: of sites, kept within this range. Their factorisations are far smaller, but z needs more steps.
 _CONTRASTS_FROM = 300, 600
 #: The most groups of contrasts. More follow classes that separate better, at a factorisation each.
 _MOST_GROUPS = 3

@@ -2,7 +2,8 @@
 
 Labels that θ classifies well only bound it from one side. Its posterior is then a truncated prior,
 whose size s grows with the prior's sd, and u / s has much the same posterior at every η. So the
-`Expansions` are fitted to u / s, and give G / s² and b / s for u. With v the prior variance of θ,
+`Expansions` are fitted to u / s, and give G / s² and b / s for u. With v the kernel's mean
+variance at the pivots, or σ² if the kernel is fixed,
 
     s ∝ (c² + v)^(κ / 2),
 
@@ -12,7 +13,7 @@ and 1 if they only bound it.
 The mean curvature W overstates how closely a bound confines θ. The precision that matches θ's
 variance, as in expectation propagation, is minus the slope of the regression of the log
 likelihood's gradient on θ. By Stein's lemma the two agree for a normal posterior. Each site takes
-their geometric mean, since short steps feel the first and long ones the second.
+their geometric mean, up to W, since short steps feel the first and long ones the second.
 """
 
 import math
@@ -78,8 +79,7 @@ class ScaledExpansions:
         usual, logs = math.exp(2 * logs.mean()), logs - logs.mean()
         if len(draws) == 1:
             return cls(Expansions.fitted(space, draws), _GUESS, usual)
-        squares = (_likely(space) ** 2 + space.theta(draw.u, [0.0])[0] ** 2 for draw in draws)
-        sizes = np.array([np.log(each).mean() / 2 for each in squares])
+        sizes = np.array([_log_size(space, draw.u) for draw in draws])
         exponent = (np.mean(logs * sizes) + _GUESS * _GUESS_WEIGHT) / (logs.var() + _GUESS_WEIGHT)
         exponent = float(np.clip(exponent, 0, 1))
         return cls(_fitted_unscaled(space, draws, np.exp(exponent * logs)), exponent, usual)
@@ -101,6 +101,14 @@ class ScaledExpansions:
 
 def _likely(space: ProblemSpace) -> float:
     return _LIKELY / space.problem.family.link_scale
+
+
+def _log_size(space: ProblemSpace, u: Array) -> float:
+    """The mean of log √(c² + θ²), without θ's mean over several classes, which no label bounds."""
+    theta = space.theta(u, [0.0])[0]
+    if theta.shape[1] > 1:
+        theta -= theta.mean(axis=1, keepdims=True)
+    return np.log(_likely(space) ** 2 + theta**2).mean() / 2
 
 
 def _prior_square(space: ProblemSpace, prior: LatentPrior) -> float:
@@ -146,7 +154,8 @@ class _Moments(NamedTuple):
 
 def _ratio(fall: Array, normal_fall: Array) -> Array:
     """1 where the posterior is normal or the draws do not differ, and near 0 at a sharp bound."""
-    return np.clip((fall + 1e-300) / (normal_fall + 1e-300), 0, 1)
+    rounding = 1e-12  # in a fall, which has no unit
+    return np.clip((fall + rounding) / (normal_fall + rounding), 0, 1)
 
 
 def _fitted_unscaled(space: ProblemSpace, draws: Sequence[Draw], scales: Array) -> Expansions:
