@@ -174,7 +174,8 @@ def test_jumps_are_made_as_often_as_their_acceptance_pays(space_and_draws):
         assert cycle[1][0] is moves.move_latents
         return sum(moves.jump in each for each in cycle)
 
-    assert [jumps(rate) for rate in (0.02, 0.2, 0.5)] == [0, 2, 10]
+    noisy = sampler.approximations[0].noise is not None
+    assert [jumps(rate) for rate in (0.02, 0.2, 0.5)] == [0, 2, 5 if noisy else 10]
     assert [jumps(rate, warming_up=True) for rate in (0.02, 0.5)] == [1, 5]
 
 

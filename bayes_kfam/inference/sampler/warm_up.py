@@ -37,8 +37,8 @@ _SLOW_LAG, _SLOW = 8, 0.4
 _MOST_SLOW = 6
 #: The rate of acceptance under which jumps in all of η cost more than they gain, and are given up.
 _HOPELESS = 0.1
-#: The most iterations of jumps to each joint move in the warm-up. More leave it fewer gradients.
-_JUMPS_IN_WARM_UP = 5
+#: The most iterations of jumps to each joint move, in the warm-up and where the noise varies.
+_FEW_JUMPS = 5
 #: The weights from which a factorisation costs several times as much as a move of z.
 _COSTLY = 100
 #: The lag-1 autocorrelation over which a move in reserve pays for itself, and the fewest draws to
@@ -117,7 +117,8 @@ def with_paced_jumps(sampler: Sampler, rates: Sequence[float], warming_up: bool)
     """The sampler with as many iterations of jumps to each joint move as their acceptance pays for.
 
     At a rate of acceptance a there are 1 + 36 a²: two at a = 0.2, and ten at a = 0.5. The warm-up
-    makes only a few, since its metric needs the joint moves' gradients. Hopeless jumps are dropped.
+    makes only a few, since its metric needs the joint moves' gradients. So do chains whose noise
+    varies: they have tails that only a joint move leaves. Hopeless jumps are dropped.
     """
     if not rates:
         return sampler
@@ -125,7 +126,8 @@ def with_paced_jumps(sampler: Sampler, rates: Sequence[float], warming_up: bool)
     if rate < _HOPELESS and not warming_up:
         return replace(sampler, cycle=[slow, [move for move in quick if move not in JUMPS]])
     count = round(1 + 36 * rate**2)
-    count = min(count, _JUMPS_IN_WARM_UP) if warming_up else count
+    if warming_up or sampler.approximations[0].noise:
+        count = min(count, _FEW_JUMPS)
     return replace(sampler, cycle=[slow, *[quick] * count])
 
 
