@@ -14,6 +14,7 @@ import numpy as np
 from scipy import linalg
 
 from bayes_kfam._util.arrays import Array
+from bayes_kfam.inference.sampler.warp import Warp
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation
 
 #: Entries of each function's z in the dense block. More follow η better, and need more draws.
@@ -38,6 +39,7 @@ class Metric:
     #: How many of the first coordinates are hyperparameters, and how many are slow.
     outer: int
     slow: int
+    warp: Warp
 
     @classmethod
     def first(cls, approximation: GaussianApproximation, point: Array, covariance: Array) -> Self:
@@ -52,10 +54,14 @@ class Metric:
         root[: len(point), : len(point)] = np.linalg.cholesky(covariance)
         slow = len(point) + (approximation.noise.block.shape[1] if approximation.noise else 0)
         centre = np.pad(point, (0, size - len(point)))
-        return cls(centre, np.ones(size), np.concatenate(dense), root, len(point), slow)
+        return cls(centre, np.ones(size), np.concatenate(dense), root, len(point), slow, Warp.none(len(point)))
 
     def refitted(self, x: Array, gradients: Array) -> Self:
         """The geometric mean of the points' covariance and the inverse of their gradients'."""
+        x, gradients, outer = x.copy(), gradients.copy(), slice(self.outer)
+        warp = Warp.fitted(x[:, outer], gradients[:, outer])
+        gradients[:, outer] = warp.pull(x[:, outer], gradients[:, outer])
+        x[:, outer] = warp.forward(x[:, outer])
         centre, dense = x.mean(axis=0), self.dense
         x, gradients = x - centre, gradients - gradients.mean(axis=0)
         borrowed = _BORROWED * (np.arange(len(centre)) >= self.outer) + 1e-9
@@ -66,7 +72,7 @@ class Metric:
         )
         ratios, axes = linalg.eigh(stiffness @ spread @ stiffness, stiffness)
         root = np.asfortranarray(np.linalg.cholesky(axes * ratios**0.5 @ axes.T))
-        return replace(self, centre=centre, scale=scale, root=root)
+        return replace(self, centre=centre, scale=scale, root=root, warp=warp)
 
     def with_centred_z(self) -> Self:
         """For a new approximation, which has taken up any offset in z."""
@@ -80,11 +86,14 @@ class Metric:
         """x, from q."""
         x = q.copy()
         x[self.dense] = self.root @ q[self.dense]
-        return self.centre + self.scale * x
+        x = self.centre + self.scale * x
+        x[: self.outer] = self.warp.inverse(x[: self.outer])
+        return x
 
     def whiten(self, x: Array) -> Array:
         """q, from x."""
-        q = (x - self.centre) / self.scale
+        q = np.append(self.warp.forward(x[: self.outer]), x[self.outer :])
+        q = (q - self.centre) / self.scale
         q[self.dense] = linalg.blas.dtrsv(self.root, q[self.dense], lower=1)
         return q
 

@@ -142,25 +142,23 @@ class PseudoObservations:
 
     def leverages(self, prior: LatentPrior) -> Array:
         """The share of each site's target that its own fitted value follows."""
-        design = self.space.linear.dense_designs[0]
-        gram = weighted_gram(design, self.precisions, design)
-        root = TriangularRoot.of_precision(self.space.prior_precision(prior, 0) + gram.T)
+        design, gram = self.space.linear.dense_designs[0], self.space.pivot_design.gram
+        root = TriangularRoot.of_precision(
+            self.space.prior_precision(prior, 0) + gram(self.precisions)
+        )
         return self.precisions * (root.pull(design) ** 2).sum(axis=1)
 
     def at(self, prior: LatentPrior, noise: Array) -> Quadratic:
         """G and b, given the noise latent's part of u."""
-        design, (precisions, by_log_scale) = (
-            self.space.linear.dense_designs[0],
-            self.scaled(prior, noise),
-        )
-        gram = blas.dsyrk(1.0, design.T * np.sqrt(precisions), lower=1)
-        shifts = self.shifts_at(precisions)
+        design, split = self.space.linear.dense_designs[0], self.space.pivot_design
+        precisions, by_log_scale = self.scaled(prior, noise)
+        gram, shifts = split.gram(precisions), self.shifts_at(precisions)
 
         def pullback(by_grams: Sequence[GramSlope], by_linear: Array) -> QuadraticSlopes:
-            rows, core = by_grams[0].root.pull(design), by_grams[0].core
+            rows, core = split.solved(by_grams[0].root), by_grams[0].core
             mixed = rows / 2 if self.is_exact else blas.dtrmm(1.0, core, rows.T).T
             by_precisions = design @ by_linear[0] * (self.targets + shifts / 2)
-            by_precisions -= np.vecdot(rows, mixed)
+            by_precisions[split.order] -= np.vecdot(rows, mixed)
             return QuadraticSlopes(by_noise=by_precisions * precisions * by_log_scale)
 
         return Quadratic(gram, (precisions * (self.targets + shifts))[None] @ design, pullback)

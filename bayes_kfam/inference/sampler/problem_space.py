@@ -13,6 +13,7 @@ from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.core.sparsity import Design, SparseDesign
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature, weighted_gram
+from bayes_kfam.inference.sampler.pivot_design import PivotDesign
 from bayes_kfam.inference.sampler.roots import TermPrior
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space, TaylorExpansion
 from bayes_kfam.inference.search.starts import slots_of
@@ -91,13 +92,10 @@ class ProblemSpace(Space[Latents]):
         return bool(self.precision.all()) and isinstance(self._curvature_at_zero, RowCurvature)
 
     @cached_property
-    def pivots_first(self) -> tuple[Array, Array]:
-        """The sites in an order that begins with the first term's pivots, and A at the others."""
-        term, sites = self.problem.terms[0], self.problem.sites
-        places = {site.tobytes(): i for i, site in enumerate(sites)}
-        pivots = np.array([places[pivot.tobytes()] for pivot in term.pivots])
-        others = np.setdiff1d(np.arange(len(sites)), pivots)
-        return np.append(pivots, others), self.linear.dense_designs[0][others, : term.rank]
+    def pivot_design(self) -> PivotDesign:
+        """The first term's dense design."""
+        problem = self.problem
+        return PivotDesign.of(problem.terms[0], problem.sites, self.linear.dense_designs[0])
 
     @cached_property
     def correlated_lengthscales(self) -> Array:

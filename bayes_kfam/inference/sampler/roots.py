@@ -6,7 +6,7 @@ of shape (width, rank + intercept). Its `slopes` carry a gradient in K on to the
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import cast
 
 import numpy as np
@@ -73,13 +73,14 @@ class TriangularRoot:
         return TriangularRoot(np.asfortranarray(factor[::-1, ::-1].T))
 
     @cached_property
-    def _inverse(self) -> Array:
+    def inverse(self) -> Array:
+        """L⁻¹."""
         return _inverse(self.root)
 
     def sandwiched(self, upper: Array) -> Array:
         """L⁻¹ U L⁻ᵀ, where U is the upper triangle of this matrix."""
-        half = blas.dtrmm(1.0, upper, self._inverse.T)
-        return blas.dtrmm(1.0, self._inverse, half, lower=1, overwrite_b=1)
+        half = blas.dtrmm(1.0, upper, self.inverse.T)
+        return blas.dtrmm(1.0, self.inverse, half, lower=1, overwrite_b=1)
 
     def colour(self, weights: Array) -> Array:
         """u = L w."""
@@ -90,7 +91,7 @@ class TriangularRoot:
         if len(u) == 1:
             return blas.dtrsv(self.root, u[0], lower=1, trans=transposed)[None]
         if 2 * len(u) > len(self.root):  # a product is three times as fast as a solve
-            return blas.dtrmm(1.0, self._inverse, u.T, lower=1, trans_a=transposed).T
+            return blas.dtrmm(1.0, self.inverse, u.T, lower=1, trans_a=transposed).T
         return blas.dtrsm(1.0, self.root, u.T, lower=1, trans_a=transposed).T
 
     def pull(self, gradient: Array) -> Array:
@@ -132,13 +133,21 @@ class KernelRoot(TriangularRoot):
     It is computed on first use, which raises LinAlgError if the kernel is not positive definite.
     """
 
-    def __init__(self, term: Term, triangle: Array, variances: Array, slopes: Slopes) -> None:
-        self._term, self._triangle, self._variances, self.slopes = term, triangle, variances, slopes
+    def __init__(self, term: Term, triangle: Array, slopes: Slopes) -> None:
+        self._term, self._triangle, self.slopes = term, triangle, slopes
 
     @property
     def mean_variance(self) -> float:
         """That of the values, without the intercept."""
-        return self._variances.mean()
+        return self._triangle[_packed_diagonal(self._term.rank)].mean()
+
+    @cached_property
+    def _precision(self) -> Array:
+        return super().precision()
+
+    def precision(self) -> Array:
+        """The lower triangle of K⁻¹. It is kept, for moves that change only a noise latent."""
+        return self._precision
 
     def covariance(self) -> Array:
         """The lower triangle of K, without the intercept."""
@@ -152,6 +161,11 @@ class KernelRoot(TriangularRoot):
             root, own = np.zeros((size, size), order="F"), root
             root[:rank, :rank], root[rank, rank] = own, self._term.intercept_unit
         return root
+
+
+@cache
+def _packed_diagonal(rank: int) -> Array:
+    return np.cumsum([0, *range(rank, 1, -1)])
 
 
 def _inverse(lower: Array) -> Array:
@@ -227,7 +241,7 @@ class TermPrior:
                 for leaf in term.low_rank_leaves
             )
             self._gram = prepared_gram(term.low_rank(term.kernel), term.pivots, by_leaf)
-            self._diagonal = np.cumsum([0, *range(term.rank, 1, -1)])
+            self._diagonal = _packed_diagonal(term.rank)
 
     def root(self, values: Array) -> Root:
         """L at these values."""
@@ -242,10 +256,8 @@ class TermPrior:
             return DiagonalRoot(root, partial(self._scale_slopes, sigma))
         triangle, pullback = self._gram(values)
         covariance = np.multiply(triangle, sigma**2, out=np.empty(rank * (rank + 1) // 2))
-        variances = covariance[self._diagonal] * (1 + JITTER * rank) + 1e-300
-        covariance[self._diagonal] = variances
-        slopes = partial(self._slopes, sigma, covariance, pullback)
-        return KernelRoot(term, covariance, variances, slopes)
+        covariance[self._diagonal] = covariance[self._diagonal] * (1 + JITTER * rank) + 1e-300
+        return KernelRoot(term, covariance, partial(self._slopes, sigma, covariance, pullback))
 
     def _scale_slopes(self, sigma: float, matrix: Array) -> Array:
         gradient = np.zeros(self.count)
