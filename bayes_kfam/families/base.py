@@ -86,6 +86,8 @@ class Family(StoredByName, ABC):
     latent_is_mean: ClassVar[bool] = False
     #: Whether y is θ plus a Student t error, with the latents θ, log s² and 2 log ν.
     has_student_errors: ClassVar[bool] = False
+    #: Whether the log likelihood is a sum of parts, of which each has one latent function.
+    has_separate_latents: ClassVar[bool] = False
 
     def __repr__(self) -> str:
         settings = describe_settings(attributes(self) | {"schema": None})

@@ -107,10 +107,13 @@ class RowCurvature(Curvature):
     def averaged(self, draws: Iterator[Self], shares: Array) -> Self:
         return replace(self, blocks=_mean((each.blocks for each in draws), shares))
 
-    def semidefinite(self) -> Self:
-        """With each block's negative eigenvalues raised to zero."""
-        values, axes = np.linalg.eigh(self.blocks)
-        return replace(self, blocks=axes * values.clip(0)[:, None] @ axes.mT)
+    def semidefinite(self, among: Array | None = None) -> Self:
+        """With negative eigenvalues raised to zero, in each block or `among` these functions."""
+        own = np.arange(self.blocks.shape[1]) if among is None else among
+        blocks, part = self.blocks.copy(), (slice(None), *np.ix_(own, own))
+        values, axes = np.linalg.eigh(blocks[part])
+        blocks[part] = axes * values.clip(0)[:, None] @ axes.mT
+        return replace(self, blocks=blocks)
 
     def apply(self, vector: Latents) -> Latents:
         return split_like(np.einsum("ijk,ik->ij", self.blocks, side_by_side(vector)), vector)

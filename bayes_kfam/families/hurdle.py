@@ -28,7 +28,7 @@ class Hurdle(ParametricFamily):
     """A zero, or else a positive value from the family `amounts`."""
 
     is_concave, has_independent_sites, has_log_link = False, True, True
-    scores_any_value = True
+    scores_any_value = has_separate_latents = True
     link_name = "log mean, or log odds"
 
     def __init__(self, *, dispersion: Hyper = None) -> None:

@@ -48,6 +48,8 @@ MODELS = {
         Matern32(pz.Uniform(0.5, 4), **EACH) + Group(columns="kind") * Linear(columns="a"),
         lambda y: np.exp(y).round(),
     ),
+    "hurdle": ("hurdle_gamma", None, lambda y: y.clip(0)),
+    "ordinal": ("ordinal", None, lambda y: pd.qcut(y, 4, labels=False)),
     "periodic": ("poisson", Periodic(pz.Gamma(9, 3), **EACH), lambda y: np.exp(y).round()),
 }
 
@@ -63,7 +65,7 @@ def space_and_draws(request):
         patch.setattr(problem_space, "_CONTRASTS_FROM", (50, 50))  # between 3 classes and 5
         space, draws = ProblemSpace(problem.with_pivots(middle[None], 1e-6, rank, np.ones(1))), []
     assert (space.contrasts is not None) == (request.param == "five classes")
-    for _ in range(130):  # enough for several expansions
+    for _ in range(30):
         prior = space.prior(problem.unconstrain(middle) + rng.normal(0, 0.4, len(middle)))
         draws.append(Draw.of(prior, space.values(prior, rng.normal(size=len(space.precision)))))
     space.align_contrasts(draws[0])
@@ -100,9 +102,9 @@ def test_the_approximation_for_students_errors_passes_through_the_rows_as_the_no
 def test_the_gradient_and_the_jacobian_match_differences(space_and_draws, follow_noise):
     space, draws = space_and_draws
     if follow_noise and not can_follow_noise(space):
-        draws = draws[:20]  # one expansion, in place of several
+        draws = draws[:1]  # Laplace's expansion
     fitted = GaussianApproximation.fitted(space, draws, follow_noise and can_follow_noise(space))
-    point = np.mean([draw.point for draw in draws[:3]], axis=0)
+    point = np.mean([draw.point for draw in space_and_draws[1][:3]], axis=0)
     start = Whitening(fitted, space.prior(point), u=draws[0].u).located(draws[0].u)
     x = np.concatenate([point, start.whitening.noise_z, start.z])
     outer, slow = len(point), len(x) - len(start.z)

@@ -3,8 +3,10 @@
 Within a block the log likelihood is taken to be bᵀ u − uᵀ G u / 2. A block is held as a matrix.
 Most have one row, and one G for all their functions together. With many classes each row is a
 contrast between the classes, and each group of rows has a G that is only as wide as one function.
+Functions that the likelihood does not tie together, as in a hurdle, are factorised apart.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +15,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.inference.sampler.roots import TriangularRoot
+from bayes_kfam.inference.sampler.roots import GroupedRoots, Part, TriangularRoot
 from bayes_kfam.inference.sampler.space import LatentPrior, Space
 
 
@@ -27,8 +29,8 @@ class Block:
     functions: list[tuple[int, slice]]
     #: Orthonormal rows that combine the classes, or None for a single row.
     contrasts: Array | None
-    #: The rows that share a G.
-    groups: Sequence[slice]
+    #: The rows and columns of each part that has a factor of its own.
+    parts: Sequence[Part]
 
     @classmethod
     def of(cls, space: Space, terms: Sequence[int]) -> Self:
@@ -40,7 +42,9 @@ class Block:
             for _ in range(bool(length) * (width if space.contrasts is None else 1)):
                 functions.append((term, slice(size, size := size + length)))
         rows = 1 if space.contrasts is None else len(space.contrasts)
-        return cls(span, (rows, size), functions, space.contrasts, space.groups)
+        columns = [own for _, own in functions] if space.has_separate_latents else [slice(0, size)]
+        parts = list(itertools.product(space.groups, columns))
+        return cls(span, (rows, size), functions, space.contrasts, parts)
 
     def rows(self, vector: Array) -> Array:
         """The block's matrix, from a vector that is laid out as u is."""
@@ -56,7 +60,17 @@ class Block:
         """The product of each row with its own G."""
         if self.contrasts is None:
             return rows @ gram
-        return np.concatenate([rows[at] @ own for at, own in zip(self.groups, gram, strict=True)])
+        return np.concatenate([rows[at] @ own for at, own in zip(self.parts, gram, strict=True)])
+
+    def factorised(self, prior_precision: Array, gram: Array) -> TriangularRoot | GroupedRoots:
+        """T, where Tᵀ T = K⁻¹ + G, from the lower triangles of those two."""
+        if self.contrasts is not None:
+            precisions = [prior_precision + own for own in gram]
+        else:
+            precisions = [prior_precision[own, own] + gram[own, own] for _, own in self.parts]
+        roots = [TriangularRoot.of_precision(each) for each in precisions]
+        alone = self.contrasts is None and len(roots) == 1
+        return roots[0] if alone else GroupedRoots(roots, self.parts, self.shape)
 
     def prior_precision(self, space: Space, prior: LatentPrior) -> Array:
         """The lower triangle of a row's K⁻¹."""
@@ -72,7 +86,6 @@ class Block:
 class QuadraticSlopes(NamedTuple):
     """The part of a gradient that passes through G and b, by what those depend on."""
 
-    by_point: Array | float = 0.0
     by_levels: Array | float = 0.0
     #: In the noise latent, at the sites.
     by_noise: Array | None = None

@@ -24,7 +24,7 @@ from bayes_kfam.inference.sampler.joint import JUMPS, move_jointly
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.noise import can_follow_noise
-from bayes_kfam.inference.sampler.problem_space import ProblemSpace
+from bayes_kfam.inference.sampler.problem_space import ProblemSpace, has_many_classes
 from bayes_kfam.inference.sampler.scale_mixture import is_scale_mixture, move_given_mixing
 from bayes_kfam.inference.sampler.separation import may_separate
 from bayes_kfam.inference.sampler.space import Draw, Space
@@ -100,7 +100,7 @@ def _noise_varies(space: ProblemSpace) -> bool:
 def _gradient_pays(space: ProblemSpace) -> bool:
     if may_separate(space):
         count, wide = len(space.is_lengthscale), len(space.precision) > _WIDE_CLASSES
-        return count > _MOST_JUMPED or (count > 0 and wide and space.contrasts is not None)
+        return count > _MOST_JUMPED or (count > 0 and wide and has_many_classes(space.problem))
     many = space.is_lengthscale.sum() >= _MANY_LENGTHSCALES
     return space.problem.family.is_smooth and bool(many or _noise_varies(space))
 

@@ -3,7 +3,7 @@
 About a point c, where the log likelihood has gradient g and minus the Hessian G, it is
 bᵀ u − uᵀ G u / 2 with b = g + G c, up to a constant. The best expansion changes with η, as the
 curvature does with θ. So several are fitted along the direction of η in which u changes most, and
-interpolated linearly.
+interpolated linearly. The joint move has a single one, since kinks in G would shorten its steps.
 """
 
 from bisect import bisect
@@ -19,8 +19,9 @@ from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.inference.sampler.blocks import Block, GramSlope, Quadratic, QuadraticSlopes
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space, TaylorExpansion
 
-#: Draws averaged in one expansion. More make it smoother, and each costs a curvature.
-MOST_AVERAGED = 150
+#: Draws averaged in one of several expansions, and in a single one. More make it smoother, and each
+#: costs a curvature.
+MOST_AVERAGED, _MOST_ALONE = 150, 600
 #: The quantiles at which draws are split into cells with one expansion each, by the least number of
 #: distinct draws. More cells follow η more closely, with fewer draws in each.
 _CELLS = {0: (), 120: (0.25, 0.75), 400: (0.1, 0.35, 0.65, 0.9)}
@@ -34,8 +35,10 @@ class Cells(NamedTuple):
     knots: list[float]
 
     @classmethod
-    def of(cls, points: Array, u: Array) -> Self:
-        """For draws (n, η) and (n, u), along the direction in which u changes most."""
+    def of(cls, points: Array, u: Array, several: bool) -> Self:
+        """For draws (n, η) and (n, u): one, or `several` along the direction that u follows."""
+        if not several:
+            return cls(0 * points[0], [spread_indices(len(points), _MOST_ALONE)], [0.0])
         along = points @ (direction := _predictive_direction(points, u))
         edges = _CELLS[max(least for least in _CELLS if least <= len(np.unique(along)))]
         order = np.argsort(along, kind="stable")
@@ -55,12 +58,13 @@ class Expansions:
     knots: list[float]
 
     @classmethod
-    def fitted(cls, space: Space, draws: Sequence[Draw]) -> Self:
+    def fitted(cls, space: Space, draws: Sequence[Draw], in_cells: bool = False) -> Self:
         """For all of u, averaged over draws. With one draw, a mode, it is Laplace's expansion."""
         block = Block.of(space, range(len(space.places)))
         if len(draws) == 1:
             return cls(space, block, [space.expansion(draws, fisher=True)], 0 * draws[0].point, [0])
-        cells = Cells.of(np.array([draw.point for draw in draws]), np.array([d.u for d in draws]))
+        points, u = np.array([draw.point for draw in draws]), np.array([draw.u for draw in draws])
+        cells = Cells.of(points, u, in_cells)
         expansions = [space.expansion([draws[i] for i in own]) for own in cells.members]
         return cls(space, block, expansions, cells.direction, cells.knots)
 
@@ -82,9 +86,8 @@ class Expansions:
         along, block = prior.point @ self.direction, self.block
         after = bisect(self.knots, along)
         here = self.expansions[max(after - 1, 0)]
-        rate = self._rates[after - 1] if 0 < after < len(self.knots) else None
-        if rate:
-            distance = along - self.knots[after - 1]
+        if 0 < after < len(self.knots):
+            rate, distance = self._rates[after - 1], along - self.knots[after - 1]
             gram = distance * rate.gram
             gram += here.gram
             here = TaylorExpansion(here.vectors + distance * rate.vectors, gram)
@@ -92,15 +95,8 @@ class Expansions:
         centre = block.rows(here.vectors[0])
 
         def pullback(by_grams: Sequence[GramSlope], by_linear: Array) -> QuadraticSlopes:
-            by_levels = -here.vectors[2:, block.span] @ block.flat(by_linear)
-            if not rate:
-                return QuadraticSlopes(0.0, by_levels)
-            linear = block.rows(self.space.slope_and_curvature(rate, prior)[0])
-            linear = linear + block.times(centre, rate.gram)
-            linear += block.times(block.rows(rate.vectors[0]), gram)
-            pairs = zip(by_grams, rate.gram.reshape(len(by_grams), -1), strict=True)
-            by_along = np.vdot(linear, by_linear) - sum(np.vdot(s.half.T, g) for s, g in pairs)
-            return QuadraticSlopes(by_along * self.direction, by_levels)
+            assert len(self.knots) == 1, "only a single expansion has a gradient"
+            return QuadraticSlopes(by_levels=-here.vectors[2:, block.span] @ block.flat(by_linear))
 
         return Quadratic(gram.mT, block.rows(slope) + block.times(centre, gram), pullback)
 

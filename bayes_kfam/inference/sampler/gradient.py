@@ -23,7 +23,7 @@ from bayes_kfam.families.curvature import Latents
 from bayes_kfam.inference.sampler.blocks import GramSlope, QuadraticSlopes
 from bayes_kfam.inference.sampler.noise import PseudoObservations
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
-from bayes_kfam.inference.sampler.roots import GroupedRoots, KernelRoot, TriangularRoot
+from bayes_kfam.inference.sampler.roots import GroupedRoots, KernelRoot, Part, TriangularRoot
 from bayes_kfam.inference.sampler.whitening import Factor, Position, Whitening
 
 #: The most sites for each pivot at which the marginal likelihood is quicker among the sites.
@@ -68,7 +68,7 @@ def slow_gradient(whitening: Whitening, positions: Sequence[Position]) -> Array:
         by_levels += slopes.by_levels
     by_values[space.level_places] += 2 * by_levels / prior.values[space.level_places]
     stretch, by_prior = space.problem.unconstrained_slopes(prior.point)
-    return np.concatenate([by_values * stretch + by_prior + main.by_point, by_z])
+    return np.concatenate([by_values * stretch + by_prior, by_z])
 
 
 def _through_factor(whitening: Whitening, positions: Sequence[Position]) -> _MainSlopes:
@@ -123,34 +123,36 @@ def _pullback(
 
     `alpha` has a row for each row of each z. If `exact`, z and `by_z` are zero, so that E = I / 2.
     """
-    (rows, size), count, root = factor.block.shape, len(zs), factor.root
+    (rows, size), count, root = (block := factor.block).shape, len(zs), factor.root
     by_z = np.reshape(by_zs, (count, rows, size))
     by_mean, lower = by_z.sum(axis=0) / count, factor.prior_precision
     inverse = np.add(lower, lower.T, order="F")
     inverse.T.reshape(-1)[:: size + 1] /= 2
 
-    def core(at: slice) -> Array:
-        """A matrix whose upper triangle is the sum of these rows' E."""
-        shifted = (np.reshape(zs, by_z.shape) + factor.mean)[:, at].reshape(-1, size) / count
-        right = np.concatenate([by_z[:, at].reshape(-1, size), factor.mean[at]])
+    def core(at: Part) -> Array:
+        """A matrix whose upper triangle is the sum of E over this part's rows."""
+        mean = factor.mean[at]
+        shifted = np.concatenate(np.reshape(zs, by_z.shape)[:, *at] + mean) / count
+        right = np.concatenate([*by_z[:, *at], mean])
         matrix = (right.T @ np.concatenate([shifted, by_mean[at]])).T
-        diagonal = matrix.T.reshape(-1)[:: size + 1]
-        diagonal[:] = (diagonal + at.stop - at.start) / 2
+        diagonal = matrix.T.reshape(-1)[:: len(matrix) + 1]
+        diagonal[:] = (diagonal + len(mean)) / 2
         return matrix
 
+    roots = root.roots if isinstance(root, GroupedRoots) else [cast(TriangularRoot, root)]
+    cores = (np.empty((0, 0)) if exact else core(at) for at in block.parts)
+    slopes = list(map(GramSlope, roots, cores))
     # Each case adds Sᵀ (E + Eᵀ) S in the way that takes it the fewest operations.
     twice = blas.dsyrk(1 / count, alpha.T, -rows, inverse, lower=1)
-    if isinstance(root, GroupedRoots):
-        slopes = [GramSlope(own, core(at)) for own, at in root.parts]
+    lower_sum = {"beta": 1.0, "trans": 1, "lower": 1, "overwrite_c": 1}
+    if block.contrasts is not None:
         mixed = inverse @ reduce(np.add, (slope.half for slope in slopes))
-        twice = blas.dsyr2k(1.0, inverse, mixed.T, 1.0, twice, trans=1, lower=1, overwrite_c=1)
+        twice = blas.dsyr2k(1.0, inverse, mixed.T, c=twice, **lower_sum)
+    elif exact:
+        twice = blas.dsyrk(1.0, root.pull(inverse.T).T, c=twice, **lower_sum)
     else:
-        root = cast(TriangularRoot, root)
-        slopes = [GramSlope(root, np.empty((0, 0)) if exact else core(slice(0, 1)))]
-        solved = root.pull(inverse.T).T
-        if exact:
-            twice = blas.dsyrk(1.0, solved, 1.0, twice, trans=1, lower=1, overwrite_c=1)
-        else:
-            mixed = blas.dtrmm(1.0, slopes[0].core, solved)
-            twice = blas.dsyr2k(1.0, solved, mixed, 1.0, twice, trans=1, lower=1, overwrite_c=1)
+        for slope, (_, own) in zip(slopes, block.parts, strict=True):
+            solved = slope.root.pull(inverse[own, own].T).T
+            mixed = blas.dtrmm(1.0, slope.core, solved)
+            twice[own, own] = blas.dsyr2k(1.0, solved, mixed, c=twice[own, own], **lower_sum)
     return twice, factor.quadratic.pullback(slopes, root.whiten(by_mean))

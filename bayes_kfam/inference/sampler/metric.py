@@ -48,13 +48,22 @@ class Metric:
         size, dense = len(point), [np.arange(len(point))]
         for block in (part.block for part in parts if part):
             places = size + np.arange(np.prod(block.shape)).reshape(block.shape)
-            dense += [places[:, columns][:, :_BROADEST].ravel() for _, columns in block.functions]
+            for own in (places[:, columns] for _, columns in block.functions):
+                dense.append(np.union1d(own[:, :_BROADEST], own[:, -1]))
             size += places.size
         root = np.eye(sum(map(len, dense)), order="F")
         root[: len(point), : len(point)] = np.linalg.cholesky(covariance)
         slow = len(point) + (approximation.noise.block.shape[1] if approximation.noise else 0)
         centre = np.pad(point, (0, size - len(point)))
-        return cls(centre, np.ones(size), np.concatenate(dense), root, len(point), slow, Warp.none(len(point)))
+        return cls(
+            centre,
+            np.ones(size),
+            np.concatenate(dense),
+            root,
+            len(point),
+            slow,
+            Warp.none(len(point)),
+        )
 
     def refitted(self, x: Array, gradients: Array) -> Self:
         """The geometric mean of the points' covariance and the inverse of their gradients'."""

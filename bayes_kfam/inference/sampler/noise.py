@@ -46,6 +46,7 @@ def can_follow_noise(space: ProblemSpace) -> bool:
     return (
         len(problem.terms) > 1
         and width == 1
+        and not problem.family.schema.has_classes  # whose constants are cutpoints
         and all(term.latent.level for term in problem.terms[1:])
         and not any(term.shape[1] for term in problem.terms[2:])
         and (rows <= _ROWS_PER_PIVOT * size or rows * size**2 <= _CHEAP_GRAM or problem.is_sparse)

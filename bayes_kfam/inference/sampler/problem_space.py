@@ -35,6 +35,7 @@ class ProblemSpace(Space[Latents]):
     def __init__(self, problem: Problem) -> None:
         self.problem, self.places = problem, problem.weight_places
         self.precision, self.is_lengthscale = problem.precision, problem.is_lengthscale
+        self.has_separate_latents = problem.family.has_separate_latents
         designs: list[Design] = []
         for i, bound in enumerate(problem.bind(problem.prior_quantile(0.5))):
             term = bound.term
@@ -54,6 +55,10 @@ class ProblemSpace(Space[Latents]):
         #: The places of the free levels among the hyperparameters.
         self.level_places = np.array(
             [self.own_values[i].start + self.priors[i].level_at for i in self.with_level], dtype=int
+        )
+        #: The functions that are not mere constants, among those of all the terms.
+        self.with_weights = np.flatnonzero(
+            np.repeat([t.size for t in problem.terms], problem.widths)
         )
         wide = len(self.precision) > np.clip(len(problem.sites), *_CONTRASTS_FROM)
         if (
@@ -159,7 +164,7 @@ class ProblemSpace(Space[Latents]):
         curvature = linear.curvature(theta).averaged(each, shares)
         deque(each, 0)  # finish summing the gradient, in case `averaged` stopped early
         if isinstance(curvature, RowCurvature) and not self.problem.family.is_concave:
-            curvature = curvature.semidefinite()
+            curvature = curvature.semidefinite(self.with_weights)
         ones = (
             [np.full_like(part, i == j) for j, part in enumerate(theta)] for i in self.with_level
         )

@@ -20,6 +20,8 @@ from bayes_kfam.kernels.gram import Pullback, packed, prepared_gram
 
 #: From the lower triangle of a symmetric S, the gradient of ½ tr(S K) in the hyperparameters.
 type Slopes = Callable[[Array], Array]
+#: Some rows and columns of a matrix.
+type Part = tuple[slice, slice]
 
 
 def _no_slopes(matrix: Array) -> Array:
@@ -104,27 +106,35 @@ class TriangularRoot:
 
 
 class GroupedRoots:
-    """A triangular root for each group of consecutive rows of the values."""
+    """A triangular root for each of the `parts` of a matrix of values, which has this `shape`."""
 
-    def __init__(self, roots: Sequence[TriangularRoot], groups: Sequence[slice]) -> None:
-        self.parts = list(zip(roots, groups, strict=True))
+    def __init__(
+        self, roots: Sequence[TriangularRoot], parts: Sequence[Part], shape: tuple[int, int]
+    ) -> None:
+        self.roots, self._parts, self._shape = roots, parts, shape
+
+    def _each(self, function: Callable[[TriangularRoot, Part], Array]) -> Array:
+        whole = np.empty(self._shape)
+        for root, at in zip(self.roots, self._parts, strict=True):
+            whole[at] = function(root, at)
+        return whole
 
     @property
     def diagonal(self) -> Array:
         """That of each row's L."""
-        return np.array([r.diagonal for r, at in self.parts for _ in range(at.start, at.stop)])
+        return self._each(lambda root, at: root.diagonal)
 
     def colour(self, weights: Array) -> Array:
         """u = L w."""
-        return np.concatenate([root.colour(weights[at]) for root, at in self.parts])
+        return self._each(lambda root, at: root.colour(weights[at]))
 
     def whiten(self, u: Array) -> Array:
         """w = L⁻¹ u."""
-        return np.concatenate([root.whiten(u[at]) for root, at in self.parts])
+        return self._each(lambda root, at: root.whiten(u[at]))
 
     def pull(self, gradient: Array) -> Array:
         """A gradient in w as one in u."""
-        return np.concatenate([root.pull(gradient[at]) for root, at in self.parts])
+        return self._each(lambda root, at: root.pull(gradient[at]))
 
 
 class KernelRoot(TriangularRoot):

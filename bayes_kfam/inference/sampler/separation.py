@@ -72,7 +72,7 @@ class ScaledExpansions:
         return self.unscaled.block
 
     @classmethod
-    def fitted(cls, space: ProblemSpace, draws: Sequence[Draw]) -> Self:
+    def fitted(cls, space: ProblemSpace, draws: Sequence[Draw], in_cells: bool) -> Self:
         """Averaged over draws. With one draw, a mode, it is Laplace's expansion there."""
         draws = [draws[i] for i in spread_indices(len(draws), _MOST_DRAWS)]
         logs = np.log([_prior_square(space, space.prior(draw.point)) for draw in draws]) / 2
@@ -82,7 +82,8 @@ class ScaledExpansions:
         sizes = np.array([_log_size(space, draw.u) for draw in draws])
         exponent = (np.mean(logs * sizes) + _GUESS * _GUESS_WEIGHT) / (logs.var() + _GUESS_WEIGHT)
         exponent = float(np.clip(exponent, 0, 1))
-        return cls(_fitted_unscaled(space, draws, np.exp(exponent * logs)), exponent, usual)
+        scales = np.exp(exponent * logs)
+        return cls(_fitted_unscaled(space, draws, scales, in_cells), exponent, usual)
 
     def at(self, prior: LatentPrior, noise: Array) -> Quadratic:
         """G and b at the prior's η."""
@@ -91,10 +92,9 @@ class ScaledExpansions:
         gram, linear = unscaled.gram / scale**2, unscaled.linear / scale
 
         def pullback(by_grams: Sequence[GramSlope], by_linear: Array) -> QuadraticSlopes:
-            by_point = unscaled.pullback(by_grams, scale * by_linear).by_point / scale**2
             pairs = zip(by_grams, gram.mT.reshape(len(by_grams), -1), strict=True)
             by_log = 2 * sum(np.vdot(s.half.T, g) for s, g in pairs) - np.vdot(linear, by_linear)
-            return QuadraticSlopes(by_point, by_variance=by_log * self.exponent / 2 / square)
+            return QuadraticSlopes(by_variance=by_log * self.exponent / 2 / square)
 
         return Quadratic(gram, linear, pullback, scale)
 
@@ -158,14 +158,16 @@ def _ratio(fall: Array, normal_fall: Array) -> Array:
     return np.clip((fall + rounding) / (normal_fall + rounding), 0, 1)
 
 
-def _fitted_unscaled(space: ProblemSpace, draws: Sequence[Draw], scales: Array) -> Expansions:
+def _fitted_unscaled(
+    space: ProblemSpace, draws: Sequence[Draw], scales: Array, in_cells: bool
+) -> Expansions:
     """The expansions in u / s.
 
     The sharper the bounds, the fewer draws reach them, and the more the cells differ by chance. So
     each is shrunk towards the mean of all, the more the further the posterior is from normal.
     """
     u = np.array([draw.u for draw in draws]) / scales[:, None]
-    cells = Cells.of(np.array([draw.point for draw in draws]), u)
+    cells = Cells.of(np.array([draw.point for draw in draws]), u, in_cells)
     each = [_Moments.of(space, [draws[i] for i in own], scales[own]) for own in cells.members]
     counts = [len(own) for own in cells.members]
     pooled = _Moments(

@@ -77,6 +77,8 @@ class Space[Slopes](ABC):
     #: approximation is to take those as independent. Each of their `groups` shares one curvature.
     contrasts: Array | None = None
     groups: Sequence[slice] = (slice(0, 1),)
+    #: As for a `Family`.
+    has_separate_latents = False
 
     @abstractmethod
     def prior(self, point: Array) -> LatentPrior:

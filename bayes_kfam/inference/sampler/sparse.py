@@ -56,7 +56,7 @@ class SiteExpansion:
         ]
         each = map(objective.hessian if len(draws) > 1 else objective.curvature, thetas)
         blocks = sum(cast(RowCurvature, curvature).blocks for curvature in each)
-        curvature = RowCurvature(np.divide(blocks, len(thetas))).semidefinite()
+        curvature = RowCurvature(np.divide(blocks, len(thetas))).semidefinite(space.with_weights)
         slopes = [objective.likelihood(theta)[1] for theta in thetas]
         slope, centre = (
             [np.mean(own, axis=0) for own in zip(*parts, strict=True)] for parts in (slopes, thetas)

@@ -93,7 +93,7 @@ def refitted(
     approximations, modes = list(sampler.approximations), sampler.mixture.modes_of(points)
     for mode in np.flatnonzero(np.bincount(modes) >= _FEWEST_REFITTED):
         own = list(itertools.compress(draws, modes == mode))
-        approximations[mode] = approximations[mode].refitted(own)
+        approximations[mode] = approximations[mode].refitted(own, in_cells=True)
     sampler = replace(sampler, approximations=approximations)
     if sampler.reserve and correlation > _NEEDS_RESERVE and len(draws) >= _FEWEST_FOR_RESERVE:
         cycle = [[*moves, sampler.reserve] for moves in sampler.cycle]

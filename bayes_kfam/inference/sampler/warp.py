@@ -6,8 +6,8 @@ size suits both sides. With d = η − c, the joint move therefore works in
     t = d − b √(d² + w²),    |b| < 1,
 
 whose slope passes from 1 + b to 1 − b within about w of c. Its inverse has a closed form too. The
-three numbers minimise Var(t) Var(∂ log p / ∂t), which is 1 for a normal and more for any other. That
-is the Fisher divergence from the nearest normal, by which nutpie fits its normalising flows.
+three numbers minimise Var(t) Var(∂ log p / ∂t), which is 1 for a normal and more for any other.
+That is the Fisher divergence from the nearest normal, by which nutpie fits its normalising flows.
 """
 
 import itertools
@@ -18,7 +18,11 @@ import numpy as np
 from bayes_kfam._util.arrays import Array
 
 #: The candidates: c as a quantile of the draws, b, and w as a share of their sd.
-_QUANTILES, _BENDS, _WIDTHS = (0.1, 0.3, 0.5, 0.7, 0.85, 0.95), np.linspace(-0.75, 0.75, 11), (0.5, 1.0)
+_QUANTILES, _BENDS, _WIDTHS = (
+    (0.1, 0.3, 0.5, 0.7, 0.85, 0.95),
+    np.linspace(-0.75, 0.75, 11),
+    (0.5, 1.0),
+)
 #: The cost of a bend, as a factor 1 + this × b² on the divergence, lest it follow chance.
 _PENALTY = 0.3
 

@@ -46,21 +46,26 @@ class GaussianApproximation:
     noise: Expansions | None = None
 
     @classmethod
-    def fitted(cls, space: Space, draws: Sequence[Draw], follow_noise: bool = False) -> Self:
-        """Averaged over draws, or at a single one that is a mode."""
+    def fitted(
+        cls, space: Space, draws: Sequence[Draw], follow_noise: bool = False, in_cells: bool = False
+    ) -> Self:
+        """Averaged over draws, or at a single one that is a mode.
+
+        With `in_cells`, any `Expansions` change with η, and then have no gradient in it.
+        """
         if may_separate(space):
-            return cls(space, ScaledExpansions.fitted(space, draws))
+            return cls(space, ScaledExpansions.fitted(space, draws, in_cells))
         if not isinstance(space, ProblemSpace) or not (follow_noise or space.problem.is_sparse):
-            return cls(space, Expansions.fitted(space, draws))
+            return cls(space, Expansions.fitted(space, draws, in_cells))
         if not follow_noise:
             return cls(space, SiteExpansion.fitted(space, draws))
         kind = SparsePseudoObservations if space.problem.is_sparse else PseudoObservations
         main = kind.fitted(space, draws)
         return cls(space, main, noise_expansion(main, draws))
 
-    def refitted(self, draws: Sequence[Draw]) -> Self:
+    def refitted(self, draws: Sequence[Draw], in_cells: bool = False) -> Self:
         """One of the same form, averaged over these draws."""
-        return self.fitted(self.space, draws, isinstance(self.main, PseudoObservations))
+        return self.fitted(self.space, draws, isinstance(self.main, PseudoObservations), in_cells)
 
     @property
     def is_exact(self) -> bool:
@@ -84,12 +89,7 @@ class Factor:
         else:
             self.quadratic = approximation.at(prior, noise)
             self.prior_precision = block.prior_precision(approximation.space, prior)
-            precision = self.prior_precision + self.quadratic.gram
-            if block.contrasts is None:
-                self.root = TriangularRoot.of_precision(precision)
-            else:
-                roots = [TriangularRoot.of_precision(each) for each in precision]
-                self.root = GroupedRoots(roots, block.groups)
+            self.root = block.factorised(self.prior_precision, self.quadratic.gram)
             linear, self.stiffness = self.quadratic.linear, self.quadratic.stiffness
         self.mean = self.root.pull(linear)
 
