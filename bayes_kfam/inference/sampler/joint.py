@@ -119,8 +119,6 @@ class _Integrator:
             return Trajectory(start, p, np.inf, steps, False)
         self.left_domain = end.log_density == -np.inf
         error = (p @ p - momentum @ momentum) / 2 + start.log_density - end.log_density
-        slopes = [metric.warp.slope(each.whitening.prior.point) for each in (end, start)]
-        error += np.log(slopes[0] / slopes[1]).sum()
         return Trajectory.judged(end, p, error, steps)
 
     def diverged(self, path: Trajectory[Position]) -> bool:
@@ -147,7 +145,6 @@ class _Integrator:
             _turn(q[fast], p[fast], step / inner / 2)
         by_slow = np.zeros(len(q))
         by_slow[slow] = gradient[slow] = slow_gradient(whitening, positions)
-        by_slow[: metric.outer] = metric.warp.pull(whitening.prior.point, by_slow[: metric.outer])
         p[slow] += step * (metric.pull(by_slow)[slow] + q[slow])
         self.gradients.append((x, gradient))
 

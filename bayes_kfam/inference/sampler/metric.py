@@ -3,8 +3,8 @@
 x holds the hyperparameters η and the whitened latents z; see `joint.py`. With S the covariance
 of draws of x, and T that of the log density's gradients at them, the inverse mass matrix M = B Bᵀ
 solves M T M = S. For a normal posterior that is exact from few draws, and nutpie adapts likewise. M
-is diagonal, but for a dense block of η and the entries of z for each latent's first pivots, which
-carry its broad shape.
+is diagonal, but for a dense block of η and the entries of z for each latent's first pivots and its
+intercept, which carry its broad shape.
 """
 
 from dataclasses import dataclass, replace
@@ -14,7 +14,6 @@ import numpy as np
 from scipy import linalg
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.inference.sampler.warp import Warp
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation
 
 #: Entries of each function's z in the dense block. More follow η better, and need more draws.
@@ -39,7 +38,6 @@ class Metric:
     #: How many of the first coordinates are hyperparameters, and how many are slow.
     outer: int
     slow: int
-    warp: Warp
 
     @classmethod
     def first(cls, approximation: GaussianApproximation, point: Array, covariance: Array) -> Self:
@@ -55,22 +53,10 @@ class Metric:
         root[: len(point), : len(point)] = np.linalg.cholesky(covariance)
         slow = len(point) + (approximation.noise.block.shape[1] if approximation.noise else 0)
         centre = np.pad(point, (0, size - len(point)))
-        return cls(
-            centre,
-            np.ones(size),
-            np.concatenate(dense),
-            root,
-            len(point),
-            slow,
-            Warp.none(len(point)),
-        )
+        return cls(centre, np.ones(size), np.concatenate(dense), root, len(point), slow)
 
     def refitted(self, x: Array, gradients: Array) -> Self:
         """The geometric mean of the points' covariance and the inverse of their gradients'."""
-        x, gradients, outer = x.copy(), gradients.copy(), slice(self.outer)
-        warp = Warp.fitted(x[:, outer], gradients[:, outer])
-        gradients[:, outer] = warp.pull(x[:, outer], gradients[:, outer])
-        x[:, outer] = warp.forward(x[:, outer])
         centre, dense = x.mean(axis=0), self.dense
         x, gradients = x - centre, gradients - gradients.mean(axis=0)
         borrowed = _BORROWED * (np.arange(len(centre)) >= self.outer) + 1e-9
@@ -81,7 +67,7 @@ class Metric:
         )
         ratios, axes = linalg.eigh(stiffness @ spread @ stiffness, stiffness)
         root = np.asfortranarray(np.linalg.cholesky(axes * ratios**0.5 @ axes.T))
-        return replace(self, centre=centre, scale=scale, root=root, warp=warp)
+        return replace(self, centre=centre, scale=scale, root=root)
 
     def with_centred_z(self) -> Self:
         """For a new approximation, which has taken up any offset in z."""
@@ -95,14 +81,11 @@ class Metric:
         """x, from q."""
         x = q.copy()
         x[self.dense] = self.root @ q[self.dense]
-        x = self.centre + self.scale * x
-        x[: self.outer] = self.warp.inverse(x[: self.outer])
-        return x
+        return self.centre + self.scale * x
 
     def whiten(self, x: Array) -> Array:
         """q, from x."""
-        q = np.append(self.warp.forward(x[: self.outer]), x[self.outer :])
-        q = (q - self.centre) / self.scale
+        q = (x - self.centre) / self.scale
         q[self.dense] = linalg.blas.dtrsv(self.root, q[self.dense], lower=1)
         return q
 
