@@ -9,7 +9,6 @@ Functions that the likelihood does not tie together, as in a hurdle, are factori
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -93,31 +92,17 @@ class QuadraticSlopes(NamedTuple):
     by_variance: float = 0.0
 
 
-@dataclass(frozen=True, eq=False)
-class GramSlope:
-    """A gradient in G, as −T⁻¹ (E + Eᵀ) T⁻ᵀ / 2 with T and E triangular. See `gradient.py`."""
-
-    root: TriangularRoot
-    #: E is its upper triangle.
-    core: Array
-
-    @cached_property
-    def half(self) -> Array:
-        """T⁻¹ E T⁻ᵀ."""
-        return self.root.sandwiched(self.core)
-
-
 class Quadratic(NamedTuple):
     """G and b at one value of the hyperparameters. Only G's lower triangle is read.
 
     With contrasts there is a stack of G, one for each group of rows. `pullback` carries on the
-    gradients in each G and in b. Where the best step in z changes with η, it is in inverse
-    proportion to the `stiffness`.
+    gradients in each part's G, given as the H of `gradient.py`, and in b. Where the best step in z
+    changes with η, it is in inverse proportion to the `stiffness`.
     """
 
     gram: Array
     linear: Array
-    pullback: Callable[[Sequence[GramSlope], Array], QuadraticSlopes]
+    pullback: Callable[[Sequence[Array], Array], QuadraticSlopes]
     stiffness: float = 1.0
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from bayes_kfam._util.arrays import Array, spread_indices
-from bayes_kfam.inference.sampler.blocks import Block, GramSlope, Quadratic, QuadraticSlopes
+from bayes_kfam.inference.sampler.blocks import Block, Quadratic, QuadraticSlopes
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space, TaylorExpansion
 
 #: Draws averaged in one of several expansions, and in a single one. More make it smoother, and each
@@ -94,7 +94,7 @@ class Expansions:
         slope, gram = self.space.slope_and_curvature(here, prior)
         centre = block.rows(here.vectors[0])
 
-        def pullback(by_grams: Sequence[GramSlope], by_linear: Array) -> QuadraticSlopes:
+        def pullback(by_grams: Sequence[Array], by_linear: Array) -> QuadraticSlopes:
             assert len(self.knots) == 1, "only a single expansion has a gradient"
             return QuadraticSlopes(by_levels=-here.vectors[2:, block.span] @ block.flat(by_linear))
 

@@ -3,11 +3,12 @@
 It passes through the factor T of P = K⁻¹ + G by reverse-mode differentiation (Murray 2016). A name
 such as `by_z` is the log density's gradient in z. For one row of a block, with m = T⁻ᵀ b,
 
-    E = the upper triangle of I + (m + z) by_zᵀ + by_z mᵀ, with its diagonal halved,
-    the gradient in P is −T⁻¹ (E + Eᵀ) T⁻ᵀ / 2,    and that in b is T⁻¹ by_z.
+    E = the symmetric matrix that has the upper triangle of I + (m + z) by_zᵀ + by_z mᵀ,
+    H = T⁻¹ E T⁻ᵀ,
 
-With α = K⁻¹ u and S = T⁻ᵀ K⁻¹, twice the gradient in K is then α αᵀ − K⁻¹ + Sᵀ (E + Eᵀ) S. All of
-it is linear in the outer products, so an average over several z costs little more than one.
+the gradient in P, and so in G, is −H / 2, and that in b is T⁻¹ by_z. With α = K⁻¹ u, twice the
+gradient in K is α αᵀ − K⁻¹ + K⁻¹ H K⁻¹. All of it is linear in the outer products, so an average
+over several z costs little more than one.
 """
 
 from collections.abc import Sequence
@@ -20,10 +21,17 @@ from scipy.linalg import blas
 from bayes_kfam._util.arrays import Array
 from bayes_kfam._util.linalg import cholesky, solve
 from bayes_kfam.families.curvature import Latents
-from bayes_kfam.inference.sampler.blocks import GramSlope, QuadraticSlopes
+from bayes_kfam.inference.sampler.blocks import QuadraticSlopes
 from bayes_kfam.inference.sampler.noise import PseudoObservations
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
-from bayes_kfam.inference.sampler.roots import GroupedRoots, KernelRoot, Part, TriangularRoot
+from bayes_kfam.inference.sampler.roots import (
+    DiagonalRoot,
+    GroupedRoots,
+    KernelRoot,
+    Part,
+    TriangularRoot,
+)
+from bayes_kfam.inference.sampler.space import LatentPrior
 from bayes_kfam.inference.sampler.whitening import Factor, Position, Whitening
 
 #: The most sites for each pivot at which the marginal likelihood is quicker among the sites.
@@ -63,7 +71,7 @@ def slow_gradient(whitening: Whitening, positions: Sequence[Position]) -> Array:
         root = prior.roots[1]
         alpha = root.pull(root.whiten(whitening.noise_u[None]))
         by_z = noise.root.pull(by_theta[1].T @ space.linear.dense_designs[1] - alpha)[0]
-        twice, slopes = _pullback(noise, [whitening.noise_z], [by_z], alpha, exact=False)
+        twice, slopes = _pullback(noise, prior, [whitening.noise_z], [by_z], alpha)
         by_values[space.own_values[1]] += root.slopes(twice)
         by_levels += slopes.by_levels
     by_values[space.level_places] += 2 * by_levels / prior.values[space.level_places]
@@ -72,14 +80,14 @@ def slow_gradient(whitening: Whitening, positions: Sequence[Position]) -> Array:
 
 
 def _through_factor(whitening: Whitening, positions: Sequence[Position]) -> _MainSlopes:
-    exact, factor, positions = not positions, whitening.main, positions or [whitening.centre()]
+    factor, positions = whitening.main, positions or [whitening.centre()]
     for position in positions:
         position.force()
     zs, by_zs = [each.z for each in positions], [each.by_z for each in positions]
     alpha = np.concatenate([factor.block.rows(each.shrinkage) for each in positions])
     by_term = zip(*(cast(Latents, each.slopes) for each in positions), strict=True)
     by_theta = [reduce(np.add, each) / len(positions) for each in by_term]
-    return *_pullback(factor, zs, by_zs, alpha, exact), by_theta
+    return *_pullback(factor, whitening.prior, zs, by_zs, alpha), by_theta
 
 
 def _among_sites(whitening: Whitening) -> _MainSlopes:
@@ -117,42 +125,32 @@ def _among_sites(whitening: Whitening) -> _MainSlopes:
 
 
 def _pullback(
-    factor: Factor, zs: Sequence[Array], by_zs: Sequence[Array], alpha: Array, exact: bool
+    factor: Factor, prior: LatentPrior, zs: Sequence[Array], by_zs: Sequence[Array], alpha: Array
 ) -> tuple[Array, QuadraticSlopes]:
     """The lower triangle of twice the gradient in K, and what passes through G and b.
 
-    `alpha` has a row for each row of each z. If `exact`, z and `by_z` are zero, so that E = I / 2.
+    Only each function's own block of that is filled in. `alpha` has a row for each row of each z.
     """
-    (rows, size), count, root = (block := factor.block).shape, len(zs), factor.root
-    by_z = np.reshape(by_zs, (count, rows, size))
-    by_mean, lower = by_z.sum(axis=0) / count, factor.prior_precision
-    inverse = np.add(lower, lower.T, order="F")
-    inverse.T.reshape(-1)[:: size + 1] /= 2
+    block, count, root = factor.block, len(zs), factor.root
+    z, by_z = (np.reshape(each, (count, *block.shape)) for each in (zs, by_zs))
+    by_mean = by_z.sum(axis=0) / count
 
-    def core(at: Part) -> Array:
-        """A matrix whose upper triangle is the sum of E over this part's rows."""
+    def by_precision(own: TriangularRoot, at: Part) -> Array:
+        """The lower triangle of H, summed over this part's rows."""
         mean = factor.mean[at]
-        shifted = np.concatenate(np.reshape(zs, by_z.shape)[:, *at] + mean) / count
-        right = np.concatenate([*by_z[:, *at], mean])
-        matrix = (right.T @ np.concatenate([shifted, by_mean[at]])).T
-        diagonal = matrix.T.reshape(-1)[:: len(matrix) + 1]
-        diagonal[:] = (diagonal + len(mean)) / 2
-        return matrix
+        left = np.concatenate([*(z[:, *at] + mean) / count, by_mean[at]])
+        core = (left.T @ np.concatenate([*by_z[:, *at], mean])).T
+        core.T.reshape(-1)[:: len(core) + 1] += len(mean)
+        return own.whiten_both_sides(core)
 
     roots = root.roots if isinstance(root, GroupedRoots) else [cast(TriangularRoot, root)]
-    cores = (np.empty((0, 0)) if exact else core(at) for at in block.parts)
-    slopes = list(map(GramSlope, roots, cores))
-    # Each case adds Sᵀ (E + Eᵀ) S in the way that takes it the fewest operations.
-    twice = blas.dsyrk(1 / count, alpha.T, -rows, inverse, lower=1)
-    lower_sum = {"beta": 1.0, "trans": 1, "lower": 1, "overwrite_c": 1}
+    by_grams = list(map(by_precision, roots, block.parts))
+    slopes = factor.quadratic.pullback(by_grams, root.whiten(by_mean))
     if block.contrasts is not None:
-        mixed = inverse @ reduce(np.add, (slope.half for slope in slopes))
-        twice = blas.dsyr2k(1.0, inverse, mixed.T, c=twice, **lower_sum)
-    elif exact:
-        twice = blas.dsyrk(1.0, root.pull(inverse.T).T, c=twice, **lower_sum)
-    else:
-        for slope, (_, own) in zip(slopes, block.parts, strict=True):
-            solved = slope.root.pull(inverse[own, own].T).T
-            mixed = blas.dtrmm(1.0, slope.core, solved)
-            twice[own, own] = blas.dsyr2k(1.0, solved, mixed, c=twice[own, own], **lower_sum)
-    return twice, factor.quadratic.pullback(slopes, root.whiten(by_mean))
+        by_grams = [reduce(np.add, by_grams)]
+    twice = blas.dsyrk(1 / count, alpha.T, -block.shape[0], factor.prior_precision, lower=1)
+    for i, (term, own) in enumerate(block.functions):
+        lower = cast(DiagonalRoot | KernelRoot, prior.roots[term])
+        part = by_grams[i] if len(by_grams) > 1 else by_grams[0][own, own]
+        twice[own, own] += lower.pull_both_sides(lower.whiten_both_sides(part))
+    return twice, slopes

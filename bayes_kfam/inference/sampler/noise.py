@@ -17,11 +17,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self, cast
 
 import numpy as np
-from scipy.linalg import blas
 
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature, weighted_gram
-from bayes_kfam.inference.sampler.blocks import Block, GramSlope, Quadratic, QuadraticSlopes
+from bayes_kfam.inference.sampler.blocks import Block, Quadratic, QuadraticSlopes
 from bayes_kfam.inference.sampler.expansions import MOST_AVERAGED, Expansions
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.roots import TriangularRoot
@@ -155,11 +154,9 @@ class PseudoObservations:
         precisions, by_log_scale = self.scaled(prior, noise)
         gram, shifts = split.gram(precisions), self.shifts_at(precisions)
 
-        def pullback(by_grams: Sequence[GramSlope], by_linear: Array) -> QuadraticSlopes:
-            rows, core = split.solved(by_grams[0].root), by_grams[0].core
-            mixed = rows / 2 if self.is_exact else blas.dtrmm(1.0, core, rows.T).T
+        def pullback(by_grams: Sequence[Array], by_linear: Array) -> QuadraticSlopes:
             by_precisions = design @ by_linear[0] * (self.targets + shifts / 2)
-            by_precisions[split.order] -= np.vecdot(rows, mixed)
+            by_precisions -= split.variances(by_grams[0]) / 2
             return QuadraticSlopes(by_noise=by_precisions * precisions * by_log_scale)
 
         return Quadratic(gram, (precisions * (self.targets + shifts))[None] @ design, pullback)

@@ -11,7 +11,6 @@ from scipy.linalg import blas
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.core.terms import Term
-from bayes_kfam.inference.sampler.roots import TriangularRoot
 
 
 class PivotDesign(NamedTuple):
@@ -47,8 +46,12 @@ class PivotDesign(NamedTuple):
             gram[rank, rank] += own.sum()
         return gram
 
-    def solved(self, root: TriangularRoot) -> Array:
-        """A T⁻¹ for this root T, with its rows in `order`."""
-        rank = len(self.pivots)
-        parts = [root.inverse[:rank] + root.inverse[rank:].sum(axis=0)] if rank else []
-        return np.concatenate(parts + ([root.pull(self.rest)] if len(self.others) else []))
+    def variances(self, lower: Array) -> Array:
+        """The diagonal of A H Aᵀ, from the lower triangle of H."""
+        rank, each = len(self.pivots), np.empty(len(self.pivots) + len(self.others))
+        each[self.pivots] = lower.diagonal()[:rank]
+        if len(lower) > rank:
+            each[self.pivots] += 2 * lower[rank, :rank] + lower[rank, rank]
+        if len(self.others):
+            each[self.others] = np.vecdot(blas.dsymm(1.0, lower, self.rest.T, lower=1).T, self.rest)
+        return each

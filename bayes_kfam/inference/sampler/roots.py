@@ -49,6 +49,12 @@ class DiagonalRoot:
 
     pull = whiten
 
+    def whiten_both_sides(self, matrix: Array) -> Array:
+        """L⁻¹ M L⁻ᵀ."""
+        return matrix / self.root / self.root[:, None]
+
+    pull_both_sides = whiten_both_sides
+
     def precision(self) -> Array:
         """K⁻¹."""
         return np.diag(self.root**-2.0)
@@ -74,15 +80,17 @@ class TriangularRoot:
         factor = cholesky(np.ascontiguousarray(lower[::-1, ::-1]))
         return TriangularRoot(np.asfortranarray(factor[::-1, ::-1].T))
 
-    @cached_property
-    def inverse(self) -> Array:
-        """L⁻¹."""
-        return _inverse(self.root)
+    def whiten_both_sides(self, lower: Array) -> Array:
+        """L⁻¹ M L⁻ᵀ, for a symmetric M. Both are lower triangles, and M may be overwritten."""
+        return lapack.dsygst(lower, self.root, lower=1, overwrite_a=1)[0]
 
-    def sandwiched(self, upper: Array) -> Array:
-        """L⁻¹ U L⁻ᵀ, where U is the upper triangle of this matrix."""
-        half = blas.dtrmm(1.0, upper, self.inverse.T)
-        return blas.dtrmm(1.0, self.inverse, half, lower=1, overwrite_b=1)
+    def pull_both_sides(self, lower: Array) -> Array:
+        """L⁻ᵀ M L⁻¹, likewise."""
+        return lapack.dsygst(lower, self._inverse, itype=2, lower=1, overwrite_a=1)[0]
+
+    @cached_property
+    def _inverse(self) -> Array:
+        return _inverse(self.root)
 
     def colour(self, weights: Array) -> Array:
         """u = L w."""
@@ -93,7 +101,7 @@ class TriangularRoot:
         if len(u) == 1:
             return blas.dtrsv(self.root, u[0], lower=1, trans=transposed)[None]
         if 2 * len(u) > len(self.root):  # a product is three times as fast as a solve
-            return blas.dtrmm(1.0, self.inverse, u.T, lower=1, trans_a=transposed).T
+            return blas.dtrmm(1.0, self._inverse, u.T, lower=1, trans_a=transposed).T
         return blas.dtrsm(1.0, self.root, u.T, lower=1, trans_a=transposed).T
 
     def pull(self, gradient: Array) -> Array:
@@ -102,7 +110,7 @@ class TriangularRoot:
 
     def precision(self) -> Array:
         """The lower triangle of K⁻¹."""
-        return lapack.dlauum(_inverse(self.root), lower=1, overwrite_c=1)[0]
+        return lapack.dlauum(self._inverse, lower=1)[0]
 
 
 class GroupedRoots:

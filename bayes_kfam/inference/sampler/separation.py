@@ -25,11 +25,12 @@ import numpy as np
 
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.families.curvature import RowCurvature
-from bayes_kfam.inference.sampler.blocks import Block, GramSlope, Quadratic, QuadraticSlopes
+from bayes_kfam.inference.sampler.blocks import Block, Quadratic, QuadraticSlopes
 from bayes_kfam.inference.sampler.expansions import Cells, Expansions
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.roots import DiagonalRoot, KernelRoot
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space, TaylorExpansion
+from bayes_kfam.kernels.gram import packed
 
 #: The draws that it is fitted to. More see more of the rare draws in which a bound is reached.
 _MOST_DRAWS = 600
@@ -91,12 +92,17 @@ class ScaledExpansions:
         scale = (square / self.usual) ** (self.exponent / 2)
         gram, linear = unscaled.gram / scale**2, unscaled.linear / scale
 
-        def pullback(by_grams: Sequence[GramSlope], by_linear: Array) -> QuadraticSlopes:
-            pairs = zip(by_grams, gram.mT.reshape(len(by_grams), -1), strict=True)
-            by_log = 2 * sum(np.vdot(s.half.T, g) for s, g in pairs) - np.vdot(linear, by_linear)
+        def pullback(by_grams: Sequence[Array], by_linear: Array) -> QuadraticSlopes:
+            by_log = sum(map(_trace_of_product, by_grams, gram.reshape(-1, *gram.shape[-2:])))
+            by_log -= np.vdot(linear, by_linear)
             return QuadraticSlopes(by_variance=by_log * self.exponent / 2 / square)
 
         return Quadratic(gram, linear, pullback, scale)
+
+
+def _trace_of_product(lower: Array, symmetric: Array) -> float:
+    """tr(H G), from the lower triangle of H."""
+    return 2 * packed(lower) @ packed(symmetric) - lower.diagonal() @ symmetric.diagonal()
 
 
 def _likely(space: ProblemSpace) -> float:
