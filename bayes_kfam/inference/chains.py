@@ -68,7 +68,7 @@ _FAR_BETTER = 4.0
 #: Iterations in a segment. Fewer show the progress more finely, and wait on the workers more often.
 _SEGMENT = 500
 #: The seconds that workers take to start, and that a run loses to them even if they are ready.
-_STARTING_SECONDS, _LOST_SECONDS = 2.0, 0.5
+_STARTING_SECONDS, _LOST_SECONDS = 3.0, 0.5
 #: The most gradients that a segment keeps for the metric. More fit it better, and take memory.
 _MOST_GRADIENTS = 150
 

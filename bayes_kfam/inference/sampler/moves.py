@@ -46,8 +46,15 @@ _SCALE_STEP, _SCALE_STEPS = 0.5, 6
 
 
 def move_latents(chain: Chain) -> None:
-    """Hamiltonian Monte Carlo for z, as in `hamiltonian.py`."""
-    step, stiffness = chain.state.latent_step, chain.position.whitening.main.stiffness
+    """Hamiltonian Monte Carlo for z, as in `hamiltonian.py`, or a direct draw where z is normal."""
+    whitening = chain.position.whitening
+    if whitening.approximation.is_exact:
+        new = whitening.position(chain.rng.standard_normal(len(chain.position.z)))
+        gain = new.log_density - chain.position.log_density  # the test then only sees rounding
+        squares = float(new.z @ new.z - chain.position.z @ chain.position.z)
+        chain.latent_rates.append(chain.accept(new, gain + squares / 2))
+        return
+    step, stiffness = chain.state.latent_step, whitening.main.stiffness
     path, diverged = propose(chain.position, step.value / stiffness, chain.rng)
     chain.latent_rates.append(rate := chain.accept(path.end, -path.energy_error))
     chain.diverged |= diverged
