@@ -2,6 +2,7 @@
 
 | The first that holds of the model                          | The hyperparameters η move by |
 |------------------------------------------------------------|-------------------------------|
+| No hyperparameter is free                                  | Nothing                       |
 | It is a PyMC model, or has a sparse part                   | Metropolis steps: `moves.py`  |
 | Labels with many hyperparameters, or many classes' weights | Their gradient: `joint.py`    |
 | Any other labels, of `bernoulli` or `categorical`          | Metropolis steps              |
@@ -111,8 +112,9 @@ def _with_joint_moves(
     follow_noise = can_follow_noise(space)
     approximation = GaussianApproximation.fitted(space, starts[:1], follow_noise)
     rescale = [] if follow_noise or space.priors[0].sigma_at is None else [moves.rescale]
-    slow: list[Move] = [move_jointly, moves.redraw_slow_hyperparameters]
-    slow += rescale
+    slow: list[Move] = [move_jointly]
+    slow += [moves.redraw_slow_hyperparameters] if space.contrasts is None else []
+    slow += [] if may_separate(space) else rescale
     slow += [moves.move_noise_level] if follow_noise and 1 in space.with_level else []
     slow += [moves.exchange_lengthscales] if len(space.correlated_lengthscales) else []
     slow += [moves.swap_modes] if mixture.is_multimodal else []
