@@ -21,7 +21,7 @@ from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.space import Draw
 from bayes_kfam.inference.sampler.warm_up import with_paced_jumps
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Whitening
-from bayes_kfam.kernels import RBF, Group, Laplacian, Linear, Matern32, Periodic
+from bayes_kfam.kernels import RBF, Group, Laplacian, Linear, Matern32, Matern52, Periodic
 from bayes_kfam.model import problem_of
 from tests.core.test_samplers import PAPER, assert_has_mean
 
@@ -82,6 +82,52 @@ def test_the_prepared_kernel_gives_the_model_its_own_prior(space_and_draws):
         if (rank := bound.term.rank) and bound.term.reference is not None:
             own = root.root[:rank, :rank]
             np.testing.assert_allclose(own, bound.sigma * bound.basis.factor, atol=1e-9)
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize(
+    ("rank", "lengthscale", "known"),
+    [(80, 1.0, 90), (70, 1.0, 70), (50, 300.0, 0)],
+    ids=["repeated pivots", "other sites", "few pivots, and nearly singular"],
+)
+def test_products_that_skip_the_pivots_match_the_whole_design(rank, lengthscale, known, intercept):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(80, 3))[np.arange(90) % 80]
+    model = bk.KernelModel("normal", kernel=(Matern52(), None), intercept=intercept)
+    problem = problem_of(model, X, rng.normal(size=90), "keep")
+    values = problem.prior_quantile(0.5)
+    values[problem.value_places["lengthscale_mean"]] = lengthscale
+    space = ProblemSpace(problem.with_pivots(values[None], 0.0, rank, np.ones(1)))
+    design, split = space.linear.dense_designs[0], space.pivot_design
+    assert len(split.known) >= known
+    weights, matrix = rng.gamma(2, size=len(design)), np.cov(rng.normal(size=design.shape).T)
+    gram = np.tril(design.T * weights @ design)
+    np.testing.assert_allclose(np.tril(split.gram(weights)), gram, atol=1e-6)
+    variances = np.diag(design @ matrix @ design.T)
+    np.testing.assert_allclose(split.variances(np.tril(matrix)), variances, atol=1e-6)
+
+
+def ratings(rows):
+    """Five ordered classes, of which the lowest is rare."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(rows, 3))
+    return X, np.digitize(X[:, 0] + rng.logistic(size=rows), [-3, -1, 0.5, 2])
+
+
+def test_the_approximation_moves_with_a_cutpoint_as_the_mode_does():
+    problem = problem_of(bk.KernelModel("ordinal", kernel=RBF(2.0)), *ratings(200), "keep")
+    middle = problem.prior_quantile(0.5)
+    space = ProblemSpace(problem.with_pivots(middle[None], 1e-6, 30, np.ones(1)))
+    wider = middle.copy()
+    wider[problem.value_places["gap_1"]] *= 1.2
+    before, after = (
+        space.draw(values, solve_point(space.problem, values, dense=True).mode.weights)
+        for values in (middle, wider)
+    )
+    fitted = GaussianApproximation.fitted(space, [before] * 2, can_follow_noise(space))
+    foreseen = Whitening(fitted, space.prior(after.point)).centre().u
+    old, new, guess = (space.theta(u, before.means)[0] for u in (before.u, after.u, foreseen))
+    assert abs(guess - new).mean() < 0.2 * abs(old - new).mean()
 
 
 def test_the_approximation_for_students_errors_passes_through_the_rows_as_the_noise_vanishes():
@@ -242,6 +288,30 @@ def assert_classes_follow_importance_sampling():
         (np.arcsinh(posterior["theta"][:, :, 1].sum("class")), np.arcsinh(theta[:, 1].sum(axis=1))),
     ]
     assert_has_weighted_moments(pairs, special.log_softmax(theta, 2)[:, range(4), y].sum(axis=1))
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:.*only one member")
+@pytest.mark.usefixtures("either_cycle")
+def test_ratings_follow_importance_sampling_from_the_prior():
+    rng, y, prior = np.random.default_rng(0), np.array([0, 1, 2, 1, 2]), pz.LogNormal(0, 1)
+    x = rng.normal(size=(5, 3))
+    model = bk.KernelModel("ordinal", kernel=RBF(prior, **EACH), sigma=prior, **PAPER)
+    posterior = model.fit(x, y, chains=2, random_seed=0).idata["posterior"]
+    lengths, sigma, covariance = from_prior(x, 300_000, rng)
+    usual = special.logit(np.array([1.5, 4]) / 6.5)  # the cutpoints of the counts plus a half
+    gap = 1.5 * np.ptp(usual) * rng.lognormal(size=(len(sigma), 1))
+    theta = (np.linalg.cholesky(covariance) @ rng.normal(size=(len(sigma), 5, 1)))[..., 0] - usual[
+        0
+    ]
+    below = np.stack([0 * theta, special.expit(-theta), special.expit(gap - theta), 1 + 0 * theta])
+    pairs = [
+        (np.log(posterior["sigma"]), sigma),
+        (np.log(posterior["lengthscale"][..., 0]), lengths[:, 0]),
+        (np.log(posterior["gap_1"]), np.log(gap[:, 0])),
+    ]
+    chances = np.diff(below, axis=0)[y, :, range(5)].clip(1e-300)
+    assert_has_weighted_moments(pairs, np.log(chances).sum(axis=0))
 
 
 @pytest.mark.calibration

@@ -28,7 +28,8 @@ Read the files in this order:
    whose modes `model_modes.py` finds.
 2. The approximation. `whitening.py` maps z to u for each block of `blocks.py`. G comes from
    `expansions.py`, which `separation.py` scales for classes, or else from `noise.py`, where it
-   follows a noise latent. A model with sparse parts takes G from `sparse.py`.
+   follows a noise latent and is formed by `pivot_design.py`. A model with sparse parts takes G from
+   `sparse.py`.
 3. The moves. `hamiltonian.py` moves z. `moves.py` moves η with no gradient, mostly by proposals
    from `mixture.py` that `surrogate.py` guides. `joint.py` moves both together, with `gradient.py`
    and `metric.py`. `scale_mixture.py` has a move for Student's errors alone.

@@ -97,8 +97,7 @@ def _among_sites(whitening: Whitening) -> _MainSlopes:
     the identity at the pivots, so with few other sites this takes a fifth of the operations.
     """
     data, prior = cast(PseudoObservations, whitening.approximation.main), whitening.prior
-    space, design = data.space, data.space.pivot_design
-    order, others = design.order, design.rest[:, : len(design.pivots)]
+    space, (order, others) = data.space, data.space.pivots_first
     term, (precisions, by_log_scale) = space.problem.terms[0], data.scaled(prior, whitening.noise_u)
     rank, covariance = term.rank, cast(KernelRoot, prior.roots[0]).covariance()
     if len(others):

@@ -11,47 +11,44 @@ from scipy.linalg import blas
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.core.terms import Term
+from bayes_kfam.kernels.basis import find_pivots
 
 
 class PivotDesign(NamedTuple):
-    """The site of each pivot, the other sites, and A at the others."""
+    """The sites that are `known` to be pivots, which `pivot` each is, and A at the other sites."""
 
-    pivots: Array
+    rank: int
+    known: Array
+    pivot: Array
     others: Array
     rest: Array
 
     @classmethod
     def of(cls, term: Term, sites: Array, design: Array) -> Self:
         """A fixed kernel's design holds features, so all of its sites count as others."""
-        places = {site.tobytes(): i for i, site in enumerate(sites)}
-        own = [] if term.reference is None else [places[each.tobytes()] for each in term.pivots]
-        others = np.setdiff1d(np.arange(len(sites)), pivots := np.array(own, dtype=int))
-        return cls(pivots, others, design[others])
-
-    @property
-    def order(self) -> Array:
-        """The sites, with the pivots first."""
-        return np.append(self.pivots, self.others)
+        pivots = term.pivots[:0] if term.reference is None else term.pivots
+        known, pivot, others = find_pivots(sites, pivots)
+        return cls(term.rank, known, pivot, others, design[others])
 
     def gram(self, precisions: Array) -> Array:
         """The lower triangle of Aᵀ diag(precisions) A."""
-        rank, size, own = len(self.pivots), self.rest.shape[1], precisions[self.pivots]
+        rank, size = self.rank, self.rest.shape[1]
         if len(self.others):
             gram = blas.dsyrk(1.0, self.rest.T * np.sqrt(precisions[self.others]), lower=1)
         else:
             gram = np.zeros((size, size), order="F")
-        gram.T.reshape(-1)[: rank * (size + 1) : size + 1] += own
-        if size > rank:
-            gram[rank, :rank] += own
-            gram[rank, rank] += own.sum()
+        if len(self.known):
+            own = np.bincount(self.pivot, precisions[self.known], rank)
+            gram[np.diag_indices(rank)] += own
+            gram[rank:, :rank] += own
+            gram[rank:, rank:] += own.sum()
         return gram
 
     def variances(self, lower: Array) -> Array:
         """The diagonal of A H Aᵀ, from the lower triangle of H."""
-        rank, each = len(self.pivots), np.empty(len(self.pivots) + len(self.others))
-        each[self.pivots] = lower.diagonal()[:rank]
-        if len(lower) > rank:
-            each[self.pivots] += 2 * lower[rank, :rank] + lower[rank, rank]
+        each, intercept = np.empty(len(self.known) + len(self.others)), lower[self.rank :]
+        with_intercept = 2 * intercept[:, self.pivot].sum(axis=0) + intercept[:, -1].sum()
+        each[self.known] = lower.diagonal()[self.pivot] + with_intercept
         if len(self.others):
             each[self.others] = np.vecdot(blas.dsymm(1.0, lower, self.rest.T, lower=1).T, self.rest)
         return each

@@ -103,6 +103,15 @@ class ProblemSpace(Space[Latents]):
         return PivotDesign.of(problem.terms[0], problem.sites, self.linear.dense_designs[0])
 
     @cached_property
+    def pivots_first(self) -> tuple[Array, Array]:
+        """The sites in an order that begins with the first term's pivots, and A at the others."""
+        term, sites = self.problem.terms[0], self.problem.sites
+        places = {site.tobytes(): i for i, site in enumerate(sites)}
+        pivots = np.array([places[pivot.tobytes()] for pivot in term.pivots])
+        others = np.setdiff1d(np.arange(len(sites)), pivots)
+        return np.append(pivots, others), self.linear.dense_designs[0][others, : term.rank]
+
+    @cached_property
     def correlated_lengthscales(self) -> Array:
         """The pairs (k, 2) of entries of η that are the length scales of two correlated columns."""
         pairs: list[Array] = []
