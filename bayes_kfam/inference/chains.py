@@ -7,6 +7,7 @@ whether the segments run here or in workers, and a run can move to workers once 
 import itertools
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass, field, replace
@@ -37,6 +38,7 @@ from bayes_kfam.inference.sampler.chain import (
     Sampler,
     Transition,
 )
+from bayes_kfam.inference.sampler.new_modes import with_new_mode
 from bayes_kfam.inference.sampler.space import Draw, Space
 from bayes_kfam.inference.sampler.warm_up import (
     largest_autocorrelation,
@@ -65,6 +67,8 @@ _GROWTH = 1.25, 2.0
 #: How many times nearer to passing a round must be alone, for the earlier ones to count as warm-up.
 #: Less would drop them by chance, and with them any tail that only they have seen.
 _FAR_BETTER = 4.0
+#: How many times too short the chains must be for a new mode to be worth another warm-up.
+_FAR_SHORT = 4.0
 #: Iterations in a segment. Fewer show the progress more finely, and wait on the workers more often.
 _SEGMENT = 500
 #: The seconds that workers take to start, and that a run loses to them even if they are ready.
@@ -110,6 +114,9 @@ class Chains:
                     recent = [[*a[len(a) // 2 :], *b] for a, b in zip(recent, draws, strict=True)]
                     pooled = list(itertools.chain(*recent))
                     yield np.array([draw.point for draw in pooled])
+                    if self._has_found_mode(pooled):
+                        yield from self.warm_up()
+                        return
                     correlation, used = largest_autocorrelation(draws), self.states[0].thinning
                     self._has_draws_to_spare = used == 1 and correlation < _SPARING
                     if used == 1 and correlation < _MIXING and len(pooled) >= _FEWEST_TO_JUDGE:
@@ -150,6 +157,10 @@ class Chains:
                 if samples.shortfall > _GROWTH[0]:  # the warm-up may have missed a tail
                     draws = _draws(kept)
                     pooled = list(itertools.chain(*draws))
+                    if samples.shortfall > _FAR_SHORT and self._has_found_mode(pooled):
+                        bar.close()
+                        deque(self.warm_up(), 0)
+                        return self.sample(name, watch)
                     self._refit(pooled, largest_autocorrelation(draws), last=True)
                 if len(kept[0]) >= 2 * count:  # to bound the memory
                     kept = [_thinned(chain, np.arange(0, len(chain), 2)) for chain in kept]
@@ -170,6 +181,15 @@ class Chains:
 
     def _progress(self, label: str, total: int) -> tqdm:
         return progress(None, label, self.options.progressbar, total=total)
+
+    def _has_found_mode(self, draws: Sequence[Draw]) -> bool:
+        """Whether the draws show a new mode of η. If so, the sampler gains it, and needs tuning."""
+        with blas_threads(1):
+            found = with_new_mode(self.sampler, draws)
+        if found:
+            self.sampler = found
+            self._thin(1)
+        return bool(found)
 
     def _refit(self, draws: Sequence[Draw], correlation: float, last: bool) -> None:
         with blas_threads(1):

@@ -48,8 +48,8 @@ class Sampler:
     mixture: StudentMixture
     #: One for each mode of η, or one for all.
     approximations: Sequence[GaussianApproximation]
-    #: Only for moves that follow the gradient in η.
-    metric: Metric | None = None
+    #: Only for moves that follow the gradient in η: one for each approximation.
+    metrics: Sequence[Metric] = ()
     slow: SlowEntries | None = None
     #: Only for Metropolis steps and jumps in η.
     surrogate: Surrogate | None = None
@@ -58,12 +58,19 @@ class Sampler:
     #: A costly move that joins the cycle only once the chains prove slow.
     reserve: Move | None = None
 
+    def mode_of(self, point: Array) -> int:
+        """Which approximation belongs to this η."""
+        return self.mixture.locate(point).mode if len(self.approximations) > 1 else 0
+
+    def modes_of(self, points: Array) -> Array:
+        """Likewise, for each of the points (n, η)."""
+        return self.mixture.modes_of(points) * (len(self.approximations) > 1)
+
     def whitening(
         self, prior: LatentPrior, noise_z: Array | None = None, u: Array | None = None
     ) -> Whitening:
         """As `Whitening`, under the approximation that belongs to this η."""
-        mode = self.mixture.locate(prior.point).mode if len(self.approximations) > 1 else 0
-        return Whitening(self.approximations[mode], prior, noise_z, u)
+        return Whitening(self.approximations[self.mode_of(prior.point)], prior, noise_z, u)
 
     def position(self, point: Array, u: Array) -> Position:
         """The position with this η and u."""

@@ -112,18 +112,17 @@ def _with_joint_moves(
     follow_noise = can_follow_noise(space)
     approximation = GaussianApproximation.fitted(space, starts[:1], follow_noise)
     rescale = [] if follow_noise or space.priors[0].sigma_at is None else [moves.rescale]
-    slow: list[Move] = [move_jointly]
+    slow: list[Move] = [move_jointly, moves.swap_modes]
     slow += [moves.redraw_slow_hyperparameters] if space.contrasts is None else []
     slow += [] if may_separate(space) else rescale
     slow += [moves.move_noise_level] if follow_noise and 1 in space.with_level else []
     slow += [moves.exchange_lengthscales] if len(space.correlated_lengthscales) else []
-    slow += [moves.swap_modes] if mixture.is_multimodal else []
     metric = Metric.first(approximation, mixture.centres[0], mixture.covariances[0] / 2)
     quick: list[Move] = [moves.move_latents]
     quick += [moves.move_noise] if approximation.noise else []
     quick += rescale if may_separate(space) else []
     quick += JUMPS if len(space.is_lengthscale) <= _MOST_JUMPED else []
-    return Sampler(space, [slow, quick], starts, mixture, [approximation], metric)
+    return Sampler(space, [slow, quick], starts, mixture, [approximation], [metric])
 
 
 def first_states(
@@ -141,7 +140,7 @@ def first_states(
             i % len(sampler.starts),
             StepSize(0.8, largest=2.5, target=target),
             StepSize(0.3, largest=1.2, target=target)
-            if sampler.metric
+            if sampler.metrics
             else StepSize(1.2, largest=2.05, target=0.28),
             StepSize(0.8, largest=np.pi / 2, target=0.3),
         )

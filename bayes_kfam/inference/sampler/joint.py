@@ -54,7 +54,8 @@ def move_jointly(chain: Chain) -> None:
     rng, step = chain.rng, chain.state.hyper_step
     steps = min(max(round(_PATH_TIME / step.value), _PATH_STEPS[0]), _PATH_STEPS[1])
     size = step.value * rng.uniform(0.7, 1.2)
-    integrator = _Integrator(chain.sampler, size, steps, chain.state.latent_step.value)
+    mode = chain.sampler.mode_of(chain.position.whitening.prior.point)
+    integrator = _Integrator(chain.sampler, mode, size, steps, chain.state.latent_step.value)
     fresh = rng.standard_normal(len(integrator.metric.centre))
     momentum, uniform = chain.persistent or (rng.standard_normal(len(fresh)), rng.uniform(-1, 1))
     kept = math.exp(-integrator.step * steps / _MEMORY)
@@ -62,7 +63,9 @@ def move_jointly(chain: Chain) -> None:
     uniform = (uniform + _DRIFT + 1) % 2 - 1
 
     path = refine(integrator.follow, chain.position, momentum)
-    if abs(uniform) < (ratio := np.exp(-path.energy_error)):
+    # From another mode, the way back would have another metric.
+    stayed = chain.sampler.mode_of(path.end.whitening.prior.point) == mode
+    if abs(uniform) < (ratio := np.exp(-path.energy_error)) and stayed:
         chain.position, chain.persistent = path.end, (path.momentum, uniform / ratio)
         chain.seen.gradients.extend([] if path.refined else integrator.gradients)
     else:
@@ -89,6 +92,8 @@ class _Integrator:
     """Simulates trajectories of `steps` steps, and holds what it met on the last of them."""
 
     sampler: Sampler
+    #: Whose metric and approximation it uses.
+    mode: int
     step: float
     steps: int
     #: The step size that suits z alone.
@@ -98,7 +103,7 @@ class _Integrator:
 
     @property
     def metric(self) -> Metric:
-        return cast(Metric, self.sampler.metric)
+        return self.sampler.metrics[self.mode]
 
     def follow(self, start: Position, momentum: Array, fineness: int) -> Trajectory[Position]:
         """One trajectory, with each slow step divided into `fineness` parts."""
@@ -128,7 +133,8 @@ class _Integrator:
 
     def _whitening(self, x: Array) -> Whitening:
         space, metric = self.sampler.space, self.metric
-        return self.sampler.whitening(space.prior(x[: metric.outer]), x[metric.outer : metric.slow])
+        prior, noise_z = space.prior(x[: metric.outer]), x[metric.outer : metric.slow]
+        return Whitening(self.sampler.approximations[self.mode], prior, noise_z)
 
     def _kick(self, q: Array, p: Array, step: float) -> None:
         """One step at fixed slow coordinates, in which only their momentum and the fast z move."""

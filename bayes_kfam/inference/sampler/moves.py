@@ -24,7 +24,6 @@ import numpy as np
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.chain import Chain, Move
 from bayes_kfam.inference.sampler.hamiltonian import propose
-from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.surrogate import Pool, Trial
 from bayes_kfam.inference.sampler.whitening import Position, log_posterior
@@ -36,6 +35,8 @@ _SHORT_ANGLES = 0.15, 0.6
 _LARGEST_GAIN = 40.0
 #: How often a swap of modes is tried, and an exchange of length scales. Each costs a factorisation.
 _SWAP_SHARE, _EXCHANGE_SHARE = 0.3, 0.5
+#: The proposals between modes that lie apart. Only those that leave the mode cost a factorisation.
+_SWAPS = 10
 #: The redraws of slow hyperparameters after each trajectory. Each costs a factorisation too.
 _SLOW_JUMPS = 2
 #: The sd of a jump in the log of the noise level, and how often one is tried at most. Longer jumps
@@ -159,10 +160,19 @@ def exchange_lengthscales(chain: Chain) -> None:
 
 
 def swap_modes(chain: Chain) -> None:
-    """Now and then, a jump to the matching point of another mode of η."""
-    if chain.rng.random() < _SWAP_SHARE:
-        point = chain.position.whitening.prior.point
-        _try_point(chain, *chain.sampler.mixture.swap(point, chain.rng))
+    """Jumps to the matching point of another mode of η.
+
+    Modes that share an approximation lie close, and get one jump now and then. Those that do not
+    have no other link, and get several.
+    """
+    sampler, rng = chain.sampler, chain.rng
+    if len(sampler.approximations) > 1:
+        for _ in range(_SWAPS):
+            proposal = sampler.mixture.swap(point := chain.position.whitening.prior.point, rng)
+            if sampler.mode_of(proposal.point) != sampler.mode_of(point):
+                _try_point(chain, *proposal)
+    elif sampler.mixture.is_multimodal and rng.random() < _SWAP_SHARE:
+        _try_point(chain, *sampler.mixture.swap(chain.position.whitening.prior.point, rng))
 
 
 def _try_point(chain: Chain, point: Array, log_proposal_ratio: float) -> float:
@@ -184,7 +194,7 @@ def move_noise_level(chain: Chain) -> None:
     """
     sampler, old = chain.sampler, chain.position
     at = cast(ProblemSpace, sampler.space).level_places[0]
-    if chain.rng.random() < min(cast(Metric, sampler.metric).sd(at) + 0.05, _LEVEL_SHARE):
+    if chain.rng.random() < min(sampler.metrics[0].sd(at) + 0.05, _LEVEL_SHARE):
         point = old.whitening.prior.point.copy()
         point[at] += _LEVEL_JUMP * chain.rng.normal()
         with suppress(np.linalg.LinAlgError):

@@ -14,6 +14,7 @@ import numpy as np
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.inference.sampler.chain import Evaluations, Sampler, SlowEntries
 from bayes_kfam.inference.sampler.joint import JUMPS
+from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.moves import move_latents
 from bayes_kfam.inference.sampler.space import Draw
@@ -78,27 +79,35 @@ def refitted(
     -------
     Sampler
     """
-    points, metric = np.array([draw.point for draw in draws]), sampler.metric
-    if metric:
-        if len(seen.gradients) < _FEWEST_REFITTED:
-            return sampler
-        metric = metric.refitted(*map(np.array, zip(*seen.gradients, strict=True)))
-        sampler = replace(sampler, slow=_slow_entries(points))
-        if seen.jump_rates:
-            sampler = _with_proposals(sampler, points, correlation, seen)
-        if last:
-            return replace(sampler, metric=metric)
-        approximation = sampler.approximations[0].refitted(draws)
-        return replace(sampler, approximations=[approximation], metric=metric.with_centred_z())
-    approximations, modes = list(sampler.approximations), sampler.mixture.modes_of(points)
+    points, jointly = np.array([draw.point for draw in draws]), bool(sampler.metrics)
+    if jointly and len(seen.gradients) < _FEWEST_REFITTED:
+        return sampler
+    approximations, modes = list(sampler.approximations), sampler.modes_of(points)
+    metrics = _refitted_metrics(sampler, seen) if jointly else []
     for mode in np.flatnonzero(np.bincount(modes) >= _FEWEST_REFITTED):
-        own = list(itertools.compress(draws, modes == mode))
-        approximations[mode] = approximations[mode].refitted(own, in_cells=True)
-    sampler = replace(sampler, approximations=approximations)
+        if not (jointly and last):
+            own = list(itertools.compress(draws, modes == mode))
+            approximations[mode] = approximations[mode].refitted(own, in_cells=not jointly)
+            if jointly:
+                metrics[mode] = metrics[mode].with_centred_z()
+    sampler = replace(sampler, approximations=approximations, metrics=metrics)
+    if jointly:
+        sampler = replace(sampler, slow=_slow_entries(points))
+        proposes = seen.jump_rates or len(approximations) > 1
+        return _with_proposals(sampler, points, correlation, seen) if proposes else sampler
     if sampler.reserve and correlation > _NEEDS_RESERVE and len(draws) >= _FEWEST_FOR_RESERVE:
         cycle = [[*moves, sampler.reserve] for moves in sampler.cycle]
         sampler = replace(sampler, cycle=cycle, reserve=None)
     return _with_proposals(sampler, points, correlation, seen) if points.size else sampler
+
+
+def _refitted_metrics(sampler: Sampler, seen: Evaluations) -> list[Metric]:
+    """Each is fitted to the gradients in its own mode, if there are enough."""
+    (x, gradients), metrics = map(np.array, zip(*seen.gradients, strict=True)), [*sampler.metrics]
+    modes = sampler.modes_of(x[:, : metrics[0].outer])
+    for mode in np.flatnonzero(np.bincount(modes) >= _FEWEST_REFITTED):
+        metrics[mode] = metrics[mode].refitted(x[modes == mode], gradients[modes == mode])
+    return metrics
 
 
 def _with_proposals(

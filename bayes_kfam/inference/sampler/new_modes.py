@@ -1,0 +1,89 @@
+"""Give a mode of the hyperparameters η that only the chains have found a sampler of its own.
+
+A short length scale in one column, say, may explain what is otherwise noise. An approximation that
+is fitted to both explanations suits neither, and the chains then pass between them too seldom. So
+the draws are split in two at the value of one entry of η that maximises Ashman's separation
+
+    D = |mean₁ − mean₂| / √((variance₁ + variance₂) / 2).
+
+If that is large, each side becomes a mode, with its own proposals, approximation and any metric.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.inference.sampler.chain import Sampler
+from bayes_kfam.inference.sampler.metric import Metric
+from bayes_kfam.inference.sampler.mixture import StudentMixture
+from bayes_kfam.inference.sampler.space import Draw
+
+#: The D that makes two modes. The best cut of one normal distribution gives under 4.
+_APART = 5.0
+#: The fewest draws to judge by, and the fewest distinct ones on each side. Fewer could be chains
+#: that have yet to meet.
+_FEWEST, _FEWEST_EACH = 400, 30
+#: The most modes with an approximation each. Each new one costs a warm-up.
+_MOST_MODES = 4
+
+
+def far_side(points: Array) -> Array | None:
+    """Which of the draws (n, η) lie above the best cut, or None if it does not part two modes."""
+    values = np.sort(np.unique(points, axis=0), axis=0)
+    if len(values) < 2 * _FEWEST_EACH or not values.size:
+        return None
+    below = np.arange(_FEWEST_EACH, len(values) - _FEWEST_EACH + 1)[:, None]
+    (low, high), (low_square, high_square) = (
+        (sums[below[:, 0] - 1] / below, (sums[-1] - sums[below[:, 0] - 1]) / (len(values) - below))
+        for sums in (np.cumsum((values - values.mean(axis=0)) ** k, axis=0) for k in (1, 2))
+    )
+    separations = (high - low) / np.sqrt((low_square - low**2 + high_square - high**2) / 2 + 1e-12)
+    cut, entry = np.unravel_index(separations.argmax(), separations.shape)
+    if separations[cut, entry] < _APART:
+        return None
+    return points[:, entry] >= values[below[cut, 0], entry]
+
+
+def with_new_mode(sampler: Sampler, draws: Sequence[Draw]) -> Sampler | None:
+    """The sampler with one more mode, if the draws show one. It then needs a warm-up."""
+    if len(draws) < _FEWEST or len(sampler.approximations) >= _MOST_MODES:
+        return None
+    points = np.array([draw.point for draw in draws])
+    modes = sampler.modes_of(points)
+    for mode in np.unique(modes):
+        if (above := far_side(points[modes == mode])) is not None:
+            own = list(itertools.compress(draws, modes == mode))
+            sides = [list(itertools.compress(own, side)) for side in (~above, above)]
+            return _split(sampler, mode, sides, len(draws))
+    return None
+
+
+def _split(sampler: Sampler, mode: int, sides: Sequence[Sequence[Draw]], total: int) -> Sampler:
+    """The first of the two `sides` takes the place of this mode, and the second comes last."""
+
+    def placed[T](old: Sequence[T], first: T, second: T) -> list[T]:
+        return [*old[:mode], first, *old[mode + 1 :], second]
+
+    points = [np.array([draw.point for draw in side]) for side in sides]
+    centres, each = [p.mean(axis=0) for p in points], [np.atleast_2d(np.cov(p.T)) for p in points]
+    # A side may hold few effective draws, so it borrows some of the other's spread.
+    covariances = [own + np.diag(sum(each).diagonal()) / 4 for own in each]
+    old, count = sampler.mixture, len(sampler.approximations)
+    kept = (old.modes != mode) & (count > 1)
+    mixture = StudentMixture(
+        np.append(old.weights[kept], [len(side) / total for side in sides]),
+        np.concatenate([old.centres[kept], centres]),
+        np.concatenate([old.covariances[kept], covariances]),
+        np.append(old.modes[kept], [mode, count]),
+    )
+    fitted = [sampler.approximations[mode].refitted(side, not sampler.metrics) for side in sides]
+    metrics = sampler.metrics and placed(
+        sampler.metrics, *map(Metric.first, fitted, centres, covariances)
+    )
+    approximations = placed(sampler.approximations, *fitted)
+    return replace(
+        sampler, mixture=mixture, approximations=approximations, metrics=metrics, surrogate=None
+    )
