@@ -5,6 +5,7 @@
 | No hyperparameter is free                                  | Nothing                       |
 | It is a PyMC model, or has a sparse part                   | Metropolis steps: `moves.py`  |
 | Labels with many hyperparameters, or many classes' weights | Their gradient: `joint.py`    |
+| Labels that say much of θ, and three or more length scales | Their gradient                |
 | Any other labels, of `bernoulli` or `categorical`          | Metropolis steps              |
 | Three or more length scales, or a noise latent that varies | Their gradient                |
 | Any other                                                  | Metropolis steps              |
@@ -29,7 +30,7 @@ from bayes_kfam.inference.sampler.problem_space import ProblemSpace, has_many_cl
 from bayes_kfam.inference.sampler.scale_mixture import is_scale_mixture, move_given_mixing
 from bayes_kfam.inference.sampler.separation import may_separate
 from bayes_kfam.inference.sampler.space import Draw, Space
-from bayes_kfam.inference.sampler.whitening import GaussianApproximation
+from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Whitening
 
 #: The acceptance rate of Hamiltonian moves. A higher one takes more, smaller steps. With no
 #: hyperparameter to move, a rejected trajectory wastes the whole draw, and the second is used.
@@ -40,6 +41,8 @@ _MANY_LENGTHSCALES = 3
 #: The weights of three or more classes from which moves follow the gradient. With so many, z is too
 #: far from normal for long Metropolis steps.
 _WIDE_CLASSES = 600
+#: Likewise the nats of information that labels give about θ. So many then hold it close to a bound.
+_INFORMATIVE = 45.0
 #: The most hyperparameters that are offered jumps. With more, those are seldom accepted.
 _MOST_JUMPED = 16
 #: The local move that Metropolis chains add in the tails.
@@ -70,7 +73,7 @@ def choose_sampler(
     """
     if isinstance(space, ProblemSpace) and space.problem.is_sparse:
         return _for_sparse_parts(space, starts, mixture)
-    if isinstance(space, ProblemSpace) and _gradient_pays(space):
+    if isinstance(space, ProblemSpace) and _gradient_pays(space, starts[0]):
         return _with_joint_moves(space, starts, mixture)
     every: list[Move] = [moves.move_latents]
     if len(space.is_lengthscale):
@@ -98,11 +101,19 @@ def _noise_varies(space: ProblemSpace) -> bool:
     return can_follow_noise(space) and space.problem.terms[1].rank > 0
 
 
-def _gradient_pays(space: ProblemSpace) -> bool:
+def _information(space: Space, mode: Draw) -> float:
+    """½ log det(I + K G), the fall in θ's entropy from the prior to Laplace's approximation."""
+    approximation = GaussianApproximation.fitted(space, [mode])
+    return -Whitening(approximation, space.prior(mode.point)).log_volume
+
+
+def _gradient_pays(space: ProblemSpace, mode: Draw) -> bool:
+    count, many = len(space.is_lengthscale), space.is_lengthscale.sum() >= _MANY_LENGTHSCALES
     if may_separate(space):
-        count, wide = len(space.is_lengthscale), len(space.precision) > _WIDE_CLASSES
-        return count > _MOST_JUMPED or (count > 0 and wide and has_many_classes(space.problem))
-    many = space.is_lengthscale.sum() >= _MANY_LENGTHSCALES
+        wide = len(space.precision) > _WIDE_CLASSES and has_many_classes(space.problem)
+        if count > _MOST_JUMPED or (count and wide):
+            return True
+        return bool(many and _information(space, mode) > _INFORMATIVE)
     return space.problem.family.is_smooth and bool(many or _noise_varies(space))
 
 

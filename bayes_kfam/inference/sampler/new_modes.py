@@ -26,6 +26,8 @@ _APART = 5.0
 #: The fewest draws to judge by, and the fewest distinct ones on each side. Fewer could be chains
 #: that have yet to meet.
 _FEWEST, _FEWEST_EACH = 400, 30
+#: The least share of them on each side. Less would take the end of a long tail for a mode.
+_LEAST_SHARE = 0.03
 #: The most modes with an approximation each. Each new one costs a warm-up.
 _MOST_MODES = 4
 
@@ -33,18 +35,23 @@ _MOST_MODES = 4
 def far_side(points: Array) -> Array | None:
     """Which of the draws (n, η) lie above the best cut, or None if it does not part two modes."""
     values = np.sort(np.unique(points, axis=0), axis=0)
-    if len(values) < 2 * _FEWEST_EACH or not values.size:
+    least = max(_FEWEST_EACH, int(_LEAST_SHARE * len(values)))
+    if len(values) < 2 * least or not values.size:
         return None
-    below = np.arange(_FEWEST_EACH, len(values) - _FEWEST_EACH + 1)[:, None]
-    (low, high), (low_square, high_square) = (
-        (sums[below[:, 0] - 1] / below, (sums[-1] - sums[below[:, 0] - 1]) / (len(values) - below))
-        for sums in (np.cumsum((values - values.mean(axis=0)) ** k, axis=0) for k in (1, 2))
-    )
-    separations = (high - low) / np.sqrt((low_square - low**2 + high_square - high**2) / 2 + 1e-12)
+    cuts, centred = np.arange(least, len(values) - least + 1), values - values.mean(axis=0)
+    low, low_variance = _leading_moments(centred, cuts)
+    high, high_variance = _leading_moments(centred[::-1], len(values) - cuts)
+    separations = (high - low) / np.sqrt((low_variance + high_variance) / 2 + 1e-12)
     cut, entry = np.unravel_index(separations.argmax(), separations.shape)
     if separations[cut, entry] < _APART:
         return None
-    return points[:, entry] >= values[below[cut, 0], entry]
+    return points[:, entry] >= values[cuts[cut], entry]
+
+
+def _leading_moments(values: Array, counts: Array) -> tuple[Array, Array]:
+    """The mean and the variance of the first few rows, for each of these counts."""
+    mean, square = (np.cumsum(values**k, axis=0)[counts - 1] / counts[:, None] for k in (1, 2))
+    return mean, square - mean**2
 
 
 def with_new_mode(sampler: Sampler, draws: Sequence[Draw]) -> Sampler | None:
@@ -70,7 +77,7 @@ def _split(sampler: Sampler, mode: int, sides: Sequence[Sequence[Draw]], total: 
     points = [np.array([draw.point for draw in side]) for side in sides]
     centres, each = [p.mean(axis=0) for p in points], [np.atleast_2d(np.cov(p.T)) for p in points]
     # A side may hold few effective draws, so it borrows some of the other's spread.
-    covariances = [own + np.diag(sum(each).diagonal()) / 4 for own in each]
+    covariances = [own + np.diag(np.add(*each).diagonal()) / 4 for own in each]
     old, count = sampler.mixture, len(sampler.approximations)
     kept = (old.modes != mode) & (count > 1)
     mixture = StudentMixture(

@@ -1,0 +1,65 @@
+"""Modes of the hyperparameters that only the chains find."""
+
+import numpy as np
+import preliz as pz
+import pytest
+
+import bayes_kfam as bk
+from bayes_kfam.inference import chains
+from bayes_kfam.inference.sampler import choice, new_modes
+from bayes_kfam.inference.sampler.new_modes import far_side
+from bayes_kfam.kernels import RBF
+from tests.core.test_joint_moves import assert_has_weighted_moments, from_prior
+from tests.core.test_samplers import PAPER
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_only_a_cluster_that_lies_apart_counts_as_a_mode(seed):
+    rng = np.random.default_rng(seed)
+    shapes = rng.normal(size=2000), rng.uniform(size=2000), rng.exponential(size=2000)
+    points = np.column_stack([*shapes, rng.standard_t(7, 2000)])
+    assert far_side(points) is None
+    moved = rng.random(2000) < 0.05
+    points[moved, 0] = rng.normal(-7, 0.5, moved.sum())
+    assert np.sum(far_side(points) == moved) <= 3  # the cut may miss the cluster's very edge
+
+
+def test_a_chain_that_repeats_one_point_is_no_mode():
+    points = np.random.default_rng(0).normal(size=(1000, 2))
+    points[:200] = 9
+    assert far_side(points) is None
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("lengthscales", [3, 4], ids=["joint moves", "Metropolis steps"])
+def test_chains_that_are_split_through_the_bulk_follow_importance_sampling(
+    monkeypatch, lengthscales
+):
+    """Such a split is the hardest case, since the chains cross it all the time."""
+    found = []
+
+    def noted(*arguments):
+        found.append(new_modes.with_new_mode(*arguments))
+        return found[-1]
+
+    for name, value in {"_MOST_MODES": 2, "_FEWEST": 200}.items():
+        monkeypatch.setattr(new_modes, name, value)
+    monkeypatch.setattr(new_modes, "far_side", lambda points: points[:, 0] > 0)
+    monkeypatch.setattr(chains, "with_new_mode", noted)
+    monkeypatch.setattr(choice, "_MANY_LENGTHSCALES", lengthscales)
+    monkeypatch.setattr(choice, "_MOST_JUMPED", 0)
+    rng, prior = np.random.default_rng(0), pz.LogNormal(0, 1)
+    x = rng.normal(size=(8, 3))
+    y = np.sin(x[:, 0])
+    family = bk.families.Normal(constant_noise=True, noise=0.2)
+    model = bk.KernelModel(family, kernel=RBF(prior, per_column=True), sigma=prior, **PAPER)
+    posterior = model.fit(x, y, random_seed=0).idata["posterior"]
+    (split,) = filter(None, found)
+    assert len(split.metrics) == (2 if lengthscales == 3 else 0)
+
+    lengths, sigma, covariance = from_prior(x, 200_000, rng)
+    covariance += 0.04 * np.eye(8)
+    heights = -(np.linalg.solve(covariance, y) @ y + np.linalg.slogdet(covariance)[1]) / 2
+    drawn = np.log(posterior["lengthscale_mean"])
+    pairs = [(drawn[..., j], lengths[:, j]) for j in (0, 1)]
+    assert_has_weighted_moments([*pairs, (np.log(posterior["sigma_mean"]), sigma)], heights)
