@@ -107,10 +107,9 @@ class RowCurvature(Curvature):
     def averaged(self, draws: Iterator[Self], shares: Array) -> Self:
         return replace(self, blocks=_mean((each.blocks for each in draws), shares))
 
-    def semidefinite(self, among: Array | None = None) -> Self:
-        """With negative eigenvalues raised to zero, in each block or `among` these functions."""
-        own = np.arange(self.blocks.shape[1]) if among is None else among
-        blocks, part = self.blocks.copy(), (slice(None), *np.ix_(own, own))
+    def semidefinite(self, among: Array) -> Self:
+        """With negative eigenvalues raised to zero, in each block's part for these functions."""
+        blocks, part = self.blocks.copy(), (slice(None), *np.ix_(among, among))
         values, axes = np.linalg.eigh(blocks[part])
         blocks[part] = axes * values.clip(0)[:, None] @ axes.mT
         return replace(self, blocks=blocks)

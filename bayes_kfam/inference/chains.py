@@ -115,6 +115,7 @@ class Chains:
                     pooled = list(itertools.chain(*recent))
                     yield np.array([draw.point for draw in pooled])
                     if self._has_found_mode(pooled):
+                        bar.close()
                         yield from self.warm_up()
                         return
                     correlation, used = largest_autocorrelation(draws), self.states[0].thinning
@@ -133,7 +134,8 @@ class Chains:
 
         Each round lengthens the chains by what the checks suggest. The result always has the same
         number of draws, evenly spaced along the chains. If a refit makes them mix far better, as
-        when they have found another mode, the earlier rounds are dropped.
+        when they have found a long tail, the earlier rounds are dropped. If they find another mode,
+        they are warmed up again and begin anew.
 
         Parameters
         ----------

@@ -41,7 +41,8 @@ _MANY_LENGTHSCALES = 3
 #: The weights of three or more classes from which moves follow the gradient. With so many, z is too
 #: far from normal for long Metropolis steps.
 _WIDE_CLASSES = 600
-#: Likewise the nats of information that labels give about θ. So many then hold it close to a bound.
+#: The information about θ, in nats, from which moves for labels follow the gradient. Many rows then
+#: bound θ, and z is again far from normal.
 _INFORMATIVE = 45.0
 #: The most hyperparameters that are offered jumps. With more, those are seldom accepted.
 _MOST_JUMPED = 16

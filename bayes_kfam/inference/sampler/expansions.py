@@ -3,7 +3,7 @@
 About a point c, where the log likelihood has gradient g and minus the Hessian G, it is
 bᵀ u − uᵀ G u / 2 with b = g + G c, up to a constant. The best expansion changes with η, as the
 curvature does with θ. So several are fitted along the direction of η in which u changes most, and
-interpolated linearly. The joint move has a single one, since kinks in G would shorten its steps.
+interpolated linearly. The joint move has a single one, which is cheaper and has no kinks.
 """
 
 from bisect import bisect

@@ -149,7 +149,9 @@ def _pullback(
         by_grams = [reduce(np.add, by_grams)]
     twice = blas.dsyrk(1 / count, alpha.T, -block.shape[0], factor.prior_precision, lower=1)
     for i, (term, own) in enumerate(block.functions):
-        lower = cast(DiagonalRoot | KernelRoot, prior.roots[term])
+        prior_root = cast(DiagonalRoot | KernelRoot, prior.roots[term])
         part = by_grams[i] if len(by_grams) > 1 else by_grams[0][own, own]
-        twice[own, own] += lower.pull_both_sides(lower.whiten_both_sides(part))
+        twice[own, own] += prior_root.pull_both_sides(
+            prior_root.whiten_both_sides(part)
+        )  # K⁻¹ H K⁻¹
     return twice, slopes

@@ -8,7 +8,7 @@
 | `jump`                        | η, to a fresh draw | z           | A factorisation        |
 | `redraw_slow_hyperparameters` | A few entries of η | z           | Two factorisations     |
 | `exchange_lengthscales`       | Two entries of η   | z           | A factorisation        |
-| `swap_modes`                  | η, to another mode | z           | A factorisation        |
+| `swap_modes`                  | η, to another mode | z           | A few factorisations   |
 | `move_noise_level`            | The noise level    | z           | A factorisation        |
 | `move_noise`                  | A noise block's z  | η and z     | A factorisation        |
 | `rescale`                     | σ                  | The weights | A factorisation        |
@@ -197,6 +197,8 @@ def move_noise_level(chain: Chain) -> None:
     if chain.rng.random() < min(sampler.metrics[0].sd(at) + 0.05, _LEVEL_SHARE):
         point = old.whitening.prior.point.copy()
         point[at] += _LEVEL_JUMP * chain.rng.normal()
+        if sampler.mode_of(point) != sampler.mode_of(old.whitening.prior.point):
+            return  # the noise block would have another map, and the move a Jacobian
         with suppress(np.linalg.LinAlgError):
             new = sampler.whitening(sampler.space.prior(point), u=old.u).position(old.z)
             chain.accept(new, new.log_density - old.log_density)

@@ -1,4 +1,4 @@
-"""Give a mode of the hyperparameters η that only the chains have found a sampler of its own.
+"""Detect a mode of the hyperparameters η that the search missed, from the chains' draws.
 
 A short length scale in one column, say, may explain what is otherwise noise. An approximation that
 is fitted to both explanations suits neither, and the chains then pass between them too seldom. So
