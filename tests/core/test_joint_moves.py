@@ -144,6 +144,19 @@ def test_the_approximation_for_students_errors_passes_through_the_rows_as_the_no
     assert (abs(theta[:, 0] - problem.data.y) < 3 * np.exp(log_variance[0] / 2)).all()
 
 
+def test_a_censored_rows_precision_stays_finite_as_the_noise_vanishes():
+    (X, y), censored = table(), np.arange(14) % 2 == 0
+    model = bk.KernelModel(bk.families.Normal(constant_noise=True), kernel=Laplacian(1.0))
+    problem = model.fit(X[["a", "c"]], y, censored=censored, method="map")._problem
+    middle = problem.prior_quantile(0.5)
+    space = ProblemSpace(problem.with_pivots(middle[None], 1e-12, len(y), np.ones(1)))
+    mode = space.draw(middle, solve_point(space.problem, middle, dense=True).mode.weights)
+    fitted = GaussianApproximation.fitted(space, [mode], follow_noise=True)
+    growth = fitted.main.scaling.at(mode.means[1] - 10)[0]
+    assert growth[censored].max() <= 2
+    assert growth[~censored] == pytest.approx(np.exp(10), rel=0.05)
+
+
 @pytest.mark.parametrize("follow_noise", [False, True])
 def test_the_gradient_and_the_jacobian_match_differences(space_and_draws, follow_noise):
     space, draws = space_and_draws

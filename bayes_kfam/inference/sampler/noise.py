@@ -33,6 +33,9 @@ _ROWS_PER_PIVOT, _CHEAP_GRAM = 3, 5e6
 #: The least precision of a site, as a share of its Fisher information. An outlier's own is
 #: negative. A higher floor ties θ to outliers, and a lower one lets it drift from all the sites.
 _LEAST_SHARE = 0.1
+#: The most of a censored row's variance that follows the noise. Such a row only bounds θ, however
+#: small the noise, so its precision must stay finite.
+_CENSORED_SHARE = 0.5
 
 
 def can_follow_noise(space: ProblemSpace) -> bool:
@@ -71,6 +74,7 @@ class NoiseScaling(NamedTuple):
         )
         growth = (typical / above - 1) / (1 - typical / below)
         slopes, share = np.log(growth), (typical / above - 1) / (growth - 1)
+        share = np.where(_is_censored(space), share.clip(max=_CENSORED_SHARE), share)
         usable = np.isfinite(slopes) & np.isfinite(share)
         return cls(
             np.where(usable, slopes, 0), theta[1][:, 0], np.where(usable, share, 0).clip(0, 1)
@@ -122,7 +126,7 @@ class PseudoObservations:
         responses = np.array([working_response(theta) for theta in thetas])
         targets, shifts = responses.mean(axis=0), np.zeros(len(precisions))
         if space.problem.family.latent_is_mean:
-            targets = space.problem.data.y - np.ravel(mean)
+            targets = np.where(_is_censored(space), targets, space.problem.data.y - np.ravel(mean))
             shifts = np.mean((responses - targets) * np.sqrt(scales), axis=0)
         return cls(space, Block.of(space, [0]), targets, shifts, precisions, scaling)
 
@@ -188,6 +192,11 @@ def noise_expansion(first: PseudoObservations, draws: Sequence[Draw]) -> Expansi
         vectors[1] += np.mean([draw.levels[0] for draw in _some(draws)]) * vectors[2]
     expansion = TaylorExpansion(vectors, weighted_gram(noise_design, precisions, noise_design))
     return Expansions(space, block, [expansion], 0 * point, [0.0])
+
+
+def _is_censored(space: ProblemSpace) -> Array | bool:
+    censored = space.problem.data.censored
+    return False if censored is None else censored
 
 
 def _some(draws: Sequence[Draw]) -> list[Draw]:
