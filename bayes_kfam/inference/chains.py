@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pickle import PicklingError
 from statistics import geometric_mean
@@ -114,7 +114,7 @@ class Chains:
                     recent = [[*a[len(a) // 2 :], *b] for a, b in zip(recent, draws, strict=True)]
                     pooled = list(itertools.chain(*recent))
                     yield np.array([draw.point for draw in pooled])
-                    if self._has_found_mode(pooled):
+                    if self._add_any_new_mode(pooled):
                         bar.close()
                         yield from self.warm_up()
                         return
@@ -148,18 +148,17 @@ class Chains:
         -------
         SamplerOutput
         """
-        count, cycle = self.options.draws, self.sampler.cycle
-        if self._has_draws_to_spare and self.options.default_draws:
-            self.sampler = with_cheap_iterations(self.sampler)
+        count, spares = self.options.draws, self._has_draws_to_spare and self.options.default_draws
+        self.sampler = with_cheap_iterations(self.sampler, spares)
         with self._progress("Sampling", count) as bar:
             kept = self._advance(count, bar)
             samples, spent = _output(kept, count, name, watch), count * self.states[0].thinning
-            self.sampler = replace(self.sampler, cycle=cycle)
+            self.sampler = with_cheap_iterations(self.sampler, False)
             while self.options.default_draws and samples.shortfall > 1 and spent < _LONGEST * count:
                 if samples.shortfall > _GROWTH[0]:  # the warm-up may have missed a tail
                     draws = _draws(kept)
                     pooled = list(itertools.chain(*draws))
-                    if samples.shortfall > _FAR_SHORT and self._has_found_mode(pooled):
+                    if samples.shortfall > _FAR_SHORT and self._add_any_new_mode(pooled):
                         bar.close()
                         deque(self.warm_up(), 0)
                         return self.sample(name, watch)
@@ -184,8 +183,8 @@ class Chains:
     def _progress(self, label: str, total: int) -> tqdm:
         return progress(None, label, self.options.progressbar, total=total)
 
-    def _has_found_mode(self, draws: Sequence[Draw]) -> bool:
-        """Whether the draws show a new mode of η. If so, the sampler gains it, and needs tuning."""
+    def _add_any_new_mode(self, draws: Sequence[Draw]) -> bool:
+        """Give the sampler any new mode of η that the draws show. If so, it needs a warm-up."""
         with blas_threads(1):
             found = with_new_mode(self.sampler, draws)
         if found:

@@ -99,7 +99,7 @@ def test_products_that_skip_the_pivots_match_the_whole_design(rank, lengthscale,
     values[problem.value_places["lengthscale_mean"]] = lengthscale
     space = ProblemSpace(problem.with_pivots(values[None], 0.0, rank, np.ones(1)))
     design, split = space.linear.dense_designs[0], space.pivot_design
-    assert len(split.known) >= known
+    assert len(split.known) >= known if known else not len(split.known)
     weights, matrix = rng.gamma(2, size=len(design)), np.cov(rng.normal(size=design.shape).T)
     gram = np.tril(design.T * weights @ design)
     np.testing.assert_allclose(np.tril(split.gram(weights)), gram, atol=1e-6)
@@ -162,7 +162,9 @@ def test_the_gradient_and_the_jacobian_match_differences(space_and_draws, follow
     space, draws = space_and_draws
     if follow_noise and not can_follow_noise(space):
         draws = draws[:1]  # Laplace's expansion
-    fitted = GaussianApproximation.fitted(space, draws, follow_noise and can_follow_noise(space))
+    fitted = GaussianApproximation.fitted(
+        space, draws, follow_noise and can_follow_noise(space), in_cells=False
+    )
     point = np.mean([draw.point for draw in space_and_draws[1][:3]], axis=0)
     start = Whitening(fitted, space.prior(point), u=draws[0].u).located(draws[0].u)
     x = np.concatenate([point, start.whitening.noise_z, start.z])
@@ -210,7 +212,7 @@ def joint_only(monkeypatch):
 
     monkeypatch.setattr(mcmc, "choose_sampler", noted)
     yield
-    assert {sampler.cycle[0][0] for sampler in samplers} == {move_jointly}
+    assert {sampler.schedule.main[0] for sampler in samplers} == {move_jointly}
 
 
 @pytest.fixture(params=["paths alone", "with jumps"])
@@ -230,7 +232,7 @@ def test_jumps_are_made_as_often_as_their_acceptance_pays(space_and_draws):
     sampler = choice._with_joint_moves(space, draws[:1], mixture)
 
     def jumps(rate, warming_up=False):
-        cycle = with_paced_jumps(sampler, [rate], warming_up).cycle
+        cycle = with_paced_jumps(sampler, [rate], warming_up).schedule.cycle()
         assert cycle[0][0] is move_jointly
         assert cycle[1][0] is moves.move_latents
         return sum(moves.jump in each for each in cycle)

@@ -17,6 +17,7 @@ from bayes_kfam.inference import chains
 from bayes_kfam.inference.diagnostics import convergence_checks
 from bayes_kfam.inference.sampler import choice, hamiltonian, moves, surrogate, warm_up
 from bayes_kfam.inference.sampler.mixture import StudentMixture
+from bayes_kfam.inference.sampler.schedule import Schedule
 from bayes_kfam.inference.sampler.surrogate import Pool, Surrogate, Trial
 from tests.contract.cases import CASES
 from tests.own import WaitingTime
@@ -289,8 +290,11 @@ def test_default_chains_run_on_until_they_converge(monkeypatch):
 
 
 def test_a_round_in_which_the_chains_were_stuck_is_dropped_once_they_mix(monkeypatch):
-    def stuck(sampler):
-        return replace(sampler, cycle=[[moves.move_latents]])
+    schedules = {True: Schedule([moves.move_latents])}
+
+    def stuck(sampler, used):
+        schedules.setdefault(False, sampler.schedule)
+        return replace(sampler, schedule=schedules[used])
 
     monkeypatch.setattr(chains, "_SPARING", 1.0)
     monkeypatch.setattr(chains, "with_cheap_iterations", stuck)

@@ -11,6 +11,7 @@ import bayes_kfam as bk
 from bayes_kfam.core import additions
 from bayes_kfam.inference import mcmc
 from bayes_kfam.inference.sampler.choice import choose_sampler
+from bayes_kfam.inference.sampler.schedule import Schedule
 from bayes_kfam.kernels import Laplacian
 from tests.core.test_joint_moves import assert_has_weighted_moments
 from tests.core.test_samplers import PAPER
@@ -21,7 +22,7 @@ from tests.core.test_samplers import PAPER
 def test_the_move_alone_follows_importance_sampling_from_the_prior(monkeypatch, sparse):
     def with_the_move_alone(*arguments):
         sampler = choose_sampler(*arguments)
-        return replace(sampler, cycle=[[sampler.reserve]], reserve=None)
+        return replace(sampler, schedule=Schedule(sampler.schedule.reserve))
 
     monkeypatch.setattr(mcmc, "choose_sampler", with_the_move_alone)
     monkeypatch.setattr(additions, "LOCAL_FROM", (2 if sparse else 100,) * 3)

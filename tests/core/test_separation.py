@@ -42,7 +42,7 @@ def test_z_has_much_the_same_posterior_at_every_sigma(noise, exponent):
     rng = np.random.default_rng(0)
     x = rng.choice([-1, 1], 200) * rng.uniform(0.5, 2, 200)
     space, draws = slope_posterior(x, x + noise * rng.logistic(size=200) > 0)
-    fitted = GaussianApproximation.fitted(space, draws, in_cells=True)
+    fitted = GaussianApproximation.fitted(space, draws)
     assert isinstance(fitted.main, ScaledExpansions)
     assert fitted.main.exponent == pytest.approx(exponent, abs=0.2)
     draws.sort(key=lambda draw: draw.point[0])

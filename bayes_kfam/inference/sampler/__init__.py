@@ -33,8 +33,9 @@ Read the files in this order:
 3. The moves. `hamiltonian.py` moves z. `moves.py` moves η with no gradient, mostly by proposals
    from `mixture.py` that `surrogate.py` guides. `joint.py` moves both together, with `gradient.py`
    and `metric.py`. `scale_mixture.py` has a move for Student's errors alone.
-4. The chain. `choice.py` picks a model's moves, `chain.py` makes them in turn, and `warm_up.py`
-   refits what they use. `new_modes.py` takes in a mode of η that only the chains have found.
+4. The chain. `choice.py` picks a model's moves, `schedule.py` orders them, and `chain.py` makes
+   them. `warm_up.py` refits what they use, and `new_modes.py` takes in a mode of η that only the
+   chains have found.
 
 `inference/chains.py` runs the chains until they pass their checks.
 """

@@ -9,6 +9,7 @@ Functions that the likelihood does not tie together, as in a hurdle, are factori
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -70,6 +71,14 @@ class Block:
         roots = [TriangularRoot.of_precision(each) for each in precisions]
         alone = self.contrasts is None and len(roots) == 1
         return roots[0] if alone else GroupedRoots(roots, self.parts, self.shape)
+
+    def by_function(self, matrices: Sequence[Array]) -> Sequence[Array]:
+        """From a square matrix for each part, each function's own block, summed over the rows."""
+        if self.contrasts is not None:
+            return [reduce(np.add, matrices)]
+        if len(self.parts) == len(self.functions):
+            return matrices
+        return [matrices[0][own, own] for _, own in self.functions]
 
     def prior_precision(self, space: Space, prior: LatentPrior) -> Array:
         """The lower triangle of a row's K⁻¹."""

@@ -16,6 +16,7 @@ import numpy as np
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import StudentMixture
+from bayes_kfam.inference.sampler.schedule import Schedule
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space
 from bayes_kfam.inference.sampler.surrogate import Pool, Surrogate, Trial
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Position, Whitening
@@ -26,8 +27,6 @@ STATISTICS = {"diverging": bool, "n_steps": int} | dict.fromkeys(
 )
 
 type Move = Callable[["Chain"], None]
-#: Groups of moves that a chain takes in turn. Each group is one iteration, and ends in a draw.
-type Cycle = Sequence[Sequence[Move]]
 
 
 class SlowEntries(NamedTuple):
@@ -42,7 +41,7 @@ class Sampler:
     """What all chains share: their moves, and what the warm-up fits for those."""
 
     space: Space
-    cycle: Cycle
+    schedule: Schedule[Move]
     #: A mode of the weights at each mode of the hyperparameters η.
     starts: Sequence[Draw]
     mixture: StudentMixture
@@ -55,8 +54,6 @@ class Sampler:
     surrogate: Surrogate | None = None
     #: The mixture's log density under which η counts as in its tails.
     tails_from: float = -math.inf
-    #: A costly move that joins the cycle only once the chains prove slow.
-    reserve: Move | None = None
 
     def mode_of(self, point: Array) -> int:
         """Which approximation belongs to this η."""
@@ -64,7 +61,8 @@ class Sampler:
 
     def modes_of(self, points: Array) -> Array:
         """Likewise, for each of the points (n, η)."""
-        return self.mixture.modes_of(points) * (len(self.approximations) > 1)
+        several = len(self.approximations) > 1
+        return self.mixture.modes_of(points) if several else np.zeros(len(points), int)
 
     def whitening(
         self, prior: LatentPrior, noise_z: Array | None = None, u: Array | None = None
@@ -160,7 +158,7 @@ class Chain:
 
     def run(self, count: int) -> Iterator[Transition]:
         """Yield the next `count` kept draws."""
-        state, cycle = self.state, self.sampler.cycle
+        state, cycle = self.state, self.sampler.schedule.cycle()
         with np.errstate(all="ignore"):
             for _ in range(count):
                 for _ in range(state.thinning):

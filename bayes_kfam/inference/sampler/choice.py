@@ -22,12 +22,13 @@ import numpy as np
 
 from bayes_kfam.inference.sampler import moves
 from bayes_kfam.inference.sampler.chain import ChainState, Move, Sampler, StepSize
-from bayes_kfam.inference.sampler.joint import JUMPS, move_jointly
+from bayes_kfam.inference.sampler.joint import move_jointly
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.noise import can_follow_noise
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace, has_many_classes
 from bayes_kfam.inference.sampler.scale_mixture import is_scale_mixture, move_given_mixing
+from bayes_kfam.inference.sampler.schedule import Schedule
 from bayes_kfam.inference.sampler.separation import may_separate
 from bayes_kfam.inference.sampler.space import Draw, Space
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Whitening
@@ -46,6 +47,10 @@ _WIDE_CLASSES = 600
 _INFORMATIVE = 45.0
 #: The most hyperparameters that are offered jumps. With more, those are seldom accepted.
 _MOST_JUMPED = 16
+#: The weights from which a factorisation costs several times as much as a move of z.
+_COSTLY = 100
+#: A jump in all of η, and a trajectory for far out in the tails, where jumps fail.
+_JUMPS = moves.jump, partial(moves.in_the_tails, move=move_jointly, times=1, depth=2.5)
 #: The local move that Metropolis chains add in the tails.
 _SHORT_STEPS = partial(moves.in_the_tails, move=moves.step_locally, times=3, depth=1.0)
 
@@ -80,11 +85,17 @@ def choose_sampler(
     if len(space.is_lengthscale):
         every += [moves.move_hyperparameters, _SHORT_STEPS, moves.move_at_fixed_weights]
     approximations = approximations or [GaussianApproximation.fitted(space, [s]) for s in starts]
-    return Sampler(space, [every], starts, mixture, approximations, reserve=_reserve(space))
+    return Sampler(space, _without_gradient(space, every), starts, mixture, approximations)
 
 
-def _reserve(space: Space) -> Move | None:
-    return move_given_mixing if len(space.is_lengthscale) and is_scale_mixture(space) else None
+def _without_gradient(space: Space, every: Sequence[Move]) -> Schedule[Move]:
+    has_reserve = len(space.is_lengthscale) and is_scale_mixture(space)
+    return Schedule(every, reserve=[move_given_mixing] if has_reserve else [], cheap=_cheap(space))
+
+
+def _cheap(space: Space) -> list[Move]:
+    """A move of z alone, if an iteration of only that saves much time."""
+    return [moves.move_latents] if len(space.precision) >= _COSTLY else []
 
 
 def _for_sparse_parts(
@@ -95,7 +106,7 @@ def _for_sparse_parts(
     every: list[Move] = [moves.move_latents]
     every += [moves.move_hyperparameters, _SHORT_STEPS] if len(space.is_lengthscale) else []
     every += [moves.move_noise] if approximations[0].noise else []
-    return Sampler(space, [every], starts, mixture, approximations, reserve=_reserve(space))
+    return Sampler(space, _without_gradient(space, every), starts, mixture, approximations)
 
 
 def _noise_varies(space: ProblemSpace) -> bool:
@@ -122,7 +133,7 @@ def _with_joint_moves(
     space: ProblemSpace, starts: Sequence[Draw], mixture: StudentMixture
 ) -> Sampler:
     follow_noise = can_follow_noise(space)
-    approximation = GaussianApproximation.fitted(space, starts[:1], follow_noise)
+    approximation = GaussianApproximation.fitted(space, starts[:1], follow_noise, in_cells=False)
     rescale = [] if follow_noise or space.priors[0].sigma_at is None else [moves.rescale]
     slow: list[Move] = [move_jointly, moves.swap_modes]
     slow += [moves.redraw_slow_hyperparameters] if space.contrasts is None else []
@@ -133,8 +144,9 @@ def _with_joint_moves(
     quick: list[Move] = [moves.move_latents]
     quick += [moves.move_noise] if approximation.noise else []
     quick += rescale if may_separate(space) else []
-    quick += JUMPS if len(space.is_lengthscale) <= _MOST_JUMPED else []
-    return Sampler(space, [slow, quick], starts, mixture, [approximation], [metric])
+    jumps = _JUMPS if len(space.is_lengthscale) <= _MOST_JUMPED else ()
+    schedule = Schedule(slow, quick, jumps, cheap=_cheap(space))
+    return Sampler(space, schedule, starts, mixture, [approximation], [metric])
 
 
 def first_states(

@@ -21,7 +21,7 @@ from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space, TaylorE
 
 #: Draws averaged in one of several expansions, and in a single one. More make it smoother, and each
 #: costs a curvature.
-MOST_AVERAGED, _MOST_ALONE = 150, 600
+MOST_AVERAGED, MOST_ALONE = 150, 600
 #: The quantiles at which draws are split into cells with one expansion each, by the least number of
 #: distinct draws. More cells follow η more closely, with fewer draws in each.
 _CELLS = {0: (), 120: (0.25, 0.75), 400: (0.1, 0.35, 0.65, 0.9)}
@@ -38,7 +38,7 @@ class Cells(NamedTuple):
     def of(cls, points: Array, u: Array, several: bool) -> Self:
         """For draws (n, η) and (n, u): one, or `several` along the direction that u follows."""
         if not several:
-            return cls(0 * points[0], [spread_indices(len(points), _MOST_ALONE)], [0.0])
+            return cls(0 * points[0], [spread_indices(len(points), MOST_ALONE)], [0.0])
         along = points @ (direction := _predictive_direction(points, u))
         edges = _CELLS[max(least for least in _CELLS if least <= len(np.unique(along)))]
         order = np.argsort(along, kind="stable")

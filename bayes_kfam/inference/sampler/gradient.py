@@ -145,13 +145,9 @@ def _pullback(
     roots = root.roots if isinstance(root, GroupedRoots) else [cast(TriangularRoot, root)]
     by_grams = list(map(by_precision, roots, block.parts))
     slopes = factor.quadratic.pullback(by_grams, root.whiten(by_mean))
-    if block.contrasts is not None:
-        by_grams = [reduce(np.add, by_grams)]
     twice = blas.dsyrk(1 / count, alpha.T, -block.shape[0], factor.prior_precision, lower=1)
-    for i, (term, own) in enumerate(block.functions):
+    for (term, own), part in zip(block.functions, block.by_function(by_grams), strict=True):
         prior_root = cast(DiagonalRoot | KernelRoot, prior.roots[term])
-        part = by_grams[i] if len(by_grams) > 1 else by_grams[0][own, own]
-        twice[own, own] += prior_root.pull_both_sides(
-            prior_root.whiten_both_sides(part)
-        )  # K⁻¹ H K⁻¹
+        whitened = prior_root.whiten_both_sides(part)
+        twice[own, own] += prior_root.pull_both_sides(whitened)  # K⁻¹ H K⁻¹
     return twice, slopes

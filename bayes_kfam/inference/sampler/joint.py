@@ -14,7 +14,6 @@ rejections, which reverse the momentum, come in runs (Neal 2020).
 
 import math
 from dataclasses import dataclass, field
-from functools import partial
 from typing import cast
 
 import numpy as np
@@ -24,7 +23,6 @@ from bayes_kfam.inference.sampler.chain import Chain, Sampler
 from bayes_kfam.inference.sampler.gradient import slow_gradient
 from bayes_kfam.inference.sampler.hamiltonian import Trajectory, refine
 from bayes_kfam.inference.sampler.metric import Metric
-from bayes_kfam.inference.sampler.moves import in_the_tails, jump
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.whitening import Position, Whitening
 
@@ -75,10 +73,6 @@ def move_jointly(chain: Chain) -> None:
     chain.hyper_rates.append(min(ratio, 1))
     if chain.tuning:
         step.adapt(0.0 if path.refined else min(ratio, 1))
-
-
-#: A jump in all of η, and a trajectory for far out in the tails, where jumps fail.
-JUMPS = jump, partial(in_the_tails, move=move_jointly, times=1, depth=2.5)
 
 
 def _turn(q: Array, momentum: Array, angle: float) -> None:

@@ -86,7 +86,7 @@ def _split(sampler: Sampler, mode: int, sides: Sequence[Sequence[Draw]], total: 
         np.concatenate([old.covariances[kept], covariances]),
         np.append(old.modes[kept], [mode, count]),
     )
-    fitted = [sampler.approximations[mode].refitted(side, not sampler.metrics) for side in sides]
+    fitted = [sampler.approximations[mode].refitted(side) for side in sides]
     metrics = sampler.metrics and placed(
         sampler.metrics, *map(Metric.first, fitted, centres, covariances)
     )

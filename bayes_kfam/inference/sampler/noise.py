@@ -74,7 +74,7 @@ class NoiseScaling(NamedTuple):
         )
         growth = (typical / above - 1) / (1 - typical / below)
         slopes, share = np.log(growth), (typical / above - 1) / (growth - 1)
-        share = np.where(_is_censored(space), share.clip(max=_CENSORED_SHARE), share)
+        share = np.where(space.problem.data.is_exact, share, share.clip(max=_CENSORED_SHARE))
         usable = np.isfinite(slopes) & np.isfinite(share)
         return cls(
             np.where(usable, slopes, 0), theta[1][:, 0], np.where(usable, share, 0).clip(0, 1)
@@ -126,7 +126,8 @@ class PseudoObservations:
         responses = np.array([working_response(theta) for theta in thetas])
         targets, shifts = responses.mean(axis=0), np.zeros(len(precisions))
         if space.problem.family.latent_is_mean:
-            targets = np.where(_is_censored(space), targets, space.problem.data.y - np.ravel(mean))
+            data = space.problem.data
+            targets = np.where(data.is_exact, data.y - np.ravel(mean), targets)
             shifts = np.mean((responses - targets) * np.sqrt(scales), axis=0)
         return cls(space, Block.of(space, [0]), targets, shifts, precisions, scaling)
 
@@ -146,10 +147,9 @@ class PseudoObservations:
 
     def leverages(self, prior: LatentPrior) -> Array:
         """The share of each site's target that its own fitted value follows."""
-        design, gram = self.space.linear.dense_designs[0], self.space.pivot_design.gram
-        root = TriangularRoot.of_precision(
-            self.space.prior_precision(prior, 0) + gram(self.precisions)
-        )
+        design = self.space.linear.dense_designs[0]
+        gram = self.space.pivot_design.gram(self.precisions)
+        root = TriangularRoot.of_precision(self.space.prior_precision(prior, 0) + gram)
         return self.precisions * (root.pull(design) ** 2).sum(axis=1)
 
     def at(self, prior: LatentPrior, noise: Array) -> Quadratic:
@@ -192,11 +192,6 @@ def noise_expansion(first: PseudoObservations, draws: Sequence[Draw]) -> Expansi
         vectors[1] += np.mean([draw.levels[0] for draw in _some(draws)]) * vectors[2]
     expansion = TaylorExpansion(vectors, weighted_gram(noise_design, precisions, noise_design))
     return Expansions(space, block, [expansion], 0 * point, [0.0])
-
-
-def _is_censored(space: ProblemSpace) -> Array | bool:
-    censored = space.problem.data.censored
-    return False if censored is None else censored
 
 
 def _some(draws: Sequence[Draw]) -> list[Draw]:

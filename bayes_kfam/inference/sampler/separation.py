@@ -26,14 +26,12 @@ import numpy as np
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.families.curvature import RowCurvature
 from bayes_kfam.inference.sampler.blocks import Block, Quadratic, QuadraticSlopes
-from bayes_kfam.inference.sampler.expansions import Cells, Expansions
+from bayes_kfam.inference.sampler.expansions import MOST_ALONE, Cells, Expansions
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.roots import DiagonalRoot, KernelRoot
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space, TaylorExpansion
 from bayes_kfam.kernels.gram import packed
 
-#: The draws that it is fitted to. More see more of the rare draws in which a bound is reached.
-_MOST_DRAWS = 600
 #: c, in log odds.
 _LIKELY = 2.0
 #: The κ of chains that have hardly moved, and the variance of log √(c² + v) at which their draws
@@ -75,7 +73,7 @@ class ScaledExpansions:
     @classmethod
     def fitted(cls, space: ProblemSpace, draws: Sequence[Draw], in_cells: bool) -> Self:
         """Averaged over draws. With one draw, a mode, it is Laplace's expansion there."""
-        draws = [draws[i] for i in spread_indices(len(draws), _MOST_DRAWS)]
+        draws = [draws[i] for i in spread_indices(len(draws), MOST_ALONE)]
         logs = np.log([_prior_square(space, space.prior(draw.point)) for draw in draws]) / 2
         usual, logs = math.exp(2 * logs.mean()), logs - logs.mean()
         if len(draws) == 1:

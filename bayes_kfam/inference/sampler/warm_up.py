@@ -13,10 +13,8 @@ import numpy as np
 
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.inference.sampler.chain import Evaluations, Sampler, SlowEntries
-from bayes_kfam.inference.sampler.joint import JUMPS
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import StudentMixture
-from bayes_kfam.inference.sampler.moves import move_latents
 from bayes_kfam.inference.sampler.space import Draw
 from bayes_kfam.inference.sampler.surrogate import Surrogate
 
@@ -40,8 +38,6 @@ _MOST_SLOW = 6
 _HOPELESS = 0.1
 #: The most iterations of jumps to each joint move, in the warm-up and where the noise varies.
 _FEW_JUMPS = 5
-#: The weights from which a factorisation costs several times as much as a move of z.
-_COSTLY = 100
 #: The lag-1 autocorrelation over which a move in reserve pays for itself, and the fewest draws to
 #: show that. The first stages have fewer, and mix slowly for want of a refit.
 _NEEDS_RESERVE, _FEWEST_FOR_RESERVE = 0.75, 200
@@ -79,26 +75,30 @@ def refitted(
     -------
     Sampler
     """
-    points, jointly = np.array([draw.point for draw in draws]), bool(sampler.metrics)
-    if jointly and len(seen.gradients) < _FEWEST_REFITTED:
+    points = np.array([draw.point for draw in draws])
+    if not sampler.metrics:
+        sampler = _with_approximations(sampler, draws)
+        if correlation > _NEEDS_RESERVE and len(draws) >= _FEWEST_FOR_RESERVE:
+            sampler = replace(sampler, schedule=replace(sampler.schedule, uses_reserve=True))
+        return _with_proposals(sampler, points, correlation, seen) if points.size else sampler
+    if len(seen.gradients) < _FEWEST_REFITTED:
         return sampler
-    approximations, modes = list(sampler.approximations), sampler.modes_of(points)
-    metrics = _refitted_metrics(sampler, seen) if jointly else []
+    sampler = replace(sampler, metrics=_refitted_metrics(sampler, seen), slow=_slow_entries(points))
+    sampler = sampler if last else _with_approximations(sampler, draws)
+    proposes = seen.jump_rates or len(sampler.approximations) > 1
+    return _with_proposals(sampler, points, correlation, seen) if proposes else sampler
+
+
+def _with_approximations(sampler: Sampler, draws: Sequence[Draw]) -> Sampler:
+    """Each is fitted to the draws in its own mode, if there are enough."""
+    approximations, metrics = list(sampler.approximations), list(sampler.metrics)
+    modes = sampler.modes_of(np.array([draw.point for draw in draws]))
     for mode in np.flatnonzero(np.bincount(modes) >= _FEWEST_REFITTED):
-        if not (jointly and last):
-            own = list(itertools.compress(draws, modes == mode))
-            approximations[mode] = approximations[mode].refitted(own, in_cells=not jointly)
-            if jointly:
-                metrics[mode] = metrics[mode].with_centred_z()
-    sampler = replace(sampler, approximations=approximations, metrics=metrics)
-    if jointly:
-        sampler = replace(sampler, slow=_slow_entries(points))
-        proposes = seen.jump_rates or len(approximations) > 1
-        return _with_proposals(sampler, points, correlation, seen) if proposes else sampler
-    if sampler.reserve and correlation > _NEEDS_RESERVE and len(draws) >= _FEWEST_FOR_RESERVE:
-        cycle = [[*moves, sampler.reserve] for moves in sampler.cycle]
-        sampler = replace(sampler, cycle=cycle, reserve=None)
-    return _with_proposals(sampler, points, correlation, seen) if points.size else sampler
+        own = list(itertools.compress(draws, modes == mode))
+        approximations[mode] = approximations[mode].refitted(own)
+        if metrics:
+            metrics[mode] = metrics[mode].with_centred_z()
+    return replace(sampler, approximations=approximations, metrics=metrics)
 
 
 def _refitted_metrics(sampler: Sampler, seen: Evaluations) -> list[Metric]:
@@ -131,23 +131,17 @@ def with_paced_jumps(sampler: Sampler, rates: Sequence[float], warming_up: bool)
     """
     if not rates:
         return sampler
-    (slow, quick, *_), rate = sampler.cycle, np.mean(rates)
-    if rate < _HOPELESS and not warming_up:
-        return replace(sampler, cycle=[slow, [move for move in quick if move not in JUMPS]])
-    count = round(1 + 36 * rate**2)
+    count = round(1 + 36 * (rate := np.mean(rates)) ** 2)
     if warming_up or sampler.approximations[0].noise:
         count = min(count, _FEW_JUMPS)
-    return replace(sampler, cycle=[slow, *[quick] * count])
+    if rate < _HOPELESS and not warming_up:
+        count = 0
+    return replace(sampler, schedule=replace(sampler.schedule, iterations_with_jumps=count))
 
 
-def with_cheap_iterations(sampler: Sampler) -> Sampler:
-    """The sampler with a move of z alone for every other draw, if that saves much time.
-
-    It is for chains that would otherwise have far more effective draws than their checks need.
-    """
-    if len(sampler.space.precision) < _COSTLY:
-        return sampler
-    return replace(sampler, cycle=[g for group in sampler.cycle for g in (group, [move_latents])])
+def with_cheap_iterations(sampler: Sampler, used: bool) -> Sampler:
+    """With or without those, which are for chains that have effective draws to spare."""
+    return replace(sampler, schedule=replace(sampler.schedule, uses_cheap=used))
 
 
 def _slow_entries(points: Array) -> SlowEntries | None:

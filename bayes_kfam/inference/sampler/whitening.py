@@ -44,28 +44,28 @@ class GaussianApproximation:
     space: Space
     main: Expansions | ScaledExpansions | PseudoObservations | SiteExpansion
     noise: Expansions | None = None
+    #: Whether any `Expansions` change with η. They then have no gradient in it.
+    in_cells: bool = True
 
     @classmethod
     def fitted(
-        cls, space: Space, draws: Sequence[Draw], follow_noise: bool = False, in_cells: bool = False
+        cls, space: Space, draws: Sequence[Draw], follow_noise: bool = False, in_cells: bool = True
     ) -> Self:
-        """Averaged over draws, or at a single one that is a mode.
-
-        With `in_cells`, any `Expansions` change with η, and then have no gradient in it.
-        """
+        """Averaged over draws, or at a single one that is a mode."""
         if may_separate(space):
-            return cls(space, ScaledExpansions.fitted(space, draws, in_cells))
+            return cls(space, ScaledExpansions.fitted(space, draws, in_cells), in_cells=in_cells)
         if not isinstance(space, ProblemSpace) or not (follow_noise or space.problem.is_sparse):
-            return cls(space, Expansions.fitted(space, draws, in_cells))
+            return cls(space, Expansions.fitted(space, draws, in_cells), in_cells=in_cells)
         if not follow_noise:
             return cls(space, SiteExpansion.fitted(space, draws))
         kind = SparsePseudoObservations if space.problem.is_sparse else PseudoObservations
         main = kind.fitted(space, draws)
         return cls(space, main, noise_expansion(main, draws))
 
-    def refitted(self, draws: Sequence[Draw], in_cells: bool = False) -> Self:
+    def refitted(self, draws: Sequence[Draw]) -> Self:
         """One of the same form, averaged over these draws."""
-        return self.fitted(self.space, draws, isinstance(self.main, PseudoObservations), in_cells)
+        follow_noise = isinstance(self.main, PseudoObservations)
+        return self.fitted(self.space, draws, follow_noise, self.in_cells)
 
     @property
     def is_exact(self) -> bool:
