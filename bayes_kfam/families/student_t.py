@@ -7,6 +7,7 @@ The second latent v is log s². Where the search has given v a kernel, s² = exp
 information about log s² is ν / (2 (ν + 3)) (Lange, Little and Taylor 1989).
 """
 
+import math
 from dataclasses import replace
 from typing import Self, cast
 
@@ -28,6 +29,9 @@ from bayes_kfam.storage.registry import with_attributes
 #: The floor on a scale that varies, as a share of the constant one. A lower floor gives precise
 #: rows narrower intervals, and lets a few rows that fit exactly make their neighbours look certain.
 _LEAST_SCALE = 0.25
+#: The least scale of all, as a share of y's spread. Where most rows tie, the likelihood grows
+#: without bound as the scale falls.
+_LEAST_NOISE = 1e-3
 
 
 class StudentT(Dispersed):
@@ -88,7 +92,8 @@ class StudentT(Dispersed):
 
     def with_varying_noise(self, theta: Latents) -> Self | None:
         """The family with a floor on its scale, which would otherwise vanish where rows tie."""
-        floor = _LEAST_SCALE**2 * float(np.exp(theta[1].mean()))
+        usual = math.exp(theta[1].mean() / 2)
+        floor = max(_LEAST_SCALE * usual, _LEAST_NOISE * self.response.spread) ** 2
         return with_attributes(self, _floor=floor) if self.noise is None else None
 
     def _log_variance(self, theta: list[Tensor], xp: Namespace) -> Tensor:
@@ -108,7 +113,7 @@ class StudentT(Dispersed):
                 spread, abs(np.median(expanded(data.y - np.ravel(self.offset(data)), data.weights)))
             )
         )
-        noise = LogNormal(np.log(unit * spread / 2), 1.5, lower=1e-3 * unit * spread)
+        noise = LogNormal(np.log(unit * spread / 2), 1.5, lower=_LEAST_NOISE * unit * spread)
         freedom = self.degrees_of_freedom or LogNormal(np.log(6), 1.0, 2.1)
         scale = constant("noise", noise if self.noise is None else self.noise, -2 * np.log(unit))
         return [

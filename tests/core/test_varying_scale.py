@@ -65,6 +65,16 @@ def test_a_users_noise_or_kernel_keeps_the_scale_constant(model):
     assert np.ptp(model.fit(*widening(0, 120)[:2], method="map").noise([1.0, 9.0]).to_numpy()) == 0
 
 
+def test_a_scale_that_varies_is_no_way_under_the_least_noise():
+    """Where most rows tie, the likelihood grows without bound as the scale falls."""
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 10, (200, 2))
+    y = np.where(rng.random(200) < x[:, 0] / 20, rng.lognormal(3, 1.5, 200), 0)
+    fit = bk.KernelModel("student_t").fit(x, y, method="laplace", random_seed=0)
+    low, high = fit.interval(x, prob=0.5).to_numpy().T
+    assert np.median(high - low) > 2 * stats.norm.ppf(0.75) * 1e-3 * y.std()
+
+
 def test_the_derivatives_are_those_of_scipys_density(fit):
     problem, rng = solution_of(fit).problem, np.random.default_rng(0)
     family, data = problem.family, problem.data
