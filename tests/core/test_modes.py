@@ -12,6 +12,7 @@ import pytest
 from scipy import optimize, special
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
+from sklearn.linear_model import LinearRegression
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import bayes_kfam as bk
@@ -209,3 +210,16 @@ def test_a_small_fit_keeps_to_one_blas_thread_and_then_frees_the_rest(monkeypatc
         bk.KernelModel("poisson").fit(x, (5 * x).round(), method="map")
         assert threads() == before
     assert seen == [{1}]
+
+
+@pytest.mark.filterwarnings("ignore:The single mode check")
+@pytest.mark.parametrize("seed", [6, 7])
+def test_a_number_that_stands_for_small_groups_gets_their_effects(seed):
+    """In these tables the residuals of the linear fit show the groups too faintly for a start."""
+    rng, firm = np.random.default_rng(seed), np.arange(120) % 40
+    X = np.column_stack([rng.normal(size=(120, 3)), firm])
+    mean = X[:, 0] + 0.8 * rng.normal(size=40)[firm]
+    y = mean + rng.normal(size=120)
+    fit = bk.KernelModel(CONSTANT_NOISE).fit(X, y, method="map")
+    ours, linear = fit.predict(X).to_numpy(), LinearRegression().fit(X, y).predict(X)
+    assert np.std(ours - mean) < 0.8 * np.std(linear - mean)

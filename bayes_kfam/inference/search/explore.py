@@ -64,6 +64,7 @@ class Explorer:
     def explored(self, problem: Problem) -> Search:
         """The search that ends with the highest evidence."""
         search = self._from_simple_to_flexible(problem)
+        search.from_each_column_short()
         search = self._winner(search, self._with_added_effects(search)) or search
         # This comes last, since under a constant noise a local term could pose as one that varies.
         if self._may_add(search.problem) and (widths := misfit.scales_of_wiggly_fit(search)):

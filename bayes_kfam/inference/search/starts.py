@@ -2,15 +2,16 @@
 
 A smooth fit with much noise and a wiggly one with little are often both optima. The search begins
 with long length scales. It starts again from shorter ones wherever the residuals have structure,
-since the evidence is flat until a length scale is short enough to see that. Three kinds of kernel
+since the evidence is flat until a length scale is short enough to see that. Four kinds of kernel
 need more starts: a sum has an optimum for each order of its length scales, a free period has one
-every few cycles, and a linear term may have one at very steep slopes, or at none.
+every few cycles, a linear term may have one at very steep slopes or at none, and a kernel with a
+length scale for each column may have one wherever that is short.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import permutations
+from itertools import chain, permutations
 from typing import cast
 
 import numpy as np
@@ -44,6 +45,14 @@ _COSTLY_SLOPES = 3.0
 _LONGEST, _SHORTEST = 2.0, 1 / 16
 #: The most length scales whose orders are all tried, and the starts among those that are pursued.
 _MOST_ORDERED, _PURSUED = 3, 3
+#: The most steps in the rough optimisation of a start.
+_ROUGH_STEPS = 6
+#: The most sites and columns for a start in each column. With more sites the residuals show where
+#: to start, and with more columns the starts would take most of the search's time.
+_FEW_SITES, _FEW_COLUMNS = 500, 16
+#: The prior quantile of such a start's length scale, and how far below the best it may lie after
+#: its rough optimisation. An idle column lies about 6 below, by its prior alone.
+_SHORT, _PROMISING = 1e-3, 3.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +113,7 @@ class Search:
         covariance = np.diag(np.where(_is_level(problem), 0.5 / max(count, 2), 0.15))
         start = self.evidence.evaluate(problem.unconstrain(values.clip(low, high)), covariance)
         if start and held is not None and held.any():
-            return bfgs(self.evidence, start, _ROUGH_GAIN, steps=6, held=held)
+            return bfgs(self.evidence, start, _ROUGH_GAIN, steps=_ROUGH_STEPS, held=held)
         return start
 
     def pursue(self, starts: Iterable[EvidencePoint | None]) -> None:
@@ -245,6 +254,30 @@ class Search:
         held[slot.place] = True
         self.evidence.warm_start = self.optima[0].warm_start
         self.pursue([self.start_at(values, held)])
+
+    def from_each_column_short(self) -> None:
+        """Search from a short length scale in each column in turn, if the table is small.
+
+        A numeric column may stand for groups, as a firm's number does. With a few rows in each, the
+        residuals show their effects too faintly to suggest this start. Classes, whose prior rules
+        out so rough a θ, do not get it.
+        """
+        problem = self.problem
+        if (
+            problem.is_sparse
+            or problem.family.schema.has_classes
+            or len(problem.sites) > _FEW_SITES
+        ):
+            return
+        short, entries = problem.prior_quantile(_SHORT), np.arange(len(self.values))
+        slots = [s for s in self.lengthscales if not s.term and 1 < s.free.size <= _FEW_COLUMNS]
+        for at in chain.from_iterable(entries[slot.place] for slot in slots):
+            best, held = self.optima[0], entries == at
+            self.evidence.warm_start = best.warm_start
+            start = self.start_at(np.where(held, np.minimum(short, self.values), self.values))
+            if start and start.value > best.value - CONTENDING_GAP:
+                start = bfgs(self.evidence, start, _ROUGH_GAIN, steps=_ROUGH_STEPS, held=held)
+                self.pursue([start] if start.value > best.value - _PROMISING else [])
 
 
 def _linear_amplitudes(problem: Problem) -> Iterator[tuple[Linear, int, int]]:
