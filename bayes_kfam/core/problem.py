@@ -135,7 +135,11 @@ class Problem:
 
     def log_prior(self, point: Array) -> float:
         """The hyperparameters' log prior density on the unconstrained scale."""
-        return sum(free.log_density(point[at]).sum() for free, at in self.hyperparameters)
+        return self.log_priors(point).sum()
+
+    def log_priors(self, point: Array) -> Array:
+        """Each entry's own part of `log_prior`."""
+        return self._joined(free.log_density(point[place]) for free, place in self.hyperparameters)
 
     def constrained_with_prior(self, point: Array) -> tuple[Array, float]:
         """`constrain` and `log_prior` at once, and quickly for the default priors."""
@@ -156,11 +160,7 @@ class Problem:
 
     def log_prior_gradient(self, point: Array) -> Array:
         """The gradient of `log_prior`. The priors are independent, so all entries move at once."""
-        above, below = (
-            self._joined(free.log_density(at[place]) for free, place in self.hyperparameters)
-            for at in (point + 1e-6, point - 1e-6)
-        )
-        return (above - below) / 2e-6
+        return (self.log_priors(point + 1e-6) - self.log_priors(point - 1e-6)) / 2e-6
 
     def named_values(self, values: Array) -> dict[str, Array]:
         """The flat values (..., n), by the names of the PyMC model's variables."""

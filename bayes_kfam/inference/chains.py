@@ -61,9 +61,11 @@ _SPARING = 0.5
 _IN_WARM_UP, _FOR_SET_DRAWS = (0.85, 3), (0.55, 6)
 #: The most iterations for each draw that is returned. It bounds the wait for a chain that is stuck.
 _LONGEST = 32
-#: The least and the greatest factor by which a round lengthens the chains. Smaller rounds overshoot
-#: less, and are checked more often.
-_GROWTH = 1.25, 2.0
+#: A round adds this share of the draws that the checks seem to lack, since the worst of many noisy
+#: figures overstates those. It adds at least the second share of all so far, and at most as many.
+_OF_SHORTFALL, _LEAST_GROWTH = 0.5, 0.125
+#: How many times too short the chains must be for a refit between rounds.
+_WORTH_A_REFIT = 1.25
 #: How many times nearer to passing a round must be alone, for the earlier ones to count as warm-up.
 #: Less would drop them by chance, and with them any tail that only they have seen.
 _FAR_BETTER = 4.0
@@ -72,7 +74,7 @@ _FAR_SHORT = 4.0
 #: Iterations in a segment. Fewer show the progress more finely, and wait on the workers more often.
 _SEGMENT = 500
 #: The seconds that workers take to start, and that a run loses to them even if they are ready.
-_STARTING_SECONDS, _LOST_SECONDS = 3.0, 0.5
+_STARTING_SECONDS, _LOST_SECONDS = 3.5, 0.5
 #: The most gradients that a segment keeps for the metric. More fit it better, and take memory.
 _MOST_GRADIENTS = 150
 
@@ -90,9 +92,10 @@ class Chains:
     states: list[ChainState]
     options: RunOptions
     timer: TimeEstimate
-    #: What the last segment saw of the log density, and how long each of its iterations took.
+    #: What the last segment saw of the log density.
     _seen: Evaluations = field(default_factory=lambda: Evaluations([], [], []))
-    _seconds: float = 0.0
+    #: How long an iteration took in each of the last two. A short segment may be slow by chance.
+    _seconds: deque[float] = field(default_factory=lambda: deque(maxlen=2))
     #: Whether the chains have moved to workers unasked, or None while that is open.
     _in_workers: bool | None = None
     #: Whether the warm-up found that half the moves in η would pass the checks.
@@ -155,7 +158,7 @@ class Chains:
             samples, spent = _output(kept, count, name, watch), count * self.states[0].thinning
             self.sampler = with_cheap_iterations(self.sampler, False)
             while self.options.default_draws and samples.shortfall > 1 and spent < _LONGEST * count:
-                if samples.shortfall > _GROWTH[0]:  # the warm-up may have missed a tail
+                if samples.shortfall > _WORTH_A_REFIT:  # the warm-up may have missed a tail
                     draws = _draws(kept)
                     pooled = list(itertools.chain(*draws))
                     if samples.shortfall > _FAR_SHORT and self._add_any_new_mode(pooled):
@@ -166,15 +169,16 @@ class Chains:
                 if len(kept[0]) >= 2 * count:  # to bound the memory
                     kept = [_thinned(chain, np.arange(0, len(chain), 2)) for chain in kept]
                     self._thin(2 * self.states[0].thinning)
-                thinning, growth = self.states[0].thinning, np.clip(samples.shortfall, *_GROWTH)
+                thinning = self.states[0].thinning
+                growth = np.clip(_OF_SHORTFALL * (samples.shortfall - 1), _LEAST_GROWTH, 1)
                 left = (_LONGEST * count - spent) / thinning
-                more = math.ceil(min(len(kept[0]) * (growth - 1), left))
+                more = math.ceil(min(len(kept[0]) * growth, left))
                 bar.total, spent = bar.total + more, spent + more * thinning
                 self._expect(more * thinning)
                 new = self._advance(more, bar)
                 kept = [[*a, *b] for a, b in zip(kept, new, strict=True)]
                 samples = _output(kept, count, name, watch)
-                if more >= count and samples.shortfall > _GROWTH[1]:
+                if more >= count and samples.shortfall > 1:
                     alone = _output(new, count, name, watch)
                     if _FAR_BETTER * alone.shortfall < samples.shortfall:
                         kept, samples = new, alone
@@ -208,7 +212,7 @@ class Chains:
 
     def _expect(self, iterations: int) -> None:
         """With this many more iterations ahead, move a long run to workers, or tell the user."""
-        seconds = self._seconds * iterations
+        seconds = min(self._seconds, default=0.0) * iterations
         delay = _LOST_SECONDS + self.sampler.space.loading_seconds
         delay += 0.0 if has_idle_workers() else _STARTING_SECONDS
         if self._in_workers is None and seconds / 2 > delay:  # two cores would halve the time
@@ -227,7 +231,7 @@ class Chains:
         for length in np.diff(np.linspace(0, count, segments + 1).astype(int)):
             began = time.perf_counter()
             results = self._run(partial(_segment, self.sampler, length, tuning))
-            self._seconds = (time.perf_counter() - began) / (length * thinning)
+            self._seconds.append((time.perf_counter() - began) / (length * thinning))
             self.states, new, seen = map(list, zip(*results, strict=True))
             self._seen = Evaluations(*(list(itertools.chain(*p)) for p in zip(*seen, strict=True)))
             for chain, more in zip(kept, new, strict=True):

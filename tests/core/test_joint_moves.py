@@ -361,7 +361,7 @@ def test_varying_noise_follows_importance_sampling_with_the_mean_integrated_out(
 @pytest.mark.long
 @pytest.mark.usefixtures("either_cycle")
 def test_exchanged_length_scales_follow_importance_sampling(monkeypatch):
-    monkeypatch.setattr(moves, "_EXCHANGE_SHARE", 1.0)
+    monkeypatch.setattr(choice, "_EXCHANGE_AT_TIMES", moves.exchange_lengthscales)
     rng, prior = np.random.default_rng(0), pz.LogNormal(0, 1)
     a, b, c = rng.normal(size=(3, 8))
     x, y = np.c_[a, a + b / 3, c], np.sin(2 * a)

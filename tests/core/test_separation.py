@@ -6,7 +6,7 @@ import pytest
 from scipy import special
 
 import bayes_kfam as bk
-from bayes_kfam.inference.sampler import problem_space
+from bayes_kfam.inference.sampler import problem_space, warm_up
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.separation import ScaledExpansions
 from bayes_kfam.inference.sampler.space import Draw
@@ -54,7 +54,9 @@ def test_z_has_much_the_same_posterior_at_every_sigma(noise, exponent):
 
 
 @pytest.mark.long
-def test_separating_labels_follow_importance_sampling_from_the_prior():
+@pytest.mark.parametrize("slow_from", [1, 0], ids=["usual moves", "with steps in σ"])
+def test_separating_labels_follow_importance_sampling_from_the_prior(monkeypatch, slow_from):
+    monkeypatch.setattr(warm_up, "_NEEDS_RESERVE", slow_from)
     rng, y = np.random.default_rng(0), np.array([0, 0, 1, 1])
     x = np.array([[-1.2, 0.3], [-0.7, -0.5], [0.6, 0.4], [1.4, -0.2]])
     kernel = RBF(pz.LogNormal(0, 1), per_column=True)

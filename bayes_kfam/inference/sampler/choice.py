@@ -53,6 +53,9 @@ _COSTLY = 100
 _JUMPS = moves.jump, partial(moves.in_the_tails, move=move_jointly, times=1, depth=2.5)
 #: The local move that Metropolis chains add in the tails.
 _SHORT_STEPS = partial(moves.in_the_tails, move=moves.step_locally, times=3, depth=1.0)
+#: Moves that each cost a factorisation, and pay only in some of the iterations.
+_RESCALE_AT_TIMES = partial(moves.now_and_then, move=moves.rescale, chance=0.3)
+_EXCHANGE_AT_TIMES = partial(moves.now_and_then, move=moves.exchange_lengthscales, chance=0.5)
 
 
 def choose_sampler(
@@ -89,8 +92,12 @@ def choose_sampler(
 
 
 def _without_gradient(space: Space, every: Sequence[Move]) -> Schedule[Move]:
-    has_reserve = len(space.is_lengthscale) and is_scale_mixture(space)
-    return Schedule(every, reserve=[move_given_mixing] if has_reserve else [], cheap=_cheap(space))
+    reserve: list[Move] = []
+    if len(space.is_lengthscale) and is_scale_mixture(space):
+        reserve = [move_given_mixing]
+    elif may_separate(space) and space.priors[0].sigma_at is not None:
+        reserve = [_RESCALE_AT_TIMES]
+    return Schedule(every, reserve=reserve, cheap=_cheap(space))
 
 
 def _cheap(space: Space) -> list[Move]:
@@ -139,7 +146,7 @@ def _with_joint_moves(
     slow += [moves.redraw_slow_hyperparameters] if space.contrasts is None else []
     slow += [] if may_separate(space) else rescale
     slow += [moves.move_noise_level] if follow_noise and 1 in space.with_level else []
-    slow += [moves.exchange_lengthscales] if len(space.correlated_lengthscales) else []
+    slow += [_EXCHANGE_AT_TIMES] if len(space.correlated_lengthscales) else []
     metric = Metric.first(approximation, mixture.centres[0], mixture.covariances[0] / 2)
     quick: list[Move] = [moves.move_latents]
     quick += [moves.move_noise] if approximation.noise else []

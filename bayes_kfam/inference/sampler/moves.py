@@ -33,8 +33,8 @@ _SHORT_ANGLES = 0.15, 0.6
 #: The change in log density beyond which a proposal is kept from the surrogate. Those lie so far
 #: out that they would set its scale. A lower limit would bias it where the changes are noisy.
 _LARGEST_GAIN = 40.0
-#: How often a swap of modes is tried, and an exchange of length scales. Each costs a factorisation.
-_SWAP_SHARE, _EXCHANGE_SHARE = 0.3, 0.5
+#: How often a swap is tried between modes that lie close. Each costs a factorisation.
+_SWAP_SHARE = 0.3
 #: The proposals between modes that lie apart. Only those that leave the mode cost a factorisation.
 _SWAPS = 10
 #: The redraws of slow hyperparameters after each trajectory. Each costs a factorisation too.
@@ -88,6 +88,12 @@ def _try_step(chain: Chain, angle: float) -> float:
     """As `_try_point`, for a Crank–Nicolson step."""
     point = chain.position.whitening.prior.point
     return _try_point(chain, *chain.sampler.mixture.step(point, angle, chain.rng))
+
+
+def now_and_then(chain: Chain, move: Move, chance: float) -> None:
+    """Make a move with this chance."""
+    if chain.rng.random() < chance:
+        move(chain)
 
 
 def in_the_tails(chain: Chain, move: Move, times: int, depth: float) -> None:
@@ -147,16 +153,15 @@ def redraw_slow_hyperparameters(chain: Chain) -> None:
 
 
 def exchange_lengthscales(chain: Chain) -> None:
-    """Now and then, exchange the length scales of a random pair of correlated columns.
+    """Exchange the length scales of a random pair of correlated columns.
 
     Either column can explain what the two share. So one length scale must be short and the other is
     free, and trajectories seldom pass from one such case to the other.
     """
-    if chain.rng.random() < _EXCHANGE_SHARE:
-        pair = chain.rng.choice(cast(ProblemSpace, chain.sampler.space).correlated_lengthscales)
-        point = chain.position.whitening.prior.point.copy()
-        point[pair] = point[pair[::-1]]
-        _try_point(chain, point, 0.0)
+    pair = chain.rng.choice(cast(ProblemSpace, chain.sampler.space).correlated_lengthscales)
+    point = chain.position.whitening.prior.point.copy()
+    point[pair] = point[pair[::-1]]
+    _try_point(chain, point, 0.0)
 
 
 def swap_modes(chain: Chain) -> None:
