@@ -6,13 +6,14 @@ from scipy.linalg import blas, lapack
 from bayes_kfam._util.arrays import Array
 
 
-def cholesky(matrix: Array) -> Array:
+def cholesky(matrix: Array, *, clean: bool = True) -> Array:
     """The lower Cholesky factor of a matrix, of which it reads the upper triangle.
 
     It may overwrite the matrix, and raises LinAlgError unless that is positive definite. LAPACK is
-    called directly, since SciPy's checks cost as much as a small factorisation.
+    called directly, since SciPy's checks cost as much as a small factorisation. Without `clean`,
+    the factor's upper triangle is left as it was, which saves a fifth of the time.
     """
-    factor, failure = lapack.dpotrf(matrix.T, lower=1, overwrite_a=1)
+    factor, failure = lapack.dpotrf(matrix.T, lower=1, overwrite_a=1, clean=clean)
     if failure or not np.isfinite(factor[-1, -1]):
         raise np.linalg.LinAlgError(
             "The information matrix is not positive definite, since the data pins θ down more "

@@ -45,7 +45,6 @@ from bayes_kfam.inference.sampler.warm_up import (
     refitted,
     stage_lengths,
     thinning_needed,
-    with_cheap_iterations,
     with_paced_jumps,
 )
 from bayes_kfam.inference.time_estimate import TimeEstimate
@@ -53,9 +52,6 @@ from bayes_kfam.inference.time_estimate import TimeEstimate
 #: The warm-up ends early once the lag-1 autocorrelation is under the first, with at least the
 #: second number of draws. Looser values save time, and risk a sampler that has not seen the tails.
 _MIXING, _FEWEST_TO_JUDGE = 0.35, 250
-#: The lag-1 autocorrelation under which the first round leaves η as it is for every other draw. A
-#: higher one saves that time more often, and needs a second round more often.
-_SPARING = 0.5
 #: The lag-1 autocorrelation that thinning aims at, and the most thinning: in the warm-up, and for a
 #: number of draws that the user set. Lower aims give more effective draws, and take longer.
 _IN_WARM_UP, _FOR_SET_DRAWS = (0.85, 3), (0.55, 6)
@@ -98,8 +94,6 @@ class Chains:
     _seconds: deque[float] = field(default_factory=lambda: deque(maxlen=2))
     #: Whether the chains have moved to workers unasked, or None while that is open.
     _in_workers: bool | None = None
-    #: Whether the warm-up found that half the moves in η would pass the checks.
-    _has_draws_to_spare: bool = False
 
     def warm_up(self) -> Iterator[Array]:
         """Tune the chains and refit their sampler, in stages, as far as the result is iterated.
@@ -122,7 +116,6 @@ class Chains:
                         yield from self.warm_up()
                         return
                     correlation, used = largest_autocorrelation(draws), self.states[0].thinning
-                    self._has_draws_to_spare = used == 1 and correlation < _SPARING
                     if used == 1 and correlation < _MIXING and len(pooled) >= _FEWEST_TO_JUDGE:
                         del lengths[:-1]  # further refits could gain little
                     self._refit(pooled, correlation, last=len(lengths) == 1)
@@ -151,12 +144,10 @@ class Chains:
         -------
         SamplerOutput
         """
-        count, spares = self.options.draws, self._has_draws_to_spare and self.options.default_draws
-        self.sampler = with_cheap_iterations(self.sampler, spares)
+        count = self.options.draws
         with self._progress("Sampling", count) as bar:
             kept = self._advance(count, bar)
             samples, spent = _output(kept, count, name, watch), count * self.states[0].thinning
-            self.sampler = with_cheap_iterations(self.sampler, False)
             while self.options.default_draws and samples.shortfall > 1 and spent < _LONGEST * count:
                 if samples.shortfall > _WORTH_A_REFIT:  # the warm-up may have missed a tail
                     draws = _draws(kept)

@@ -95,26 +95,24 @@ def _named(space: ProblemSpace, values: Array, weights: Array, draws: ChainDraws
     posterior, u = problem.variables(named, leading), np.array([[d.u for d in c] for c in draws])
 
     def latent(term: int, sites: int) -> Array:
-        means = np.array(
-            [[np.atleast_2d(draw.means[term])[:sites] for draw in chain] for chain in draws]
+        means, own = np.array([[d.means[term] for d in c] for c in draws]), problem.split(u)[term]
+        design, flat = (
+            space.linear.designs[term],
+            own.reshape(math.prod(own.shape[:3]), own.shape[3]),
         )
-        own = problem.split(u)[term]
-        theta = (
-            space.linear.designs[term] @ own.reshape(math.prod(own.shape[:3]), own.shape[3]).T
-        )[:sites]
-        return np.moveaxis(theta.reshape(-1, *own.shape[:3]), 0, 2) + means
+        theta = np.moveaxis((design @ flat.T)[:sites].reshape(-1, *own.shape[:3]), 0, 2)
+        return theta + np.expand_dims(means, tuple(range(2, 6 - means.ndim)))[:, :, :sites]
 
     rows, size = len(problem.data.x), sum(problem.widths) * u.shape[0] * u.shape[1]
+    whole: list[Array] = []
     if size * len(problem.sites) <= _KEPT_VALUES:
-        for i, name in enumerate(term.sites_name for term in problem.terms):
-            posterior[name] = (
-                (*leading, f"{name} row", f"{name} column"),
-                latent(i, len(problem.sites)),
-            )
+        whole = [latent(i, len(problem.sites)) for i in range(len(problem.terms))]
+        for name, theta in zip((term.sites_name for term in problem.terms), whole, strict=True):
+            posterior[name] = (*leading, f"{name} row", f"{name} column"), theta
     varying = [i for i, term in enumerate(problem.terms) if term.size]
     if varying and size * rows <= _CHECKED_VALUES:
-        theta = np.concatenate([latent(i, rows) for i in varying], axis=-1)
-        posterior["theta"] = (*leading, "theta row", "theta column"), theta
+        parts = [whole[i][:, :, :rows] if whole else latent(i, rows) for i in varying]
+        posterior["theta"] = (*leading, "theta row", "theta column"), np.concatenate(parts, axis=-1)
     return posterior
 
 

@@ -290,14 +290,15 @@ def test_default_chains_run_on_until_they_converge(monkeypatch):
 
 
 def test_a_round_in_which_the_chains_were_stuck_is_dropped_once_they_mix(monkeypatch):
-    schedules = {True: Schedule([moves.move_latents])}
+    sample, refitted = chains.Chains.sample, chains.refitted
 
-    def stuck(sampler, used):
-        schedules.setdefault(False, sampler.schedule)
-        return replace(sampler, schedule=schedules[used])
+    def stuck_until_a_refit(self, *arguments):
+        usual = self.sampler.schedule
+        self.sampler = replace(self.sampler, schedule=Schedule([moves.move_latents]))
+        monkeypatch.setattr(chains, "refitted", lambda *a: replace(refitted(*a), schedule=usual))
+        return sample(self, *arguments)
 
-    monkeypatch.setattr(chains, "_SPARING", 1.0)
-    monkeypatch.setattr(chains, "with_cheap_iterations", stuck)
+    monkeypatch.setattr(chains.Chains, "sample", stuck_until_a_refit)
     model, X, y = CASES["poisson"]()
     fit = model.fit(X, y, random_seed=0, n_jobs=1)
     assert fit.converged

@@ -35,7 +35,7 @@ from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Whiten
 
 #: The acceptance rate of Hamiltonian moves. A higher one takes more, smaller steps. With no
 #: hyperparameter to move, a rejected trajectory wastes the whole draw, and the second is used.
-_ACCEPTED, _ACCEPTED_ALONE = 0.84, 0.9
+_ACCEPTED, _ACCEPTED_ALONE = 0.84, 0.93
 #: The length scales from which moves follow the gradient. Such a move mixes the better, beside
 #: Metropolis steps, the more there are.
 _MANY_LENGTHSCALES = 3
@@ -47,12 +47,10 @@ _WIDE_CLASSES = 600
 _INFORMATIVE = 45.0
 #: The most hyperparameters that are offered jumps. With more, those are seldom accepted.
 _MOST_JUMPED = 16
-#: The weights from which a factorisation costs several times as much as a move of z.
-_COSTLY = 100
 #: A jump in all of η, and a trajectory for far out in the tails, where jumps fail.
 _JUMPS = moves.jump, partial(moves.in_the_tails, move=move_jointly, times=1, depth=2.5)
-#: The local move that Metropolis chains add in the tails.
-_SHORT_STEPS = partial(moves.in_the_tails, move=moves.step_locally, times=3, depth=1.0)
+#: The most short steps that Metropolis chains add in the tails, in each iteration.
+_MOST_SHORT_STEPS = 3
 #: Moves that each cost a factorisation, and pay only in some of the iterations.
 _RESCALE_AT_TIMES = partial(moves.now_and_then, move=moves.rescale, chance=0.3)
 _EXCHANGE_AT_TIMES = partial(moves.now_and_then, move=moves.exchange_lengthscales, chance=0.5)
@@ -86,9 +84,15 @@ def choose_sampler(
         return _with_joint_moves(space, starts, mixture)
     every: list[Move] = [moves.move_latents]
     if len(space.is_lengthscale):
-        every += [moves.move_hyperparameters, _SHORT_STEPS, moves.move_at_fixed_weights]
+        every += [moves.move_hyperparameters, _short_steps(space), moves.move_at_fixed_weights]
     approximations = approximations or [GaussianApproximation.fitted(space, [s]) for s in starts]
     return Sampler(space, _without_gradient(space, every), starts, mixture, approximations)
+
+
+def _short_steps(space: Space) -> Move:
+    """The fewer the hyperparameters, the better the mixture fits their tails, and the fewer."""
+    times = min(max(len(space.is_lengthscale) - 1, 1), _MOST_SHORT_STEPS)
+    return partial(moves.in_the_tails, move=moves.step_locally, times=times, depth=1.0)
 
 
 def _without_gradient(space: Space, every: Sequence[Move]) -> Schedule[Move]:
@@ -97,12 +101,7 @@ def _without_gradient(space: Space, every: Sequence[Move]) -> Schedule[Move]:
         reserve = [move_given_mixing]
     elif may_separate(space) and space.priors[0].sigma_at is not None:
         reserve = [_RESCALE_AT_TIMES]
-    return Schedule(every, reserve=reserve, cheap=_cheap(space))
-
-
-def _cheap(space: Space) -> list[Move]:
-    """A move of z alone, if an iteration of only that saves much time."""
-    return [moves.move_latents] if len(space.precision) >= _COSTLY else []
+    return Schedule(every, reserve=reserve)
 
 
 def _for_sparse_parts(
@@ -111,7 +110,7 @@ def _for_sparse_parts(
     follow_noise = can_follow_noise(space)
     approximations = [GaussianApproximation.fitted(space, [s], follow_noise) for s in starts]
     every: list[Move] = [moves.move_latents]
-    every += [moves.move_hyperparameters, _SHORT_STEPS] if len(space.is_lengthscale) else []
+    every += [moves.move_hyperparameters, _short_steps(space)] if len(space.is_lengthscale) else []
     every += [moves.move_noise] if approximations[0].noise else []
     return Sampler(space, _without_gradient(space, every), starts, mixture, approximations)
 
@@ -152,8 +151,7 @@ def _with_joint_moves(
     quick += [moves.move_noise] if approximation.noise else []
     quick += rescale if may_separate(space) else []
     jumps = _JUMPS if len(space.is_lengthscale) <= _MOST_JUMPED else ()
-    schedule = Schedule(slow, quick, jumps, cheap=_cheap(space))
-    return Sampler(space, schedule, starts, mixture, [approximation], [metric])
+    return Sampler(space, Schedule(slow, quick, jumps), starts, mixture, [approximation], [metric])
 
 
 def first_states(

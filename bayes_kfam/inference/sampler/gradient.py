@@ -106,7 +106,7 @@ def _among_sites(whitening: Whitening) -> _MainSlopes:
         covariance[:rank, :rank], covariance[rank:, rank:] = own, across @ others.T
     covariance += term.intercept * term.intercept_unit**2
     covariance.T.reshape(-1)[:: len(order) + 1] += 1 / precisions[order]
-    factor = cholesky(covariance.T)
+    factor = cholesky(covariance.T, clean=False)
     alpha, inverse = solve(factor, data.targets[order]), TriangularRoot(factor).precision()
 
     mean, leverages = np.empty((2, len(order)))

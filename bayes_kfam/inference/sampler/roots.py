@@ -61,7 +61,7 @@ class DiagonalRoot:
 
 
 class TriangularRoot:
-    """A lower triangular root."""
+    """A lower triangular root. What `root` holds above its diagonal is never read."""
 
     def __init__(self, root: Array) -> None:
         self.root = root
@@ -77,7 +77,7 @@ class TriangularRoot:
 
         That is Cholesky's factorisation in reversed order. It raises LinAlgError if there is none.
         """
-        factor = cholesky(np.ascontiguousarray(lower[::-1, ::-1]))
+        factor = cholesky(np.ascontiguousarray(lower[::-1, ::-1]), clean=False)
         return TriangularRoot(np.asfortranarray(factor[::-1, ::-1].T))
 
     def whiten_both_sides(self, lower: Array) -> Array:
@@ -94,7 +94,7 @@ class TriangularRoot:
 
     def colour(self, weights: Array) -> Array:
         """u = L w."""
-        return weights @ self.root.T
+        return blas.dtrmm(1.0, self.root, weights.T, lower=1).T
 
     def whiten(self, u: Array, transposed: int = 0) -> Array:
         """w = L⁻¹ u, or L⁻ᵀ u if `transposed`."""
@@ -174,7 +174,7 @@ class KernelRoot(TriangularRoot):
     @cached_property
     def root(self) -> Array:  # type: ignore[override]
         rank, size = self._term.rank, self._term.rank + self._term.intercept
-        root = cholesky(self.covariance().T)
+        root = cholesky(self.covariance().T, clean=False)
         if size > rank:
             root, own = np.zeros((size, size), order="F"), root
             root[:rank, :rank], root[rank, rank] = own, self._term.intercept_unit

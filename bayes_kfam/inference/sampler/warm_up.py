@@ -139,11 +139,6 @@ def with_paced_jumps(sampler: Sampler, rates: Sequence[float], warming_up: bool)
     return replace(sampler, schedule=replace(sampler.schedule, iterations_with_jumps=count))
 
 
-def with_cheap_iterations(sampler: Sampler, used: bool) -> Sampler:
-    """With or without those, which are for chains that have effective draws to spare."""
-    return replace(sampler, schedule=replace(sampler.schedule, uses_cheap=used))
-
-
 def _slow_entries(points: Array) -> SlowEntries | None:
     """From draws (n, η) of the chains, laid end to end."""
     jumps = np.mean((points[_SLOW_LAG:] - points[:-_SLOW_LAG]) ** 2, axis=0)
