@@ -95,13 +95,12 @@ def _named(space: ProblemSpace, values: Array, weights: Array, draws: ChainDraws
     posterior, u = problem.variables(named, leading), np.array([[d.u for d in c] for c in draws])
 
     def latent(term: int, sites: int) -> Array:
-        means, own = np.array([[d.means[term] for d in c] for c in draws]), problem.split(u)[term]
-        design, flat = (
-            space.linear.designs[term],
-            own.reshape(math.prod(own.shape[:3]), own.shape[3]),
-        )
-        theta = np.moveaxis((design @ flat.T)[:sites].reshape(-1, *own.shape[:3]), 0, 2)
-        return theta + np.expand_dims(means, tuple(range(2, 6 - means.ndim)))[:, :, :sites]
+        """θ = mean + A u at the first few sites, with shape (chain, draw, site, function)."""
+        means = np.array([[draw.means[term] for draw in chain] for chain in draws])
+        means = np.expand_dims(means, tuple(range(2, 6 - means.ndim)))[:, :, :sites]
+        *shape, size = (own := problem.split(u)[term]).shape
+        theta = (space.linear.designs[term] @ own.reshape(math.prod(shape), size).T)[:sites]
+        return np.moveaxis(theta.reshape(-1, *shape), 0, 2) + means
 
     rows, size = len(problem.data.x), sum(problem.widths) * u.shape[0] * u.shape[1]
     whole: list[Array] = []

@@ -76,8 +76,9 @@ def _split(sampler: Sampler, mode: int, sides: Sequence[Sequence[Draw]], total: 
 
     points = [np.array([draw.point for draw in side]) for side in sides]
     centres, each = [p.mean(axis=0) for p in points], [np.atleast_2d(np.cov(p.T)) for p in points]
-    # A side may hold few effective draws, so it borrows some of the other's spread.
-    covariances = [own + np.diag(np.add(*each).diagonal()) / 4 for own in each]
+    # The lesser side may hold few effective draws, so it borrows some of the other's spread.
+    covariances = [own + np.diag(own.diagonal()) / 100 for own in each]
+    covariances[np.argmin([len(side) for side in sides])] += np.diag(np.add(*each).diagonal()) / 4
     old, count = sampler.mixture, len(sampler.approximations)
     kept = (old.modes != mode) & (count > 1)
     mixture = StudentMixture(

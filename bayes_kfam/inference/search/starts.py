@@ -18,6 +18,7 @@ import numpy as np
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.core.problem import Problem
+from bayes_kfam.data.weights import distinct_rows
 from bayes_kfam.inference.search.evidence import Evidence, EvidencePoint, Solution
 from bayes_kfam.inference.search.optimiser import CONTENDING_GAP, bfgs, distinct, maximise
 from bayes_kfam.inference.search.residuals import Structure, missed_contrast
@@ -47,8 +48,8 @@ _LONGEST, _SHORTEST = 2.0, 1 / 16
 _MOST_ORDERED, _PURSUED = 3, 3
 #: The most steps in the rough optimisation of a start.
 _ROUGH_STEPS = 6
-#: The most sites and columns for a start in each column. With more sites the residuals show where
-#: to start, and with more columns the starts would take most of the search's time.
+#: The most distinct sites and columns for a start in each column. With more sites the residuals
+#: show where to start, and with more columns the starts would take most of the search's time.
 _FEW_SITES, _FEW_COLUMNS = 500, 16
 #: The prior quantile of such a start's length scale, and how far below the best it may lie after
 #: its rough optimisation. An idle column lies about 6 below, by its prior alone.
@@ -262,12 +263,10 @@ class Search:
         residuals show their effects too faintly to suggest this start. Classes, whose prior rules
         out so rough a θ, do not get it.
         """
-        problem = self.problem
-        if (
-            problem.is_sparse
-            or problem.family.schema.has_classes
-            or len(problem.sites) > _FEW_SITES
-        ):
+        problem, family = self.problem, self.problem.family
+        if problem.is_sparse or family.schema.has_classes or not family.has_independent_sites:
+            return
+        if len(distinct_rows(self.evidence.problem.basis_sites)[0]) > _FEW_SITES:
             return
         short, entries = problem.prior_quantile(_SHORT), np.arange(len(self.values))
         slots = [s for s in self.lengthscales if not s.term and 1 < s.free.size <= _FEW_COLUMNS]
