@@ -90,12 +90,13 @@ def choose_sampler(
 
 
 def _short_steps(space: Space) -> Move:
-    """The fewer the hyperparameters, the better the mixture fits their tails, and the fewer."""
+    """Short steps in the tails. Few hyperparameters need few, as the mixture fits those well."""
     times = min(max(len(space.is_lengthscale) - 1, 1), _MOST_SHORT_STEPS)
     return partial(moves.in_the_tails, move=moves.step_locally, times=times, depth=1.0)
 
 
 def _without_gradient(space: Space, every: Sequence[Move]) -> Schedule[Move]:
+    """These moves in every iteration, with any that suits the family in reserve."""
     reserve: list[Move] = []
     if len(space.is_lengthscale) and is_scale_mixture(space):
         reserve = [move_given_mixing]
