@@ -119,7 +119,6 @@ def test_a_pool_that_serves_many_jumps_leaves_the_posterior_as_it_is(monkeypatch
 @pytest.mark.parametrize("joint", [False, True])
 def test_sampled_hyperparameters_follow_the_exact_marginal_likelihood(misled, joint, monkeypatch):
     monkeypatch.setattr(choice, "_gradient_pays", lambda space, mode: joint)
-    monkeypatch.setattr(warm_up, "_COSTLY", 0)
     if misled:  # jumps among few candidates, guided by a surrogate that is far off
         monkeypatch.setattr(warm_up, "_GUIDED_FROM", 1)
         monkeypatch.setattr(surrogate, "_CANDIDATES", 3)
