@@ -135,9 +135,9 @@ class Problem:
 
     def log_prior(self, point: Array) -> float:
         """The hyperparameters' log prior density on the unconstrained scale."""
-        return self.log_priors(point).sum()
+        return self._log_prior_terms(point).sum()
 
-    def log_priors(self, point: Array) -> Array:
+    def _log_prior_terms(self, point: Array) -> Array:
         """Each entry's own part of `log_prior`."""
         return self._joined(free.log_density(point[place]) for free, place in self.hyperparameters)
 
@@ -160,7 +160,7 @@ class Problem:
 
     def log_prior_gradient(self, point: Array) -> Array:
         """The gradient of `log_prior`. The priors are independent, so all entries move at once."""
-        return (self.log_priors(point + 1e-6) - self.log_priors(point - 1e-6)) / 2e-6
+        return (self._log_prior_terms(point + 1e-6) - self._log_prior_terms(point - 1e-6)) / 2e-6
 
     def named_values(self, values: Array) -> dict[str, Array]:
         """The flat values (..., n), by the names of the PyMC model's variables."""

@@ -13,6 +13,9 @@ from bayes_kfam.storage.registry import stored
 #: The σ of the log variance beyond which its prior falls steeply. Where some rows fit exactly, the
 #: likelihood sets σ no upper bound, and a large one gives new rows a noise of any size at all.
 _MOST_VARIATION = 2.0
+#: The least noise level, as a share of y's spread. Where most rows tie or fit exactly, the
+#: likelihood grows without bound as the level falls.
+LEAST_NOISE_LEVEL = 1e-3
 
 
 class InterceptPrior(Protocol):

@@ -21,7 +21,7 @@ from bayes_kfam.data.schema import Reader, Reading
 from bayes_kfam.data.weights import distinct_rows
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature
 from bayes_kfam.families.gaussian import GaussianFamily
-from bayes_kfam.families.latent import LatentFunction, noise_variation
+from bayes_kfam.families.latent import LEAST_NOISE_LEVEL, LatentFunction, noise_variation
 from bayes_kfam.families.predictive_density import averaged_or_integrated
 from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper
 from bayes_kfam.storage.registry import with_attributes
@@ -76,7 +76,7 @@ class Normal(GaussianFamily):
     def latents(self, data: Data) -> list[LatentFunction]:
         # The overall noise level is a hyperparameter: as a weight, its joint MAP would be zero.
         sd = self.response.unit * self.response.spread
-        noise: Hyper = LogNormal(np.log(sd / 2), 1.5, lower=1e-3 * sd)
+        noise: Hyper = LogNormal(np.log(sd / 2), 1.5, lower=LEAST_NOISE_LEVEL * sd)
         variation: Hyper = noise_variation()
         if data.y is not None and is_constant(self.response.decode(data.y)):
             noise, variation = sd, 1e-3  # the likelihood would grow without bound as the noise fell

@@ -21,7 +21,7 @@ from bayes_kfam.data.schema import Reader
 from bayes_kfam.data.weights import expanded
 from bayes_kfam.families.base import Family
 from bayes_kfam.families.curvature import Latents, RowCurvature
-from bayes_kfam.families.latent import LatentFunction, noise_variation
+from bayes_kfam.families.latent import LEAST_NOISE_LEVEL, LatentFunction, noise_variation
 from bayes_kfam.families.parametric import Dispersed, compact, constant, log_gamma, trigamma
 from bayes_kfam.kernels.priors import Hyper, LogNormal, check_hyper, is_prior
 from bayes_kfam.storage.registry import with_attributes
@@ -29,9 +29,6 @@ from bayes_kfam.storage.registry import with_attributes
 #: The floor on a scale that varies, as a share of the constant one. A lower floor gives precise
 #: rows narrower intervals, and lets a few rows that fit exactly make their neighbours look certain.
 _LEAST_SCALE = 0.25
-#: The least scale of all, as a share of y's spread. Where most rows tie, the likelihood grows
-#: without bound as the scale falls.
-_LEAST_NOISE = 1e-3
 
 
 class StudentT(Dispersed):
@@ -93,7 +90,7 @@ class StudentT(Dispersed):
     def with_varying_noise(self, theta: Latents) -> Self | None:
         """The family with a floor on its scale, which would otherwise vanish where rows tie."""
         usual = math.exp(theta[1].mean() / 2)
-        floor = max(_LEAST_SCALE * usual, _LEAST_NOISE * self.response.spread) ** 2
+        floor = max(_LEAST_SCALE * usual, LEAST_NOISE_LEVEL * self.response.spread) ** 2
         return with_attributes(self, _floor=floor) if self.noise is None else None
 
     def _log_variance(self, theta: list[Tensor], xp: Namespace) -> Tensor:
@@ -113,7 +110,7 @@ class StudentT(Dispersed):
                 spread, abs(np.median(expanded(data.y - np.ravel(self.offset(data)), data.weights)))
             )
         )
-        noise = LogNormal(np.log(unit * spread / 2), 1.5, lower=_LEAST_NOISE * unit * spread)
+        noise = LogNormal(np.log(unit * spread / 2), 1.5, lower=LEAST_NOISE_LEVEL * unit * spread)
         freedom = self.degrees_of_freedom or LogNormal(np.log(6), 1.0, 2.1)
         scale = constant("noise", noise if self.noise is None else self.noise, -2 * np.log(unit))
         return [

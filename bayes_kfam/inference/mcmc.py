@@ -96,8 +96,7 @@ def _named(space: ProblemSpace, values: Array, weights: Array, draws: ChainDraws
 
     def latent(term: int, sites: int) -> Array:
         """θ = mean + A u at the first few sites, with shape (chain, draw, site, function)."""
-        means = np.array([[draw.means[term] for draw in chain] for chain in draws])
-        means = np.expand_dims(means, tuple(range(2, 6 - means.ndim)))[:, :, :sites]
+        means = np.array([[np.atleast_2d(d.means[term])[:sites] for d in c] for c in draws])
         *shape, size = (own := problem.split(u)[term]).shape
         theta = (space.linear.designs[term] @ own.reshape(math.prod(shape), size).T)[:sites]
         return np.moveaxis(theta.reshape(-1, *shape), 0, 2) + means

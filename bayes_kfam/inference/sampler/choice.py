@@ -142,17 +142,17 @@ def _with_joint_moves(
     follow_noise = can_follow_noise(space)
     approximation = GaussianApproximation.fitted(space, starts[:1], follow_noise, in_cells=False)
     rescale = [] if follow_noise or space.priors[0].sigma_at is None else [moves.rescale]
-    slow: list[Move] = [move_jointly, moves.swap_modes]
-    slow += [moves.redraw_slow_hyperparameters] if space.contrasts is None else []
-    slow += [] if may_separate(space) else rescale
-    slow += [moves.move_noise_level] if follow_noise and 1 in space.with_level else []
-    slow += [_EXCHANGE_AT_TIMES] if len(space.correlated_lengthscales) else []
+    main: list[Move] = [move_jointly, moves.swap_modes]
+    main += [moves.redraw_slow_hyperparameters] if space.contrasts is None else []
+    main += [] if may_separate(space) else rescale
+    main += [moves.move_noise_level] if follow_noise and 1 in space.with_level else []
+    main += [_EXCHANGE_AT_TIMES] if len(space.correlated_lengthscales) else []
     metric = Metric.first(approximation, mixture.centres[0], mixture.covariances[0] / 2)
     quick: list[Move] = [moves.move_latents]
     quick += [moves.move_noise] if approximation.noise else []
     quick += rescale if may_separate(space) else []
     jumps = _JUMPS if len(space.is_lengthscale) <= _MOST_JUMPED else ()
-    return Sampler(space, Schedule(slow, quick, jumps), starts, mixture, [approximation], [metric])
+    return Sampler(space, Schedule(main, quick, jumps), starts, mixture, [approximation], [metric])
 
 
 def first_states(

@@ -266,10 +266,10 @@ class Search:
         problem, family = self.problem, self.problem.family
         if problem.is_sparse or family.schema.has_classes or not family.has_independent_sites:
             return
-        if len(distinct_rows(self.evidence.problem.basis_sites)[0]) > _FEW_SITES:
+        slots = [s for s in self.lengthscales if not s.term and 1 < s.free.size <= _FEW_COLUMNS]
+        if not slots or len(distinct_rows(self.evidence.problem.basis_sites)[0]) > _FEW_SITES:
             return
         short, entries = problem.prior_quantile(_SHORT), np.arange(len(self.values))
-        slots = [s for s in self.lengthscales if not s.term and 1 < s.free.size <= _FEW_COLUMNS]
         for at in chain.from_iterable(entries[slot.place] for slot in slots):
             best, held = self.optima[0], entries == at
             self.evidence.warm_start = best.warm_start
