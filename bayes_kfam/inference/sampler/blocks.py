@@ -19,6 +19,16 @@ from bayes_kfam.inference.sampler.roots import GroupedRoots, Part, TriangularRoo
 from bayes_kfam.inference.sampler.space import LatentPrior, Space
 
 
+class PosteriorRoot(Protocol):
+    """The factor T of a block's precision. It has the methods of a root in `roots.py`."""
+
+    @property
+    def diagonal(self) -> Array: ...
+    def colour(self, rows: Array, /) -> Array: ...
+    def whiten(self, rows: Array, /) -> Array: ...
+    def pull(self, rows: Array, /) -> Array: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Block:
     """The part `span` of u, as a matrix of this `shape`."""
@@ -33,14 +43,14 @@ class Block:
     parts: Sequence[Part]
 
     @classmethod
-    def of(cls, space: Space, terms: Sequence[int]) -> Self:
-        """The block of these consecutive terms."""
+    def of(cls, space: Space, terms: Sequence[int], entries: int | None = None) -> Self:
+        """The block of these consecutive terms, with all or so many `entries` of each function."""
         span = slice(space.places[terms[0]][0].start, space.places[terms[-1]][0].stop)
         functions, size = [], 0
         for term in terms:
             width, length = space.places[term][1]
             for _ in range(bool(length) * (width if space.contrasts is None else 1)):
-                functions.append((term, slice(size, size := size + length)))
+                functions.append((term, slice(size, size := size + (entries or length))))
         rows = 1 if space.contrasts is None else len(space.contrasts)
         columns = [own for _, own in functions] if space.has_separate_latents else [slice(0, size)]
         parts = list(itertools.product(space.groups, columns))
@@ -62,33 +72,47 @@ class Block:
             return rows @ gram
         return np.concatenate([rows[at] @ own for at, own in zip(self.parts, gram, strict=True)])
 
-    def factorised(self, prior_precision: Array, gram: Array) -> TriangularRoot | GroupedRoots:
-        """T, where Tᵀ T = K⁻¹ + G, from the lower triangles of those two."""
-        if self.contrasts is not None:
-            precisions = [prior_precision + own for own in gram]
-        else:
-            precisions = [prior_precision[own, own] + gram[own, own] for _, own in self.parts]
-        roots = [TriangularRoot.of_precision(each) for each in precisions]
-        alone = self.contrasts is None and len(roots) == 1
-        return roots[0] if alone else GroupedRoots(roots, self.parts, self.shape)
-
-    def by_function(self, matrices: Sequence[Array]) -> Sequence[Array]:
-        """From a square matrix for each part, each function's own block, summed over the rows."""
-        if self.contrasts is not None:
-            return [reduce(np.add, matrices)]
-        if len(self.parts) == len(self.functions):
-            return matrices
-        return [matrices[0][own, own] for _, own in self.functions]
-
-    def prior_precision(self, space: Space, prior: LatentPrior) -> Array:
-        """The lower triangle of a row's K⁻¹."""
+    def factorised(self, space: Space, prior: LatentPrior, gram: Array) -> PosteriorRoot:
+        """T, where Tᵀ T = K⁻¹ + G, from the lower triangle of G."""
         each = {term: space.prior_precision(prior, term) for term in dict(self.functions)}
-        if len(self.functions) == 1:
-            return each.popitem()[1]
-        whole = np.zeros((self.shape[1],) * 2, order="F")
-        for term, columns in self.functions:
-            whole[columns, columns] = each[term]
-        return whole
+        return self.posterior_root(each, gram)
+
+    def posterior_root(
+        self, precisions: dict[int, Array], gram: Array
+    ) -> TriangularRoot | GroupedRoots:
+        """Likewise, given the lower triangle of each term's K⁻¹."""
+        whole = precisions[self.functions[0][0]]
+        if len(self.functions) > 1:
+            whole = np.zeros((self.shape[1],) * 2, order="F")
+            for term, columns in self.functions:
+                whole[columns, columns] = precisions[term]
+        if self.contrasts is not None:
+            sums = [whole + own for own in gram]
+        elif len(self.parts) == 1:
+            return TriangularRoot.of_precision(whole + gram)
+        else:
+            sums = [whole[own, own] + gram[own, own] for _, own in self.parts]
+        return GroupedRoots(list(map(TriangularRoot.of_precision, sums)), self.parts, self.shape)
+
+    def of_term(self, rows: Array, term: int) -> Array:
+        """From a stack of the block's matrices, a row for each of this term's functions in each."""
+        own = [rows[..., columns] for each, columns in self.functions if each == term]
+        return np.reshape(own, (-1, own[0].shape[-1]))
+
+    def summed_for_term(self, matrices: Sequence[Array], term: int) -> Array:
+        """From a square matrix for each part, the sum of the blocks of this term's functions."""
+        if self.contrasts is not None:
+            return reduce(np.add, matrices)
+        if len(self.parts) < len(self.functions):
+            matrices = [matrices[0][own, own] for _, own in self.functions]
+        pairs = zip(self.functions, matrices, strict=True)
+        return reduce(np.add, [matrix for (each, _), matrix in pairs if each == term])
+
+    def total_curvature(self, gram: Array) -> Array:
+        """The sum of each function's own block of G over all the rows, for a block of one term."""
+        if self.contrasts is None:
+            return reduce(np.add, [gram[own, own] for _, own in self.functions])
+        return np.tensordot([rows.stop - rows.start for rows, _ in self.parts], gram, 1)
 
 
 class QuadraticSlopes(NamedTuple):

@@ -8,7 +8,7 @@ interpolated linearly. The joint move has a single one, which is cheaper and has
 
 from bisect import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple, Self
@@ -17,6 +17,7 @@ import numpy as np
 
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.inference.sampler.blocks import Block, Quadratic, QuadraticSlopes
+from bayes_kfam.inference.sampler.leading import LeadingBlock
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space, TaylorExpansion
 
 #: Draws averaged in one of several expansions, and in a single one. More make it smoother, and each
@@ -67,6 +68,14 @@ class Expansions:
         cells = Cells.of(points, u, in_cells)
         expansions = [space.expansion([draws[i] for i in own]) for own in cells.members]
         return cls(space, block, expansions, cells.direction, cells.knots)
+
+    def restricted(self, block: LeadingBlock, centre: Array) -> Self:
+        """With the curvature in these leading pivots alone. Each keeps its own centre."""
+        reduced = [
+            replace(each, gram=block.reduced(block.reduced(each.gram).mT).mT)
+            for each in self.expansions
+        ]
+        return replace(self, block=block, expansions=reduced)
 
     @property
     def centre(self) -> Array:

@@ -6,9 +6,9 @@ such as `by_z` is the log density's gradient in z. For one row of a block, with 
     E = the symmetric matrix that has the upper triangle of I + (m + z) by_zᵀ + by_z mᵀ,
     H = T⁻¹ E T⁻ᵀ,
 
-the gradient in P, and so in G, is −H / 2, and that in b is T⁻¹ by_z. With α = K⁻¹ u, twice the
-gradient in K is α αᵀ − K⁻¹ + K⁻¹ H K⁻¹. All of it is linear in the outer products, so an average
-over several z costs little more than one.
+the gradient in P, and so in G, is −H / 2, and that in b is T⁻¹ by_z. With K = L Lᵀ and the
+weights w, twice the gradient in K is L⁻ᵀ (w wᵀ − I + L⁻¹ H L⁻ᵀ) L⁻¹. All of it is linear in the
+outer products, so an average over several z costs little more than one.
 """
 
 from collections.abc import Sequence
@@ -21,14 +21,14 @@ from scipy.linalg import blas
 from bayes_kfam._util.arrays import Array
 from bayes_kfam._util.linalg import cholesky, solve
 from bayes_kfam.families.curvature import Latents
-from bayes_kfam.inference.sampler.blocks import QuadraticSlopes
+from bayes_kfam.inference.sampler.blocks import Block, PosteriorRoot, QuadraticSlopes
+from bayes_kfam.inference.sampler.leading import LeadingRoot
 from bayes_kfam.inference.sampler.noise import PseudoObservations
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.roots import (
     DiagonalRoot,
     GroupedRoots,
     KernelRoot,
-    Part,
     TriangularRoot,
 )
 from bayes_kfam.inference.sampler.space import LatentPrior
@@ -37,9 +37,10 @@ from bayes_kfam.inference.sampler.whitening import Factor, Position, Whitening
 #: The most sites for each pivot at which the marginal likelihood is quicker among the sites.
 _SITES_PER_PIVOT = 1.5
 
-#: The lower triangle of twice the gradient in K, what passes through G and b, and the log
-#: likelihood's gradient in θ.
-type _MainSlopes = tuple[Array, QuadraticSlopes, Latents]
+type DenseRoot = DiagonalRoot | TriangularRoot
+#: The lower triangle of twice the gradient in each term's K, what passes through G and b, and the
+#: log likelihood's gradient in θ.
+type _MainSlopes = tuple[dict[int, Array], QuadraticSlopes, Latents]
 
 
 def slow_gradient(whitening: Whitening, positions: Sequence[Position]) -> Array:
@@ -59,20 +60,20 @@ def slow_gradient(whitening: Whitening, positions: Sequence[Position]) -> Array:
     else:
         twice, main, by_theta = _through_factor(whitening, positions)
     if main.by_variance:  # which all the functions share, so that one of them may carry it
-        twice[np.diag_indices(rank)] += 2 * main.by_variance / rank
+        twice[0][np.diag_indices(rank)] += 2 * main.by_variance / rank
     by_values = np.zeros(len(prior.values))
-    for term, columns in whitening.approximation.main.block.functions:
-        by_values[space.own_values[term]] += prior.roots[term].slopes(twice[columns, columns])
+    for term, matrix in twice.items():
+        by_values[space.own_values[term]] += prior.roots[term].slopes(matrix)
     if main.by_noise is not None:
         by_theta[1] = by_theta[1] + main.by_noise[:, None]
     by_levels = np.add([by_theta[term].sum() for term in space.with_level], main.by_levels)
     by_z = whitening.noise_z
     if noise := whitening.noise:
         root = prior.roots[1]
-        alpha = root.pull(root.whiten(whitening.noise_u[None]))
+        alpha = root.pull(weights := root.whiten(whitening.noise_u[None]))
         by_z = noise.root.pull(by_theta[1].T @ space.linear.dense_designs[1] - alpha)[0]
-        twice, slopes = _pullback(noise, prior, [whitening.noise_z], [by_z], alpha)
-        by_values[space.own_values[1]] += root.slopes(twice)
+        twice, slopes = _pullback(noise, prior, [whitening.noise_z], [by_z], weights[None])
+        by_values[space.own_values[1]] += root.slopes(twice[1])
         by_levels += slopes.by_levels
     by_values[space.level_places] += 2 * by_levels / prior.values[space.level_places]
     stretch, by_prior = space.problem.unconstrained_slopes(prior.point)
@@ -84,10 +85,10 @@ def _through_factor(whitening: Whitening, positions: Sequence[Position]) -> _Mai
     for position in positions:
         position.force()
     zs, by_zs = [each.z for each in positions], [each.by_z for each in positions]
-    alpha = np.concatenate([factor.block.rows(each.shrinkage) for each in positions])
+    weights = np.array([factor.block.rows(each.weights) for each in positions])
     by_term = zip(*(cast(Latents, each.slopes) for each in positions), strict=True)
     by_theta = [reduce(np.add, each) / len(positions) for each in by_term]
-    return *_pullback(factor, whitening.prior, zs, by_zs, alpha), by_theta
+    return *_pullback(factor, whitening.prior, zs, by_zs, weights), by_theta
 
 
 def _among_sites(whitening: Whitening) -> _MainSlopes:
@@ -120,34 +121,72 @@ def _among_sites(whitening: Whitening) -> _MainSlopes:
     if len(others):
         half = blas.dsymm(0.5, whole[rank:, rank:], others, 1.0, whole[rank:, :rank], lower=1)
         twice = blas.dsyr2k(1.0, others, half, 1.0, twice, trans=1, lower=1)
-    return twice, QuadraticSlopes(by_noise=-leverages / 2 * by_log_scale), by_theta
+    return {0: twice}, QuadraticSlopes(by_noise=-leverages / 2 * by_log_scale), by_theta
 
 
 def _pullback(
-    factor: Factor, prior: LatentPrior, zs: Sequence[Array], by_zs: Sequence[Array], alpha: Array
-) -> tuple[Array, QuadraticSlopes]:
-    """The lower triangle of twice the gradient in K, and what passes through G and b.
+    factor: Factor, prior: LatentPrior, zs: Sequence[Array], by_zs: Sequence[Array], weights: Array
+) -> tuple[dict[int, Array], QuadraticSlopes]:
+    """The lower triangle of twice the gradient in each term's K, and what passes through G and b.
 
-    Only each function's own block of that is filled in. `alpha` has a row for each row of each z.
+    `weights` has the block's matrix at each z.
     """
-    block, count, root = factor.block, len(zs), factor.root
+    block, count, root, mean = factor.block, len(zs), factor.root, factor.mean
     z, by_z = (np.reshape(each, (count, *block.shape)) for each in (zs, by_zs))
-    by_mean = by_z.sum(axis=0) / count
-
-    def by_precision(own: TriangularRoot, at: Part) -> Array:
-        """The lower triangle of H, summed over this part's rows."""
-        mean = factor.mean[at]
-        left = np.concatenate([*(z[:, *at] + mean) / count, by_mean[at]])
-        core = (left.T @ np.concatenate([*by_z[:, *at], mean])).T
-        core.T.reshape(-1)[:: len(core) + 1] += len(mean)
-        return own.whiten_both_sides(core)
-
-    roots = root.roots if isinstance(root, GroupedRoots) else [cast(TriangularRoot, root)]
-    by_grams = list(map(by_precision, roots, block.parts))
-    slopes = factor.quadratic.pullback(by_grams, root.whiten(by_mean))
-    twice = blas.dsyrk(1 / count, alpha.T, -block.shape[0], factor.prior_precision, lower=1)
-    for (term, own), part in zip(block.functions, block.by_function(by_grams), strict=True):
-        prior_root = cast(DiagonalRoot | KernelRoot, prior.roots[term])
-        whitened = prior_root.whiten_both_sides(part)
-        twice[own, own] += prior_root.pull_both_sides(whitened)  # K⁻¹ H K⁻¹
+    by_linear = root.whiten(by_mean := by_z.sum(axis=0) / count)
+    left, right = np.vstack([(z + mean) / count, by_mean[None]]), np.vstack([by_z, mean[None]])
+    by_grams = _by_precisions(block, root, left, right)
+    slopes = factor.quadratic.pullback(by_grams, by_linear)  # first, as `by_grams` is overwritten
+    if isinstance(root, LeadingRoot):
+        whitened = {0: _beside_later_pivots(root, by_grams, weights / count, by_linear, right)}
+    else:
+        whitened = {
+            term: _whitened(block, term, cast(DenseRoot, prior.roots[term]), by_grams)
+            for term in dict(block.functions)
+        }
+    twice = {}
+    for term, matrix in whitened.items():
+        matrix = blas.dsyrk(1 / count, block.of_term(weights, term).T, 1.0, matrix, lower=1)
+        twice[term] = cast(DenseRoot, prior.roots[term]).pull_both_sides(matrix)
     return twice, slopes
+
+
+def _by_precisions(block: Block, root: PosteriorRoot, left: Array, right: Array) -> list[Array]:
+    """The lower triangle of H for each part, summed over its rows.
+
+    `left` and `right` are stacks of the block's matrix: the two sides of the outer products in E.
+    """
+    if isinstance(root, LeadingRoot):  # whose G has only the leading values
+        columns = root.block.columns
+        block, root = root.block.inner, root.posterior
+        left, right = left[..., columns], right[..., columns]
+    roots = root.roots if isinstance(root, GroupedRoots) else [cast(TriangularRoot, root)]
+    each = []
+    for own, at in zip(roots, block.parts, strict=True):
+        core = np.concatenate(left[:, *at]).T @ np.concatenate(right[:, *at])
+        core.reshape(-1)[:: len(core) + 1] += len(left[0][at])
+        each.append(own.whiten_both_sides(core.T))
+    return each
+
+
+def _whitened(block: Block, term: int, root: DenseRoot, by_grams: Sequence[Array]) -> Array:
+    """The lower triangle of L⁻¹ H L⁻ᵀ − I, summed over a term's functions."""
+    matrix = root.whiten_both_sides(block.summed_for_term(by_grams, term))
+    matrix[np.diag_indices(len(matrix))] -= block.shape[0] * sum(
+        t == term for t, _ in block.functions
+    )
+    return matrix
+
+
+def _beside_later_pivots(
+    root: LeadingRoot, by_grams: Sequence[Array], weights: Array, by_linear: Array, right: Array
+) -> Array:
+    """As `_whitened`, given H in the leading values alone.
+
+    L⁻¹ H L⁻ᵀ = S⁻¹ E S⁻ᵀ. So outside its leading block it is E, with S⁻¹ on each left-hand vector.
+    """
+    block, size = root.block, len(root.prior.root)
+    left = np.vstack([weights.reshape(-1, size), root.prior.whiten(by_linear.reshape(-1, size))])
+    matrix, first = (left.T @ right.reshape(-1, size)).T, slice(block.count)
+    matrix[first, first] = _whitened(block.inner, 0, root.leading, by_grams)[first, first]
+    return matrix

@@ -22,6 +22,8 @@ from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature, weighted_gram
 from bayes_kfam.inference.sampler.blocks import Block, Quadratic, QuadraticSlopes
 from bayes_kfam.inference.sampler.expansions import MOST_AVERAGED, Expansions
+from bayes_kfam.inference.sampler.leading import LeadingBlock
+from bayes_kfam.inference.sampler.pivot_design import PivotDesign
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.roots import TriangularRoot
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, TaylorExpansion
@@ -164,6 +166,47 @@ class PseudoObservations:
             return QuadraticSlopes(by_noise=by_precisions * precisions * by_log_scale)
 
         return Quadratic(gram, (precisions * (self.targets + shifts))[None] @ design, pullback)
+
+    def restricted(self, block: LeadingBlock, centre: Array) -> "LeadingPseudoObservations":
+        """With the curvature in these leading pivots alone, and the same slope at this u."""
+        design, term = self.space.linear.dense_designs[0], self.space.problem.terms[0]
+        reduced, centre = block.reduced(design), centre[block.span]
+        return LeadingPseudoObservations(
+            **vars(self) | {"block": block, "targets": self.targets - design @ centre},
+            design=reduced,
+            split=PivotDesign.of(term.pivots[: block.count], self.space.problem.sites, reduced),
+            fitted_values=reduced @ centre[block.columns],
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class LeadingPseudoObservations(PseudoObservations):
+    """Pseudo-observations whose curvature is G₁ = A₁ᵀ diag(p) A₁, with A₁ = A B as in `leading.py`.
+
+    About a centre c with the leading values c₁, b = Aᵀ (p (t − A c)) + G₁ c₁. So here the `targets`
+    hold t − A c.
+    """
+
+    block: LeadingBlock
+    #: A₁, whole and `split`, and A₁ c₁.
+    design: Array
+    split: PivotDesign
+    fitted_values: Array
+
+    def at(self, prior: LatentPrior, noise: Array) -> Quadratic:
+        whole, at = self.space.linear.dense_designs[0], self.block.columns
+        precisions, by_log_scale = self.scaled(prior, noise)
+        shifts = self.shifts_at(precisions)
+        linear = (precisions * (self.targets + shifts)) @ whole
+        linear[at] += (precisions * self.fitted_values) @ self.design
+
+        def pullback(by_grams: Sequence[Array], by_linear: Array) -> QuadraticSlopes:
+            by_precisions = whole @ by_linear[0] * (self.targets + shifts / 2)
+            by_precisions += self.design @ by_linear[0, at] * self.fitted_values
+            by_precisions -= self.split.variances(by_grams[0]) / 2
+            return QuadraticSlopes(by_noise=by_precisions * precisions * by_log_scale)
+
+        return Quadratic(self.split.gram(precisions), linear[None], pullback)
 
 
 def noise_expansion(first: PseudoObservations, draws: Sequence[Draw]) -> Expansions | None:

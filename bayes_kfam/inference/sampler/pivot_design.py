@@ -10,7 +10,6 @@ import numpy as np
 from scipy.linalg import blas
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.core.terms import Term
 from bayes_kfam.kernels.basis import find_pivots
 
 
@@ -24,11 +23,10 @@ class PivotDesign(NamedTuple):
     rest: Array
 
     @classmethod
-    def of(cls, term: Term, sites: Array, design: Array) -> Self:
-        """A fixed kernel's design holds features, so all of its sites count as others."""
-        pivots = term.pivots[:0] if term.reference is None else term.pivots
+    def of(cls, pivots: Array, sites: Array, design: Array) -> Self:
+        """For a design whose first columns belong to these pivots."""
         known, pivot, others = find_pivots(sites, pivots)
-        return cls(term.rank, known, pivot, others, design[others])
+        return cls(len(pivots), known, pivot, others, design[others])
 
     def gram(self, precisions: Array) -> Array:
         """The lower triangle of Aᵀ diag(precisions) A."""

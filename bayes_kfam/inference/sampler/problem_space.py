@@ -98,9 +98,10 @@ class ProblemSpace(Space[Latents]):
 
     @cached_property
     def pivot_design(self) -> PivotDesign:
-        """The first term's dense design."""
-        problem = self.problem
-        return PivotDesign.of(problem.terms[0], problem.sites, self.linear.dense_designs[0])
+        """The first term's dense design. A fixed kernel's holds features, and has no pivots."""
+        term = self.problem.terms[0]
+        pivots = term.pivots[:0] if term.reference is None else term.pivots
+        return PivotDesign.of(pivots, self.problem.sites, self.linear.dense_designs[0])
 
     @cached_property
     def pivots_first(self) -> tuple[Array, Array]:

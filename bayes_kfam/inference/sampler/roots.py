@@ -92,9 +92,15 @@ class TriangularRoot:
     def _inverse(self) -> Array:
         return _inverse(self.root)
 
-    def colour(self, weights: Array) -> Array:
-        """u = L w."""
-        return blas.dtrmm(1.0, self.root, weights.T, lower=1).T
+    def colour(self, weights: Array, transposed: int = 0) -> Array:
+        """u = L w, or Lᵀ w if `transposed`."""
+        if len(weights) == 1:
+            return blas.dtrmv(self.root, weights[0], lower=1, trans=transposed)[None]
+        return blas.dtrmm(1.0, self.root, weights.T, lower=1, trans_a=transposed).T
+
+    def transposed_times(self, gradient: Array) -> Array:
+        """A gradient in u as one in w."""
+        return self.colour(gradient, 1)
 
     def whiten(self, u: Array, transposed: int = 0) -> Array:
         """w = L⁻¹ u, or L⁻ᵀ u if `transposed`."""

@@ -18,7 +18,7 @@ their geometric mean, up to W, since short steps feel the first and long ones th
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self, TypeGuard, cast
 
 import numpy as np
@@ -27,6 +27,7 @@ from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.families.curvature import RowCurvature
 from bayes_kfam.inference.sampler.blocks import Block, Quadratic, QuadraticSlopes
 from bayes_kfam.inference.sampler.expansions import MOST_ALONE, Cells, Expansions
+from bayes_kfam.inference.sampler.leading import LeadingBlock
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.roots import DiagonalRoot, KernelRoot
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space, TaylorExpansion
@@ -83,6 +84,10 @@ class ScaledExpansions:
         exponent = float(np.clip(exponent, 0, 1))
         scales = np.exp(exponent * logs)
         return cls(_fitted_unscaled(space, draws, scales, in_cells), exponent, usual)
+
+    def restricted(self, block: LeadingBlock, centre: Array) -> Self:
+        """With the curvature in these leading pivots alone."""
+        return replace(self, unscaled=self.unscaled.restricted(block, centre))
 
     def at(self, prior: LatentPrior, noise: Array) -> Quadratic:
         """G and b at the prior's η."""

@@ -15,6 +15,7 @@ from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.inference.sampler.chain import Evaluations, Sampler, SlowEntries
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import StudentMixture
+from bayes_kfam.inference.sampler.restriction import restricted
 from bayes_kfam.inference.sampler.space import Draw
 from bayes_kfam.inference.sampler.surrogate import Surrogate
 
@@ -95,7 +96,7 @@ def _with_approximations(sampler: Sampler, draws: Sequence[Draw]) -> Sampler:
     modes = sampler.modes_of(np.array([draw.point for draw in draws]))
     for mode in np.flatnonzero(np.bincount(modes) >= _FEWEST_REFITTED):
         own = list(itertools.compress(draws, modes == mode))
-        approximations[mode] = approximations[mode].refitted(own)
+        approximations[mode] = restricted(approximations[mode].refitted(own), own)
         if metrics:
             metrics[mode] = metrics[mode].with_centred_z()
     return replace(sampler, approximations=approximations, metrics=metrics)

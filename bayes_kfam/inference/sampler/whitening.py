@@ -24,12 +24,10 @@ from typing import Self
 import numpy as np
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.inference.bordered import BorderedCholesky
-from bayes_kfam.inference.sampler.blocks import BlockApproximation
+from bayes_kfam.inference.sampler.blocks import BlockApproximation, PosteriorRoot
 from bayes_kfam.inference.sampler.expansions import Expansions
 from bayes_kfam.inference.sampler.noise import PseudoObservations, noise_expansion
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
-from bayes_kfam.inference.sampler.roots import GroupedRoots, TriangularRoot
 from bayes_kfam.inference.sampler.separation import ScaledExpansions, may_separate
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space
 from bayes_kfam.inference.sampler.sparse import SiteExpansion, SparsePseudoObservations
@@ -83,13 +81,12 @@ class Factor:
         noise: Array = _NOTHING,
     ) -> None:
         self.block, self.stiffness = (block := approximation.block), 1.0
-        self.root: TriangularRoot | GroupedRoots | BorderedCholesky
+        self.root: PosteriorRoot
         if isinstance(approximation, SiteExpansion | SparsePseudoObservations):
             self.root, linear = approximation.factorised(prior, noise)
         else:
             self.quadratic = approximation.at(prior, noise)
-            self.prior_precision = block.prior_precision(approximation.space, prior)
-            self.root = block.factorised(self.prior_precision, self.quadratic.gram)
+            self.root = block.factorised(approximation.space, prior, self.quadratic.gram)
             linear, self.stiffness = self.quadratic.linear, self.quadratic.stiffness
         self.mean = self.root.pull(linear)
 
@@ -169,8 +166,7 @@ def log_posterior(
 class Position:
     """A point (η, z), with its u and its weights.
 
-    Once `force` has been called, it also has `shrinkage`, which is K⁻¹ u, and the log density's
-    gradient `by_z`.
+    Once `force` has been called, it also has the log density's gradient `by_z`.
     """
 
     def __init__(self, whitening: Whitening, z: Array, u: Array) -> None:
@@ -191,7 +187,7 @@ class Position:
         if self._force is None:
             whitening, space = self.whitening, self.whitening.space
             pulls = [root.pull for root in whitening.prior.roots]
-            self.shrinkage = space.each(pulls, space.precision * self.weights)
-            self.by_z = whitening.main.pull(space.gradient(self.slopes) - self.shrinkage)
+            shrinkage = space.each(pulls, space.precision * self.weights)
+            self.by_z = whitening.main.pull(space.gradient(self.slopes) - shrinkage)
             self._force = self.by_z + self.z
         return self._force
