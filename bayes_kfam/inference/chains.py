@@ -30,15 +30,9 @@ from bayes_kfam._util.parallel import (
 )
 from bayes_kfam.inference.diagnostics import SamplerOutput, Watch
 from bayes_kfam.inference.options import RunOptions
-from bayes_kfam.inference.sampler.chain import (
-    STATISTICS,
-    Chain,
-    ChainState,
-    Evaluations,
-    Sampler,
-    Transition,
-)
+from bayes_kfam.inference.sampler.chain import Chain, ChainState, Evaluations, Sampler
 from bayes_kfam.inference.sampler.new_modes import with_new_mode
+from bayes_kfam.inference.sampler.record import STATISTICS, Record
 from bayes_kfam.inference.sampler.space import Draw, Space
 from bayes_kfam.inference.sampler.warm_up import (
     largest_autocorrelation,
@@ -74,10 +68,8 @@ _STARTING_SECONDS, _LOST_SECONDS = 3.5, 0.5
 #: The most gradients that a segment keeps for the metric. More fit it better, and take memory.
 _MOST_GRADIENTS = 150
 
-#: A list of draws for each chain.
-type ChainDraws = Sequence[Sequence[Draw]]
-#: The model's variables, from its hyperparameters and weights (chain, draw, ...) and those draws.
-type Naming = Callable[[Array, Array, ChainDraws], xr.Dataset]
+#: The model's variables, from the chains' draws.
+type Naming = Callable[[Record], xr.Dataset]
 
 
 @dataclass
@@ -101,21 +93,20 @@ class Chains:
         It yields the recent draws (n, η) before each refit, so that the caller may begin again.
         """
         lengths, thinning = stage_lengths(self.options.tune), 1
-        recent: list[list[Draw]] = [[] for _ in self.states]
+        recent: Record | None = None
         with self._progress("Warming up", self.options.tune) as bar:
             while lengths:
-                draws = _draws(self._advance(length := lengths.pop(0), bar, tuning=True))
+                new = self._advance(length := lengths.pop(0), bar, tuning=True)
                 self._share_step_sizes()
                 self.sampler = with_paced_jumps(self.sampler, self._seen.jump_rates, bool(lengths))
                 if length >= 10 and lengths:  # the last stage only fits the step sizes
-                    recent = [[*a[len(a) // 2 :], *b] for a, b in zip(recent, draws, strict=True)]
-                    pooled = list(itertools.chain(*recent))
-                    yield np.array([draw.point for draw in pooled])
-                    if self._add_any_new_mode(pooled):
+                    recent = Record.end_to_end([recent.later_half(), new]) if recent else new
+                    yield np.concatenate(recent.points)
+                    if self._add_any_new_mode(pooled := recent.pooled()):
                         bar.close()
                         yield from self.warm_up()
                         return
-                    correlation, used = largest_autocorrelation(draws), self.states[0].thinning
+                    correlation, used = largest_autocorrelation(new), self.states[0].thinning
                     if used == 1 and correlation < _MIXING and len(pooled) >= _FEWEST_TO_JUDGE:
                         del lengths[:-1]  # further refits could gain little
                     self._refit(pooled, correlation, last=len(lengths) == 1)
@@ -150,24 +141,23 @@ class Chains:
             samples, spent = _output(kept, count, name, watch), count * self.states[0].thinning
             while self.options.default_draws and samples.shortfall > 1 and spent < _LONGEST * count:
                 if samples.shortfall > _WORTH_A_REFIT:  # the warm-up may have missed a tail
-                    draws = _draws(kept)
-                    pooled = list(itertools.chain(*draws))
+                    pooled = kept.pooled()
                     if samples.shortfall > _FAR_SHORT and self._add_any_new_mode(pooled):
                         bar.close()
                         deque(self.warm_up(), 0)
                         return self.sample(name, watch)
-                    self._refit(pooled, largest_autocorrelation(draws), last=True)
-                if len(kept[0]) >= 2 * count:  # to bound the memory
-                    kept = [_thinned(chain, np.arange(0, len(chain), 2)) for chain in kept]
+                    self._refit(pooled, largest_autocorrelation(kept), last=True)
+                if kept.length >= 2 * count:  # to bound the memory
+                    kept = kept.thinned(np.arange(0, kept.length, 2))
                     self._thin(2 * self.states[0].thinning)
                 thinning = self.states[0].thinning
                 growth = np.clip(_OF_SHORTFALL * (samples.shortfall - 1), _LEAST_GROWTH, 1)
                 left = (_LONGEST * count - spent) / thinning
-                more = math.ceil(min(len(kept[0]) * growth, left))
+                more = math.ceil(min(kept.length * growth, left))
                 bar.total, spent = bar.total + more, spent + more * thinning
                 self._expect(more * thinning)
                 new = self._advance(more, bar)
-                kept = [[*a, *b] for a, b in zip(kept, new, strict=True)]
+                kept = Record.end_to_end([kept, new])
                 samples = _output(kept, count, name, watch)
                 if more >= count and samples.shortfall > 1:
                     alone = _output(new, count, name, watch)
@@ -214,10 +204,9 @@ class Chains:
                 return
         self.timer.expect(seconds)
 
-    def _advance(self, count: int, bar: tqdm, tuning: bool = False) -> list[list[Transition]]:
+    def _advance(self, count: int, bar: tqdm, tuning: bool = False) -> Record:
         """The next `count` kept draws of each chain."""
-        kept: list[list[Transition]] = [[] for _ in self.states]
-        thinning = self.states[0].thinning
+        kept, thinning = [], self.states[0].thinning
         segments = 1 if tuning else min(math.ceil(count * thinning / _SEGMENT), count)
         for length in np.diff(np.linspace(0, count, segments + 1).astype(int)):
             began = time.perf_counter()
@@ -225,10 +214,9 @@ class Chains:
             self._seconds.append((time.perf_counter() - began) / (length * thinning))
             self.states, new, seen = map(list, zip(*results, strict=True))
             self._seen = Evaluations(*(list(itertools.chain(*p)) for p in zip(*seen, strict=True)))
-            for chain, more in zip(kept, new, strict=True):
-                chain += more
+            kept.append(Record.side_by_side(new))
             bar.update(length)
-        return kept
+        return Record.end_to_end(kept)
 
     def _run[R](self, task: Callable[[ChainState], R]) -> list[R]:
         """A task on each chain. One that workers were not asked for, and cannot load, runs here."""
@@ -247,38 +235,22 @@ def _load(space: Space, state: ChainState) -> None:
 
 def _segment(
     sampler: Sampler, count: int, tuning: bool, state: ChainState
-) -> tuple[ChainState, list[Transition], Evaluations]:
-    """Advance one chain. Its state is returned, since a worker changes only a copy."""
+) -> tuple[ChainState, Record, list[Array]]:
+    """Advance one chain. It returns its state, its draws, and each part of its `Evaluations`.
+
+    The state is among them since a worker changes only a copy.
+    """
     chain = Chain(sampler, state, tuning)
-    kept, gradients = list(chain.run(count)), chain.seen.gradients
+    kept, gradients = chain.run(count), chain.seen.gradients
     gradients = [gradients[i] for i in spread_indices(len(gradients), _MOST_GRADIENTS)]
-    return state, kept, chain.seen._replace(gradients=gradients)
+    return state, kept, [np.array(part) for part in chain.seen._replace(gradients=gradients)]
 
 
-def _draws(kept: Sequence[Sequence[Transition]]) -> ChainDraws:
-    return [[each.draw for each in chain] for chain in kept]
-
-
-def _thinned(chain: Sequence[Transition], indices: Array) -> list[Transition]:
-    """The draws at these rising indices. Each takes on any divergence before the next of them."""
-    diverged = np.logical_or.reduceat([each.statistics[0] for each in chain], indices)
-    return [
-        chain[i]._replace(statistics=(True, *chain[i].statistics[1:])) if flag else chain[i]
-        for i, flag in zip(indices, diverged, strict=True)
-    ]
-
-
-def _output(
-    kept: Sequence[Sequence[Transition]], count: int, name: Naming, watch: Watch
-) -> SamplerOutput:
+def _output(kept: Record, count: int, name: Naming, watch: Watch) -> SamplerOutput:
     """`count` evenly spaced draws of each chain, as the model's variables."""
-    kept = [_thinned(chain, spread_indices(len(chain), count)) for chain in kept]
-    values, weights, table = (
-        np.array([[getattr(each, part) for each in chain] for chain in kept])
-        for part in ("values", "weights", "statistics")
-    )
+    kept = kept.thinned(spread_indices(kept.length, count)) if kept.length > count else kept
     statistics = {
-        key: labelled(column.astype(kind), ("chain", "draw"), {})
-        for (key, kind), column in zip(STATISTICS.items(), np.moveaxis(table, -1, 0), strict=True)
+        key: labelled(kept.statistics[..., i].astype(kind), ("chain", "draw"), {})
+        for i, (key, kind) in enumerate(STATISTICS.items())
     }
-    return SamplerOutput(name(values, weights, _draws(kept)), xr.Dataset(statistics), watch)
+    return SamplerOutput(name(kept), xr.Dataset(statistics), watch)

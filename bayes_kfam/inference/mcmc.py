@@ -14,7 +14,7 @@ import xarray as xr
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.core.problem import Problem
-from bayes_kfam.inference.chains import ChainDraws, Chains
+from bayes_kfam.inference.chains import Chains
 from bayes_kfam.inference.diagnostics import SamplerOutput
 from bayes_kfam.inference.growing_basis import GrowingBasis
 from bayes_kfam.inference.nuts import sample_nuts
@@ -22,6 +22,7 @@ from bayes_kfam.inference.options import RunOptions
 from bayes_kfam.inference.point import PointEstimate, solve_point
 from bayes_kfam.inference.sampler.choice import choose_sampler, first_states
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
+from bayes_kfam.inference.sampler.record import Record
 from bayes_kfam.inference.sampling_plan import SamplingPlan
 from bayes_kfam.inference.time_estimate import TimeEstimate
 
@@ -77,29 +78,36 @@ def _estimates(plan: SamplingPlan) -> list[PointEstimate]:
 
 def _by_nuts(estimate: PointEstimate, options: RunOptions) -> SamplerOutput:
     values, weights, statistics = sample_nuts(estimate, options)
-    problem, space = estimate.problem, ProblemSpace(estimate.problem)
-    draws = [list(map(space.draw, *chain)) for chain in zip(values, weights, strict=True)]
-    return SamplerOutput(
-        _named(space, values, weights, draws), statistics, partial(_watched, problem)
-    )
+    space = ProblemSpace(estimate.problem)
+    chains = [
+        Record.of_chain(
+            (*space.draw(*each), *each, np.empty(0)) for each in zip(*chain, strict=True)
+        )
+        for chain in zip(values, weights, strict=True)
+    ]
+    posterior = _named(space, Record.side_by_side(chains))
+    return SamplerOutput(posterior, statistics, partial(_watched, estimate.problem))
 
 
-def _named(space: ProblemSpace, values: Array, weights: Array, draws: ChainDraws) -> xr.Dataset:
+def _named(space: ProblemSpace, kept: Record) -> xr.Dataset:
     """The draws of the free variables and, if memory allows, of the latents.
 
     Each term's `sites_name` holds its θ at all sites. "theta" holds all terms' at the rows, and is
     only for the checks of convergence.
     """
     problem, leading = space.problem, ("chain", "draw")
-    named = problem.named_values(values) | problem.named_weights(weights)
-    posterior, u = problem.variables(named, leading), np.array([[d.u for d in c] for c in draws])
+    named = problem.named_values(kept.values) | problem.named_weights(kept.weights)
+    posterior, u = problem.variables(named, leading), kept.u
 
     def latent(term: int, sites: int) -> Array:
         """θ = mean + A u at the first few sites, with shape (chain, draw, site, function)."""
-        means = np.array([[np.atleast_2d(d.means[term])[:sites] for d in c] for c in draws])
         *shape, size = (own := problem.split(u)[term]).shape
         theta = (space.linear.designs[term] @ own.reshape(math.prod(shape), size).T)[:sites]
-        return np.moveaxis(theta.reshape(-1, *shape), 0, 2) + means
+        theta = np.moveaxis(theta.reshape(-1, *shape), 0, 2)
+        theta = theta + np.atleast_2d(space.priors[term].mean)[:sites]
+        if term in space.with_level:
+            theta += kept.levels[..., space.with_level.index(term), None, None]
+        return theta
 
     rows, size = len(problem.data.x), sum(problem.widths) * u.shape[0] * u.shape[1]
     whole: list[Array] = []

@@ -18,7 +18,7 @@ from pytensor.graph import ancestors, graph_replace
 from bayes_kfam._util.arrays import Array, numbered, spread_indices
 from bayes_kfam._util.parallel import blas_threads
 from bayes_kfam.checks import Check
-from bayes_kfam.inference.chains import ChainDraws, Chains
+from bayes_kfam.inference.chains import Chains
 from bayes_kfam.inference.diagnostics import (
     COARSE_FOR_DRAWS,
     SamplerOutput,
@@ -29,6 +29,7 @@ from bayes_kfam.inference.sampler.choice import choose_sampler, first_states
 from bayes_kfam.inference.sampler.expansions import Expansions
 from bayes_kfam.inference.sampler.model_modes import find_modes
 from bayes_kfam.inference.sampler.model_space import ModelSpace, UnsuitedModel, terms_of
+from bayes_kfam.inference.sampler.record import Record
 from bayes_kfam.inference.time_estimate import TimeEstimate
 
 #: The options of `pm.sample` that our own sampler honours too.
@@ -128,10 +129,10 @@ class ModelRun:
         observed = [variable.name for variable in model.observed_RVs] * scored
         evaluate = space.variables(names, scored)
 
-        def name(points: Array, weights: Array, draws: ChainDraws) -> xr.Dataset:
-            leading = weights.shape[:2]
+        def name(kept: Record) -> xr.Dataset:
+            leading = kept.u.shape[:2]
             rows = [
-                evaluate(points[i, j], draws[i][j].u, weights[i, j]) for i, j in np.ndindex(leading)
+                evaluate(kept.points[i], kept.u[i], kept.weights[i]) for i in np.ndindex(leading)
             ]
             columns = zip([*names, *observed], map(np.array, zip(*rows, strict=True)), strict=True)
             named = {key: each.reshape(*leading, *each.shape[1:]) for key, each in columns}

@@ -10,7 +10,7 @@ from sklearn.gaussian_process import kernels as sk
 import bayes_kfam as bk
 from bayes_kfam.inference import mcmc
 from bayes_kfam.inference.point import solve_point
-from bayes_kfam.inference.sampler import choice, moves, problem_space
+from bayes_kfam.inference.sampler import choice, moves, problem_space, restriction
 from bayes_kfam.inference.sampler.chain import Chain
 from bayes_kfam.inference.sampler.choice import choose_sampler, first_states
 from bayes_kfam.inference.sampler.gradient import slow_gradient
@@ -126,7 +126,9 @@ def test_the_approximation_moves_with_a_cutpoint_as_the_mode_does():
     )
     fitted = GaussianApproximation.fitted(space, [before] * 2, can_follow_noise(space))
     foreseen = Whitening(fitted, space.prior(after.point)).centre().u
-    old, new, guess = (space.theta(u, before.means)[0] for u in (before.u, after.u, foreseen))
+    old, new, guess = (
+        space.theta(u, space.means(before.levels))[0] for u in (before.u, after.u, foreseen)
+    )
     assert abs(guess - new).mean() < 0.2 * abs(old - new).mean()
 
 
@@ -152,11 +154,20 @@ def test_a_censored_rows_precision_stays_finite_as_the_noise_vanishes():
     space = ProblemSpace(problem.with_pivots(middle[None], 1e-12, len(y), np.ones(1)))
     mode = space.draw(middle, solve_point(space.problem, middle, dense=True).mode.weights)
     fitted = GaussianApproximation.fitted(space, [mode], follow_noise=True)
-    growth = fitted.main.scaling.at(mode.means[1] - 10)[0]
+    growth = fitted.main.scaling.at(space.means(mode.levels)[1] - 10)[0]
     assert growth[censored].max() <= 2
     assert growth[~censored] == pytest.approx(np.exp(10), rel=0.05)
 
 
+@pytest.fixture(params=["all pivots", "leading pivots"])
+def either_curvature(request, monkeypatch):
+    """With leading pivots, every model that can has the fewest, whatever that leaves out."""
+    if request.param == "leading pivots":
+        monkeypatch.setattr(restriction, "_LEAST_RANK", 3)
+        monkeypatch.setattr(restriction, "_AMOUNT", np.inf)
+
+
+@pytest.mark.usefixtures("either_curvature")
 @pytest.mark.parametrize("follow_noise", [False, True])
 def test_the_gradient_and_the_jacobian_match_differences(space_and_draws, follow_noise):
     space, draws = space_and_draws
@@ -165,6 +176,7 @@ def test_the_gradient_and_the_jacobian_match_differences(space_and_draws, follow
     fitted = GaussianApproximation.fitted(
         space, draws, follow_noise and can_follow_noise(space), in_cells=False
     )
+    fitted = restriction.restricted(fitted, draws)
     point = np.mean([draw.point for draw in space_and_draws[1][:3]], axis=0)
     start = Whitening(fitted, space.prior(point), u=draws[0].u).located(draws[0].u)
     x = np.concatenate([point, start.whitening.noise_z, start.z])
@@ -198,7 +210,7 @@ def test_a_path_that_blows_up_is_reported_as_a_divergence(space_and_draws):
     sampler = choice._with_joint_moves(space, draws[:1], mixture)
     (state,) = first_states(sampler, [np.random.default_rng(0)])
     state.last = draws[0]
-    assert any(draw.statistics[0] for draw in Chain(sampler, state, tuning=False).run(20))
+    assert Chain(sampler, state, tuning=False).run(20).statistics[..., 0].any()
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from bayes_kfam.inference.diagnostics import convergence_checks
 from bayes_kfam.inference.sampler import choice, hamiltonian, moves, surrogate, warm_up
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.schedule import Schedule
-from bayes_kfam.inference.sampler.surrogate import Pool, Surrogate, Trial
+from bayes_kfam.inference.sampler.surrogate import Pool, Surrogate, trial
 from tests.contract.cases import CASES
 from tests.own import WaitingTime
 
@@ -66,7 +66,7 @@ def test_the_surrogate_learns_a_curved_ridge():
     mixture = StudentMixture.at_modes(np.ones(1), np.zeros((1, 2)), np.eye(2)[None])
     old, new = mixture.draw(1000, rng).reshape(2, 500, 2)
     gains = log_posterior(new) - log_posterior(old) + rng.normal(0, 0.5, 500)
-    learned = Surrogate(mixture, list(map(Trial, old, new, gains)))
+    learned = Surrogate(mixture, list(map(trial, old, new, gains)))
     points = rng.uniform(-2, 2, (200, 2))
     exact = log_posterior(points)
     assert np.std(learned(points) - exact) < np.std(exact - mixture.log_densities(points)) / 4
@@ -83,7 +83,7 @@ def test_jumps_reach_a_long_tail_along_one_of_many_hyperparameters():
     mixture = mixture.refitted(old, 0.3)
     new = mixture.draw(1500, rng)
     gains = log_posterior(new) - log_posterior(old)
-    learned, point, draws = Surrogate(mixture, list(map(Trial, old, new, gains))), old[0], []
+    learned, point, draws = Surrogate(mixture, list(map(trial, old, new, gains))), old[0], []
     for _ in range(600):
         pool = Pool(mixture, learned, rng)
         while pool.uses_left:

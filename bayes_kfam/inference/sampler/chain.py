@@ -6,7 +6,7 @@ steps on its log, towards an acceptance rate.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,15 +16,11 @@ import numpy as np
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import StudentMixture
+from bayes_kfam.inference.sampler.record import Record
 from bayes_kfam.inference.sampler.schedule import Schedule
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space
-from bayes_kfam.inference.sampler.surrogate import Pool, Surrogate, Trial
+from bayes_kfam.inference.sampler.surrogate import Pool, Surrogate
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Position, Whitening
-
-#: What a chain reports of each draw, with its type.
-STATISTICS = {"diverging": bool, "n_steps": int} | dict.fromkeys(
-    ("acceptance_rate", "hyper_acceptance_rate", "step_size", "lp"), float
-)
 
 type Move = Callable[["Chain"], None]
 
@@ -118,23 +114,13 @@ class ChainState:
         return self.latent_step, self.hyper_step, self.noise_step
 
 
-class Transition(NamedTuple):
-    """A kept draw, with the statistics of the moves that led to it."""
-
-    draw: Draw
-    values: Array
-    weights: Array
-    #: As `STATISTICS` names them.
-    statistics: tuple[float, ...]
-
-
 class Evaluations(NamedTuple):
     """What the moves have computed of the log density, to which the sampler is refitted."""
 
-    #: Pairs of a point and the gradient there, for the next metric.
-    gradients: list[tuple[Array, Array]]
-    #: For the next surrogate.
-    trials: list[Trial]
+    #: Each a point and the gradient there, as two rows, for the next metric.
+    gradients: list[Array]
+    #: For the next surrogate, as `surrogate.trial` gives them.
+    trials: list[Array]
     #: The probabilities of acceptance of jumps in all of η, for the choice of how many to make.
     jump_rates: list[float]
 
@@ -156,19 +142,20 @@ class Chain:
         self.diverged, self.steps = False, 0
         self.latent_rates, self.hyper_rates = [1.0], [1.0]
 
-    def run(self, count: int) -> Iterator[Transition]:
-        """Yield the next `count` kept draws."""
-        state, cycle = self.state, self.sampler.schedule.cycle()
+    def run(self, count: int) -> Record:
+        """The next `count` kept draws."""
+        state, cycle, kept = self.state, self.sampler.schedule.cycle(), []
         with np.errstate(all="ignore"):
             for _ in range(count):
                 for _ in range(state.thinning):
                     for move in cycle[state.iterations % len(cycle)]:
                         move(self)
                     state.iterations += 1
-                yield self._kept()
+                kept.append(self._kept())
         for step in state.steps:
             step.settle()
         state.last = Draw.of(self.position.whitening.prior, self.position.u)
+        return Record.of_chain(kept)
 
     def accept(self, candidate: Position, log_ratio: float) -> float:
         """The Metropolis–Hastings test. It returns the probability of acceptance."""
@@ -193,8 +180,8 @@ class Chain:
                     return position
         return best
 
-    def _kept(self) -> Transition:
-        """The present position as a draw. An iteration with no move of a kind repeats its rate."""
+    def _kept(self) -> tuple[Array, ...]:
+        """The position's fields in a `Record`. With no move of a kind, its last rate repeats."""
         position, space = self.position, self.sampler.space
         prior, u, weights, lp = (
             position.whitening.prior,
@@ -214,4 +201,4 @@ class Chain:
             seen[:] = rates[-1:]
         statistics = self.diverged, self.steps, *rates, self.state.latent_step.value, lp
         self.diverged, self.steps = False, 0
-        return Transition(Draw.of(prior, u), prior.values, weights, statistics)
+        return prior.point, u, prior.levels, prior.values, weights, np.array(statistics)

@@ -92,7 +92,7 @@ class _Integrator:
     steps: int
     #: The step size that suits z alone.
     latent_step: float
-    gradients: list[tuple[Array, Array]] = field(default_factory=list)
+    gradients: list[Array] = field(default_factory=list)
     left_domain: bool = False
 
     @property
@@ -146,7 +146,7 @@ class _Integrator:
         by_slow = np.zeros(len(q))
         by_slow[slow] = gradient[slow] = slow_gradient(whitening, positions)
         p[slow] += step * (metric.pull(by_slow)[slow] + q[slow])
-        self.gradients.append((x, gradient))
+        self.gradients.append(np.array([x, gradient]))
 
     def _fast_steps(self, whitening: Whitening) -> int:
         """With few labels or counts for each weight, z is far from normal and needs several."""

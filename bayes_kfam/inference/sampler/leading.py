@@ -63,7 +63,7 @@ class LeadingBlock(Block):
         """
         rank, size, root = len(covariance), len(gram), cholesky(covariance.T)
         each = lapack.dsygst(gram[:rank, :rank], root, itype=2, lower=1)[0].diagonal()
-        count = max(np.count_nonzero(each[::-1].cumsum() > information), int(_SHARES[0] * rank))
+        count = int(max(np.sum(each[::-1].cumsum() > information), _SHARES[0] * rank))
         if count > _SHARES[1] * rank:
             return None
         entries, whole = np.r_[:count, rank:size], Block.of(space, [0])

@@ -25,7 +25,7 @@ from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.chain import Chain, Move
 from bayes_kfam.inference.sampler.hamiltonian import propose
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
-from bayes_kfam.inference.sampler.surrogate import Pool, Trial
+from bayes_kfam.inference.sampler.surrogate import Pool, trial
 from bayes_kfam.inference.sampler.whitening import Position, log_posterior
 
 #: The range of a short step's angle. Smaller ones are accepted more, and go less far.
@@ -186,7 +186,7 @@ def _try_point(chain: Chain, point: Array, log_proposal_ratio: float) -> float:
     with suppress(np.linalg.LinAlgError):
         new = sampler.whitening(sampler.space.prior(point), old.whitening.noise_z).position(old.z)
         if abs(gain := new.log_density - old.log_density) < _LARGEST_GAIN:
-            chain.seen.trials.append(Trial(old.whitening.prior.point, point, gain))
+            chain.seen.trials.append(trial(old.whitening.prior.point, point, gain))
         return chain.accept(new, gain - log_proposal_ratio)
     return 0.0
 

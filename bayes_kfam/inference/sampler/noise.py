@@ -113,7 +113,7 @@ class PseudoObservations:
         """Averaged over draws."""
         linear, thetas = space.linear, _thetas(space, draws)
         centre = [np.mean(each, axis=0) for each in zip(*thetas, strict=True)]
-        scaling, mean = NoiseScaling.about(space, centre), draws[0].means[0]
+        scaling, mean = NoiseScaling.about(space, centre), space.priors[0].mean
         scales = np.array([scaling.at(theta[1][:, 0])[0] for theta in thetas])
         fisher, observed = (
             np.mean([_diagonal(curvature(theta), 0) for theta in thetas] / scales, axis=0)
@@ -172,7 +172,12 @@ class PseudoObservations:
         design, term = self.space.linear.dense_designs[0], self.space.problem.terms[0]
         reduced, centre = block.reduced(design), centre[block.span]
         return LeadingPseudoObservations(
-            **vars(self) | {"block": block, "targets": self.targets - design @ centre},
+            self.space,
+            block,
+            self.targets - design @ centre,
+            self.shifts,
+            self.precisions,
+            self.scaling,
             design=reduced,
             split=PivotDesign.of(term.pivots[: block.count], self.space.problem.sites, reduced),
             fitted_values=reduced @ centre[block.columns],
@@ -242,7 +247,7 @@ def _some(draws: Sequence[Draw]) -> list[Draw]:
 
 
 def _thetas(space: ProblemSpace, draws: Sequence[Draw]) -> list[Latents]:
-    return [space.theta(draw.u, draw.means) for draw in _some(draws)]
+    return [space.theta_of(draw) for draw in _some(draws)]
 
 
 def _diagonal(curvature: Curvature, latent: int) -> Array:

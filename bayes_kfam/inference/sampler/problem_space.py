@@ -80,7 +80,7 @@ class ProblemSpace(Space[Latents]):
         """
         if (contrasts := self.contrasts) is None:
             return
-        curvature = cast(RowCurvature, self.linear.curvature(self.theta(draw.u, draw.means)))
+        curvature = cast(RowCurvature, self.linear.curvature(self.theta_of(draw)))
         axes = np.linalg.eigh(contrasts @ curvature.blocks.sum(axis=0) @ contrasts.T)[1]
         groups = np.array_split(np.arange(len(axes))[::-1], min(len(axes), _MOST_GROUPS))[::-1]
         self.contrasts = axes.T @ contrasts
@@ -126,13 +126,18 @@ class ProblemSpace(Space[Latents]):
 
     def prior(self, point: Array) -> LatentPrior:
         values, log_density = self.problem.constrained_with_prior(point)
-        roots, means, levels = [], [], []
-        for prior, at in zip(self.priors, self.own_values, strict=True):
-            roots.append(prior.root(own := values[at]))
-            if prior.level_at is not None:
-                levels.append(2 * np.log(own[prior.level_at]))
-            means.append(prior.mean if prior.level_at is None else prior.mean + levels[-1])
-        return LatentPrior(point, values, log_density, roots, means, np.array(levels))
+        roots = [
+            each.root(values[at]) for each, at in zip(self.priors, self.own_values, strict=True)
+        ]
+        levels = 2 * np.log(values[self.level_places])
+        return LatentPrior(point, values, log_density, roots, self.means(levels), levels)
+
+    def means(self, levels: Array) -> list[Array | float]:
+        """Each term's prior mean of θ, given the free `levels` as a `LatentPrior` holds them."""
+        means = [prior.mean for prior in self.priors]
+        for term, level in zip(self.with_level, levels.tolist(), strict=True):
+            means[term] = means[term] + level
+        return means
 
     def draw(self, values: Array, weights: Array) -> Draw:
         """The draw with these hyperparameters and weights."""
@@ -150,6 +155,10 @@ class ProblemSpace(Space[Latents]):
             for design, (at, shape), mean in parts
         ]
 
+    def theta_of(self, draw: Draw) -> Latents:
+        """As `theta`, for a draw."""
+        return self.theta(draw.u, self.means(draw.levels))
+
     def likelihood(self, prior: LatentPrior, u: Array) -> tuple[float, Latents]:
         return self.linear.likelihood(self.theta(u, prior.means))
 
@@ -163,14 +172,14 @@ class ProblemSpace(Space[Latents]):
 
         def curvatures() -> Iterator[Curvature]:
             for draw in draws:
-                theta = self.theta(draw.u, draw.means)
+                theta = self.theta_of(draw)
                 slopes = linear.likelihood(theta)[1]
                 gradient[:] = map(np.add, gradient, slopes) if gradient else slopes
                 yield linear.curvature(theta) if fisher else linear.hessian(theta)
 
         centre = np.mean([draw.u for draw in draws], axis=0)
-        means = [np.mean(each, axis=0) for each in zip(*(d.means for d in draws), strict=True)]
-        theta, each = self.theta(centre, means), curvatures()
+        levels = np.mean([draw.levels for draw in draws], axis=0)
+        theta, each = self.theta(centre, self.means(levels)), curvatures()
         curvature = linear.curvature(theta).averaged(each, shares)
         deque(each, 0)  # finish summing the gradient, in case `averaged` stopped early
         if isinstance(curvature, RowCurvature) and not self.problem.family.is_concave:
@@ -179,8 +188,7 @@ class ProblemSpace(Space[Latents]):
             [np.full_like(part, i == j) for j, part in enumerate(theta)] for i in self.with_level
         )
         by_level = np.reshape([linear.pull(curvature.apply(v)) for v in ones], (-1, len(centre)))
-        slope = linear.pull(gradient) / len(draws)
-        slope += np.mean([draw.levels for draw in draws], axis=0) @ by_level
+        slope = linear.pull(gradient) / len(draws) + levels @ by_level
         return TaylorExpansion(np.vstack([centre, slope, by_level]), self.gram(curvature))
 
     def gram(self, curvature: Curvature) -> Array:

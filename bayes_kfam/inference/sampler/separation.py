@@ -143,10 +143,10 @@ class _Moments(NamedTuple):
         centre = np.mean([draw.u / s for draw, s in zip(draws, scales, strict=True)], axis=0)
         middle, sums = space.theta(centre, [0.0])[0], [np.zeros(())] * 4
         for draw, scale in zip(draws, scales, strict=True):
-            theta = space.theta(draw.u, draw.means)
+            theta = space.theta_of(draw)
             slopes = scale * space.linear.likelihood(theta)[1][0]
             curvature = scale**2 * cast(RowCurvature, space.linear.curvature(theta)).blocks
-            gap = (theta[0] - draw.means[0]) / scale - middle
+            gap = (theta[0] - space.priors[0].mean) / scale - middle
             terms = slopes, curvature, -np.vecdot(slopes, gap), gap[:, :, None] * gap[:, None]
             sums = [total + term for total, term in zip(sums, terms, strict=True)]
         slopes, curvature, fall, variance = (total / len(draws) for total in sums)

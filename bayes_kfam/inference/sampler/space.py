@@ -37,13 +37,12 @@ class Draw(NamedTuple):
 
     point: Array
     u: Array
-    means: list[Array | float]
     levels: Array
 
     @classmethod
     def of(cls, prior: LatentPrior, u: Array) -> Self:
         """The state with this u, at the prior's η."""
-        return cls(prior.point, u, prior.means, prior.levels)
+        return cls(prior.point, u, prior.levels)
 
 
 @dataclass(frozen=True, eq=False)

@@ -50,10 +50,7 @@ class SiteExpansion:
     def fitted(cls, space: ProblemSpace, draws: Sequence[Draw]) -> Self:
         """For all of u. With one draw, a mode, it is Laplace's expansion."""
         objective = space.linear
-        thetas = [
-            space.theta(draws[i].u, draws[i].means)
-            for i in spread_indices(len(draws), MOST_AVERAGED)
-        ]
+        thetas = [space.theta_of(draws[i]) for i in spread_indices(len(draws), MOST_AVERAGED)]
         each = map(objective.hessian if len(draws) > 1 else objective.curvature, thetas)
         blocks = sum(cast(RowCurvature, curvature).blocks for curvature in each)
         curvature = RowCurvature(np.divide(blocks, len(thetas))).semidefinite(space.with_weights)

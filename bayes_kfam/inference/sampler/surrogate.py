@@ -42,20 +42,17 @@ _CANDIDATES = 200
 _USES = 14
 
 
-class Trial(NamedTuple):
-    """A proposal of η, with the `gain` in the log density at the same whitened latents."""
-
-    old: Array
-    new: Array
-    gain: float
+def trial(old: Array, new: Array, gain: float) -> Array:
+    """A proposal of η as one vector, with its `gain` in the log density at the same z."""
+    return np.concatenate([old, new, [gain]])
 
 
 class Surrogate:
     """The estimate from these trials. Its mean over the chains is that of the mixture's log q."""
 
-    def __init__(self, mixture: StudentMixture, trials: Sequence[Trial]) -> None:
-        self.trials = trials[-_MOST_TRIALS:]
-        old, new, gains = map(np.array, zip(*self.trials, strict=True))
+    def __init__(self, mixture: StudentMixture, trials: Sequence[Array]) -> None:
+        self.trials = np.array(trials[-_MOST_TRIALS:])
+        (old, new), gains = np.split(self.trials[:, :-1], 2, axis=1), self.trials[:, -1]
         size = new.shape[1]
         spread = np.cov(new.T) + 1e-9 * np.eye(size)
         self._mean, self._sds = old.mean(axis=0), np.sqrt(spread.diagonal())

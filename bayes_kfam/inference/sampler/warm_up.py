@@ -15,6 +15,7 @@ from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.inference.sampler.chain import Evaluations, Sampler, SlowEntries
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import StudentMixture
+from bayes_kfam.inference.sampler.record import Record
 from bayes_kfam.inference.sampler.restriction import restricted
 from bayes_kfam.inference.sampler.space import Draw
 from bayes_kfam.inference.sampler.surrogate import Surrogate
@@ -154,14 +155,14 @@ def _slow_entries(points: Array) -> SlowEntries | None:
     return SlowEntries(entries, one.refitted(own, efficiency=0.4))
 
 
-def largest_autocorrelation(draws: Sequence[Sequence[Draw]]) -> float:
+def largest_autocorrelation(record: Record) -> float:
     """The largest lag-1 rank autocorrelation among the hyperparameters and 48 latent values.
 
-    `draws` has a list for each chain. The fourth root of the lag-4 autocorrelation is taken where
-    it is less, since persistent momentum makes the correlation fall faster than geometrically.
+    The fourth root of the lag-4 autocorrelation is taken where it is less, since persistent
+    momentum makes the correlation fall faster than geometrically.
     """
-    probes = spread_indices(len(draws[0][0].u), _PROBES)
-    watched = np.array([[np.append(v.point, v.u[probes]) for v in chain] for chain in draws])
+    probes = spread_indices(record.u.shape[-1], _PROBES)
+    watched = np.concatenate([record.points, record.u[..., probes]], axis=-1)
     # Ranks, as R-hat and ESS use, so that a heavy tail does not set the figure.
     flat = watched.reshape(-1, watched.shape[-1])
     ranks = flat.argsort(axis=0, kind="stable").argsort(axis=0).reshape(watched.shape)
