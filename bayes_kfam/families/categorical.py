@@ -5,7 +5,7 @@ from typing import Self
 import numpy as np
 
 from bayes_kfam._util.arrays import Array, Namespace, Tensor, logsumexp, softmax
-from bayes_kfam.data.observations import Data
+from bayes_kfam.data.observations import Data, Prepared
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.families.exponential import ExponentialFamily
 from bayes_kfam.families.labels import LabelFamily
@@ -70,6 +70,16 @@ class Categorical(LabelFamily, ExponentialFamily):
     def moments(self, theta: Array) -> tuple[Array, Array]:
         p = softmax(theta)
         return p, softmax_covariance(p)
+
+    def value_and_gradient(self, theta: Latents, data: Prepared) -> tuple[float, Latents]:
+        # With one exponential, and by rows of classes, since a sampler calls this at every step.
+        scores = self.natural_parameter(theta, data).T
+        shares = np.exp(scores := scores - scores.max(axis=0))
+        totals, own = shares.sum(axis=0), scores[data.y, np.arange(len(data))]
+        residual = data.statistic - (shares / totals).T
+        return self.in_latents(
+            data.total(own - np.log(totals)), data.weighted(residual), theta, data
+        )
 
     def expectation(self, theta: Latents, data: Data) -> Array:
         return softmax(self.mixed(theta))

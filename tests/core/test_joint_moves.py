@@ -301,6 +301,16 @@ def test_classes_follow_importance_sampling_from_the_prior():
     assert_classes_follow_importance_sampling()
 
 
+@pytest.mark.filterwarnings("ignore:.*only one member")
+@pytest.mark.parametrize("wide", [0, 600], ids=["joint moves", "Metropolis steps"])
+@pytest.mark.long
+def test_classes_follow_it_with_curvature_in_one_pivot(wide, monkeypatch):
+    monkeypatch.setattr(choice, "_WIDE_CLASSES", wide)
+    monkeypatch.setattr(restriction, "_LEAST_RANK", 3)
+    monkeypatch.setattr(restriction, "_AMOUNT", np.inf)
+    assert_classes_follow_importance_sampling()
+
+
 def assert_classes_follow_importance_sampling():
     rng, y, prior = np.random.default_rng(0), [0, 1, 2, 0], pz.LogNormal(0, 1)
     x = rng.normal(size=(4, 3))
