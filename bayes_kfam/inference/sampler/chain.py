@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayes_kfam._util.arrays import Array
+from bayes_kfam.inference.sampler.marginal import whitening_for
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.record import Record
@@ -64,7 +65,7 @@ class Sampler:
         self, prior: LatentPrior, noise_z: Array | None = None, u: Array | None = None
     ) -> Whitening:
         """As `Whitening`, under the approximation that belongs to this η."""
-        return Whitening(self.approximations[self.mode_of(prior.point)], prior, noise_z, u)
+        return whitening_for(self.approximations[self.mode_of(prior.point)], prior, noise_z, u)
 
     def position(self, point: Array, u: Array) -> Position:
         """The position with this η and u."""

@@ -143,6 +143,7 @@ def _with_joint_moves(
     approximation = GaussianApproximation.fitted(space, starts[:1], follow_noise, in_cells=False)
     rescale = [] if follow_noise or space.priors[0].sigma_at is None else [moves.rescale]
     main: list[Move] = [move_jointly, moves.swap_modes]
+    main += [moves.move_latents] if approximation.is_exact else []  # which the path leaves out
     main += [moves.redraw_slow_hyperparameters] if space.contrasts is None else []
     main += [] if may_separate(space) else rescale
     main += [moves.move_noise_level] if follow_noise and 1 in space.with_level else []

@@ -19,23 +19,18 @@ import numpy as np
 from scipy.linalg import blas
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam._util.linalg import cholesky, solve
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.inference.sampler.blocks import Block, PosteriorRoot, QuadraticSlopes
 from bayes_kfam.inference.sampler.leading import LeadingRoot
-from bayes_kfam.inference.sampler.noise import PseudoObservations
+from bayes_kfam.inference.sampler.marginal import MarginalWhitening
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.roots import (
     DiagonalRoot,
     GroupedRoots,
-    KernelRoot,
     TriangularRoot,
 )
 from bayes_kfam.inference.sampler.space import LatentPrior
 from bayes_kfam.inference.sampler.whitening import Factor, Position, Whitening
-
-#: The most sites for each pivot at which the marginal likelihood is quicker among the sites.
-_SITES_PER_PIVOT = 1.5
 
 type DenseRoot = DiagonalRoot | TriangularRoot
 #: The lower triangle of twice the gradient in each term's K, what passes through G and b, and the
@@ -50,13 +45,10 @@ def slow_gradient(whitening: Whitening, positions: Sequence[Position]) -> Array:
     every z, and there must be none.
     """
     space, prior = cast(ProblemSpace, whitening.space), whitening.prior
-    sites, rank = len(space.problem.sites), space.problem.terms[0].rank
-    if (
-        not positions
-        and isinstance(prior.roots[0], KernelRoot)
-        and sites <= _SITES_PER_PIVOT * rank
-    ):
-        twice, main, by_theta = _among_sites(whitening)
+    rank = space.problem.terms[0].rank
+    if isinstance(whitening, MarginalWhitening):
+        first, main, by_theta = whitening.slopes()
+        twice = {0: first}
     else:
         twice, main, by_theta = _through_factor(whitening, positions)
     if main.by_variance:  # which all the functions share, so that one of them may carry it
@@ -89,39 +81,6 @@ def _through_factor(whitening: Whitening, positions: Sequence[Position]) -> _Mai
     by_term = zip(*(cast(Latents, each.slopes) for each in positions), strict=True)
     by_theta = [reduce(np.add, each) / len(positions) for each in by_term]
     return *_pullback(factor, whitening.prior, zs, by_zs, weights), by_theta
-
-
-def _among_sites(whitening: Whitening) -> _MainSlopes:
-    """For exact pseudo-observations t ~ N(0, C), where C = A K Aᵀ + diag(1 / p).
-
-    Twice the gradient in C is C⁻¹ t tᵀ C⁻¹ − C⁻¹ (Rasmussen and Williams 2006, equation 5.9). A is
-    the identity at the pivots, so with few other sites this takes a fifth of the operations.
-    """
-    data, prior = cast(PseudoObservations, whitening.approximation.main), whitening.prior
-    space, (order, others) = data.space, data.space.pivots_first
-    term, (precisions, by_log_scale) = space.problem.terms[0], data.scaled(prior, whitening.noise_u)
-    rank, covariance = term.rank, cast(KernelRoot, prior.roots[0]).covariance()
-    if len(others):
-        covariance, own = np.zeros((len(order),) * 2, order="F"), covariance
-        covariance[rank:, :rank] = across = blas.dsymm(1.0, own, others.T, lower=1).T
-        covariance[:rank, :rank], covariance[rank:, rank:] = own, across @ others.T
-    covariance += term.intercept * term.intercept_unit**2
-    covariance.T.reshape(-1)[:: len(order) + 1] += 1 / precisions[order]
-    factor = cholesky(covariance.T, clean=False)
-    alpha, inverse = solve(factor, data.targets[order]), TriangularRoot(factor).precision()
-
-    mean, leverages = np.empty((2, len(order)))
-    mean[order] = data.targets[order] - alpha / precisions[order]
-    leverages[order] = 1 - inverse.diagonal() / precisions[order]
-    theta = space.theta(np.append(np.zeros(term.shape[1]), whitening.noise_u), prior.means)
-    by_theta = space.linear.likelihood([theta[0] + mean[:, None], *theta[1:]])[1]
-
-    whole = blas.dsyrk(1.0, alpha[:, None], -1.0, inverse, lower=1, overwrite_c=1)
-    twice = whole[:rank, :rank]
-    if len(others):
-        half = blas.dsymm(0.5, whole[rank:, rank:], others, 1.0, whole[rank:, :rank], lower=1)
-        twice = blas.dsyr2k(1.0, others, half, 1.0, twice, trans=1, lower=1)
-    return {0: twice}, QuadraticSlopes(by_noise=-leverages / 2 * by_log_scale), by_theta
 
 
 def _pullback(

@@ -1,0 +1,174 @@
+"""Normal errors, with the mean integrated out among the sites.
+
+Less their prior mean, the responses are t ~ N(0, C), where C = A K Aᵀ + diag(1 / p) for precisions
+p. So one factorisation of C gives the density of the hyperparameters η and any noise latent. A is
+the identity at the pivots, and with few other sites that takes a quarter of the work of the factor
+in `whitening.py`.
+
+The weights are drawn by Matheron's rule (Wilson and others 2020), which corrects a draw from the
+prior. Here z has two standard normal parts, z₁ for the weights and z₂ for the sites:
+
+    w = z₁ + Lᵀ Aᵀ C⁻¹ (t − A L z₁ − z₂ / √p).
+"""
+
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+from scipy.linalg import blas
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.linalg import cholesky, solve
+from bayes_kfam.families.curvature import Latents
+from bayes_kfam.inference.sampler.blocks import QuadraticSlopes
+from bayes_kfam.inference.sampler.noise import PseudoObservations
+from bayes_kfam.inference.sampler.roots import KernelRoot, TriangularRoot
+from bayes_kfam.inference.sampler.space import LatentPrior
+from bayes_kfam.inference.sampler.whitening import (
+    GaussianApproximation,
+    Position,
+    Whitening,
+    log_posterior,
+)
+
+#: The most sites for each pivot at which this is the quicker way.
+_SITES_PER_PIVOT = 1.5
+
+
+def whitening_for(
+    approximation: GaussianApproximation,
+    prior: LatentPrior,
+    noise_z: Array | None = None,
+    u: Array | None = None,
+) -> Whitening:
+    """A `MarginalWhitening` where one applies and is the quicker, and otherwise a `Whitening`."""
+    kind = Whitening
+    if approximation.is_exact and isinstance(prior.roots[0], KernelRoot):
+        data = cast(PseudoObservations, approximation.main)
+        if len(data.targets) <= _SITES_PER_PIVOT * data.space.problem.terms[0].rank:
+            kind = MarginalWhitening
+    return kind(approximation, prior, noise_z, u)
+
+
+class MarginalWhitening(Whitening):
+    """The map from z = (z₁, z₂) to u. Its factor of C has the sites at the pivots first."""
+
+    def __init__(
+        self,
+        approximation: GaussianApproximation,
+        prior: LatentPrior,
+        noise_z: Array | None = None,
+        u: Array | None = None,
+    ) -> None:
+        super().__init__(approximation, prior, noise_z, u)
+        self._data = data = cast(PseudoObservations, approximation.main)
+        self._root, self._design = (
+            cast(KernelRoot, prior.roots[0]),
+            data.space.linear.dense_designs[0],
+        )
+        self._order, self._others = data.space.pivots_first
+        self._precisions, self._by_log_scale = data.scaled(prior, self.noise_u)
+        self._factor = cholesky(self._covariance().T, clean=False)
+
+    def _covariance(self) -> Array:
+        """The lower triangle of C."""
+        term, covariance = self._data.space.problem.terms[0], self._root.covariance()
+        order, others, rank = self._order, self._others, term.rank
+        if len(others):
+            covariance, own = np.zeros((len(order),) * 2, order="F"), covariance
+            covariance[rank:, :rank] = across = blas.dsymm(1.0, own, others.T, lower=1).T
+            covariance[:rank, :rank], covariance[rank:, rank:] = own, across @ others.T
+        covariance += term.intercept * term.intercept_unit**2
+        covariance.T.reshape(-1)[:: len(order) + 1] += 1 / self._precisions[order]
+        return covariance
+
+    def _solved(self, vector: Array) -> Array:
+        """C⁻¹ times a vector, with the sites in their own order."""
+        result = np.empty(len(vector))
+        result[self._order] = solve(self._factor, vector[self._order])
+        return result
+
+    def _latents(self, first: Array) -> Latents:
+        """θ, given the first latent at the sites less its prior mean."""
+        design, (mean, level) = self._data.space.linear.dense_designs[1], self.prior.means
+        return [mean + first[:, None], level + design @ self.noise_u[:, None]]
+
+    @cached_property
+    def log_marginal(self) -> float:
+        """The log density of η and any noise block's z.
+
+        The log likelihood is its value at θ = t less Σ p (θ − t)² / 2, whose exponential has the
+        prior mean exp(−tᵀ C⁻¹ t / 2) / √(det C ∏ p).
+        """
+        targets, prior = self._data.targets, self.prior
+        whitened = blas.dtrsv(self._factor, targets[self._order], lower=1)
+        value = prior.log_density + self._data.space.linear.likelihood(self._latents(targets))[0]
+        value -= whitened @ whitened / 2 + np.log(self._factor.diagonal()).sum()
+        value -= np.log(self._precisions).sum() / 2
+        if self.noise:
+            weights = prior.roots[1].whiten(self.noise_u[None])[0]
+            value += self.noise.log_volume(prior) - weights @ weights / 2
+        return value if value < np.inf else -np.inf
+
+    def position(self, z: Array) -> "MarginalPosition":
+        return MarginalPosition(self, z, self._root.colour(z[None, : self._design.shape[1]])[0])
+
+    def corrected(self, z: Array, from_prior: Array) -> Array:
+        """The whole of u at this z, by Matheron's rule, given L z₁."""
+        root, design = self._root, self._design
+        drawn = design @ from_prior + z[len(from_prior) :] / np.sqrt(self._precisions)
+        weights = root.transposed_times(self._solved(self._data.targets - drawn)[None] @ design)
+        return np.append(from_prior + root.colour(weights), self.noise_u)
+
+    def located(self, u: Array) -> "MarginalPosition":
+        """One of the many positions with this u. Its z is no draw, and must be renewed first."""
+        own = u[: self._design.shape[1]]
+        errors = (self._data.targets - self._design @ own) * np.sqrt(self._precisions)
+        return self.position(np.append(self._root.whiten(own[None]), errors))
+
+    def slopes(self) -> tuple[Array, QuadraticSlopes, Latents]:
+        """Twice the gradient in K as a lower triangle, what passes through p, and that in θ.
+
+        Twice the gradient in C is C⁻¹ t tᵀ C⁻¹ − C⁻¹ (Rasmussen and Williams 2006, equation 5.9).
+        """
+        data, order, others = self._data, self._order, self._others
+        alpha, inverse = self._solved(data.targets), TriangularRoot(self._factor).precision()
+        leverages, rank = np.empty(len(order)), others.shape[1]
+        leverages[order] = 1 - inverse.diagonal() / self._precisions[order]
+        theta = self._latents(data.targets - alpha / self._precisions)
+
+        whole = blas.dsyrk(1.0, alpha[order, None], -1.0, inverse, lower=1, overwrite_c=1)
+        twice = whole[:rank, :rank]
+        if len(others):
+            half = blas.dsymm(0.5, whole[rank:, rank:], others, 1.0, whole[rank:, :rank], lower=1)
+            twice = blas.dsyr2k(1.0, others, half, 1.0, twice, trans=1, lower=1)
+        by_noise = -leverages / 2 * self._by_log_scale
+        return twice, QuadraticSlopes(by_noise=by_noise), data.space.linear.likelihood(theta)[1]
+
+
+class MarginalPosition(Position):
+    """A position whose z is standard normal, and independent of all else.
+
+    Its u is found on first use, since the test of a move has no need of it.
+    """
+
+    whitening: MarginalWhitening
+
+    def __init__(self, whitening: MarginalWhitening, z: Array, from_prior: Array) -> None:
+        self.whitening, self.z, self._from_prior = whitening, z, from_prior
+
+    @property
+    def log_density(self) -> float:
+        return self.whitening.log_marginal - float(self.z @ self.z) / 2
+
+    @cached_property
+    def u(self) -> Array:  # type: ignore[override]
+        return self.whitening.corrected(self.z, self._from_prior)
+
+    @cached_property
+    def weights(self) -> Array:  # type: ignore[override]
+        return self.whitening.space.weights(self.whitening.prior, self.u)
+
+    @cached_property
+    def log_posterior(self) -> float:  # type: ignore[override]
+        return log_posterior(self.whitening.space, self.whitening.prior, self.u, self.weights)[0]
