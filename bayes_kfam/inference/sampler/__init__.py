@@ -29,13 +29,15 @@ Read the files in this order:
 2. The approximation. `whitening.py` maps z to u for each block of `blocks.py`. G comes from
    `expansions.py`, which `separation.py` scales for classes, or else from `noise.py`, where it
    follows a noise latent and is formed by `pivot_design.py`. A model with sparse parts takes G from
-   `sparse.py`.
+   `sparse.py`. Two shortcuts save most of the factorisations of a wide basis: `leading.py` keeps G
+   to the first pivots, as many as `restriction.py` chooses, and `marginal.py` integrates θ out of
+   normal errors.
 3. The moves. `hamiltonian.py` moves z. `moves.py` moves η with no gradient, mostly by proposals
    from `mixture.py` that `surrogate.py` guides. `joint.py` moves both together, with `gradient.py`
    and `metric.py`. `scale_mixture.py` has a move for Student's errors alone.
 4. The chain. `choice.py` picks a model's moves, `schedule.py` orders them, and `chain.py` makes
-   them. `warm_up.py` refits what they use, and `new_modes.py` takes in a mode of η that only the
-   chains have found.
+   them and keeps the draws as in `record.py`. `warm_up.py` refits what the moves use, and
+   `new_modes.py` takes in a mode of η that only the chains have found.
 
 `inference/chains.py` runs the chains until they pass their checks.
 """

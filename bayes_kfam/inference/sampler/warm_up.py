@@ -6,7 +6,7 @@ the mixture and surrogate, and any metric. `inference/chains.py` runs the stages
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -79,24 +79,30 @@ def refitted(
     """
     points = np.array([draw.point for draw in draws])
     if not sampler.metrics:
-        sampler = _with_approximations(sampler, draws)
+        sampler = _with_approximations(sampler, draws, points)
         if correlation > _NEEDS_RESERVE and len(draws) >= _FEWEST_FOR_RESERVE:
             sampler = replace(sampler, schedule=replace(sampler.schedule, uses_reserve=True))
         return _with_proposals(sampler, points, correlation, seen) if points.size else sampler
     if len(seen.gradients) < _FEWEST_REFITTED:
         return sampler
     sampler = replace(sampler, metrics=_refitted_metrics(sampler, seen), slow=_slow_entries(points))
-    sampler = sampler if last else _with_approximations(sampler, draws)
+    sampler = sampler if last else _with_approximations(sampler, draws, points)
     proposes = seen.jump_rates or len(sampler.approximations) > 1
     return _with_proposals(sampler, points, correlation, seen) if proposes else sampler
 
 
-def _with_approximations(sampler: Sampler, draws: Sequence[Draw]) -> Sampler:
-    """Each is fitted to the draws in its own mode, if there are enough."""
-    approximations, metrics = list(sampler.approximations), list(sampler.metrics)
-    modes = sampler.modes_of(np.array([draw.point for draw in draws]))
+def _modes_to_refit(sampler: Sampler, points: Array) -> Iterator[tuple[int, Array]]:
+    """Each mode that holds enough of these points (n, η), and which of them it holds."""
+    modes = sampler.modes_of(points)
     for mode in np.flatnonzero(np.bincount(modes) >= _FEWEST_REFITTED):
-        own = list(itertools.compress(draws, modes == mode))
+        yield mode, modes == mode
+
+
+def _with_approximations(sampler: Sampler, draws: Sequence[Draw], points: Array) -> Sampler:
+    """Each is fitted to the draws in its own mode."""
+    approximations, metrics = list(sampler.approximations), list(sampler.metrics)
+    for mode, inside in _modes_to_refit(sampler, points):
+        own = list(itertools.compress(draws, inside))
         approximations[mode] = restricted(approximations[mode].refitted(own), own)
         if metrics:
             metrics[mode] = metrics[mode].with_centred_z()
@@ -104,11 +110,10 @@ def _with_approximations(sampler: Sampler, draws: Sequence[Draw]) -> Sampler:
 
 
 def _refitted_metrics(sampler: Sampler, seen: Evaluations) -> list[Metric]:
-    """Each is fitted to the gradients in its own mode, if there are enough."""
-    (x, gradients), metrics = map(np.array, zip(*seen.gradients, strict=True)), [*sampler.metrics]
-    modes = sampler.modes_of(x[:, : metrics[0].outer])
-    for mode in np.flatnonzero(np.bincount(modes) >= _FEWEST_REFITTED):
-        metrics[mode] = metrics[mode].refitted(x[modes == mode], gradients[modes == mode])
+    """Each is fitted to the gradients in its own mode."""
+    (x, gradients), metrics = np.stack(seen.gradients, axis=1), list(sampler.metrics)
+    for mode, inside in _modes_to_refit(sampler, x[:, : metrics[0].outer]):
+        metrics[mode] = metrics[mode].refitted(x[inside], gradients[inside])
     return metrics
 
 
