@@ -153,7 +153,8 @@ def _with_joint_moves(
     quick += [moves.move_noise] if approximation.noise else []
     quick += rescale if may_separate(space) else []
     jumps = _JUMPS if len(space.is_lengthscale) <= _MOST_JUMPED else ()
-    return Sampler(space, Schedule(main, quick, jumps), starts, mixture, [approximation], [metric])
+    schedule = Schedule(main, quick, jumps, [move_given_mixing] if is_scale_mixture(space) else [])
+    return Sampler(space, schedule, starts, mixture, [approximation], [metric])
 
 
 def first_states(

@@ -78,16 +78,16 @@ def refitted(
     Sampler
     """
     points = np.array([draw.point for draw in draws])
+    if correlation > _NEEDS_RESERVE and len(draws) >= _FEWEST_FOR_RESERVE:
+        sampler = replace(sampler, schedule=replace(sampler.schedule, uses_reserve=True))
     if not sampler.metrics:
         sampler = _with_approximations(sampler, draws, points)
-        if correlation > _NEEDS_RESERVE and len(draws) >= _FEWEST_FOR_RESERVE:
-            sampler = replace(sampler, schedule=replace(sampler.schedule, uses_reserve=True))
         return _with_proposals(sampler, points, correlation, seen) if points.size else sampler
     if len(seen.gradients) < _FEWEST_REFITTED:
         return sampler
     sampler = replace(sampler, metrics=_refitted_metrics(sampler, seen), slow=_slow_entries(points))
     sampler = sampler if last else _with_approximations(sampler, draws, points)
-    proposes = seen.jump_rates or len(sampler.approximations) > 1
+    proposes = seen.jump_rates or sampler.schedule.reserve or len(sampler.approximations) > 1
     return _with_proposals(sampler, points, correlation, seen) if proposes else sampler
 
 
@@ -95,7 +95,7 @@ def _modes_to_refit(sampler: Sampler, points: Array) -> Iterator[tuple[int, Arra
     """Each mode that holds enough of these points (n, η), and which of them it holds."""
     modes = sampler.modes_of(points)
     for mode in np.flatnonzero(np.bincount(modes) >= _FEWEST_REFITTED):
-        yield mode, modes == mode
+        yield int(mode), modes == mode
 
 
 def _with_approximations(sampler: Sampler, draws: Sequence[Draw], points: Array) -> Sampler:
