@@ -141,19 +141,18 @@ def _with_joint_moves(
 ) -> Sampler:
     follow_noise = can_follow_noise(space)
     approximation = GaussianApproximation.fitted(space, starts[:1], follow_noise, in_cells=False)
-    rescale = [] if follow_noise or space.priors[0].sigma_at is None else [moves.rescale]
     main: list[Move] = [move_jointly, moves.swap_modes]
     main += [moves.move_latents] if approximation.is_exact else []  # which the path leaves out
     main += [moves.redraw_slow_hyperparameters] if space.contrasts is None else []
-    main += [] if may_separate(space) else rescale
+    main += [] if follow_noise or space.priors[0].sigma_at is None else [moves.rescale]
     main += [moves.move_noise_level] if follow_noise and 1 in space.with_level else []
     main += [_EXCHANGE_AT_TIMES] if len(space.correlated_lengthscales) else []
     metric = Metric.first(approximation, mixture.centres[0], mixture.covariances[0] / 2)
     quick: list[Move] = [moves.move_latents]
     quick += [moves.move_noise] if approximation.noise else []
-    quick += rescale if may_separate(space) else []
     jumps = _JUMPS if len(space.is_lengthscale) <= _MOST_JUMPED else ()
-    schedule = Schedule(main, quick, jumps, [move_given_mixing] if is_scale_mixture(space) else [])
+    reserve: list[Move] = [move_given_mixing] if is_scale_mixture(space) else []
+    schedule = Schedule(main, quick, jumps, reserve)
     return Sampler(space, schedule, starts, mixture, [approximation], [metric])
 
 

@@ -22,6 +22,7 @@ from bayes_kfam._util.linalg import cholesky, solve
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.inference.sampler.blocks import QuadraticSlopes
 from bayes_kfam.inference.sampler.noise import PseudoObservations
+from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.roots import KernelRoot, TriangularRoot
 from bayes_kfam.inference.sampler.space import LatentPrior
 from bayes_kfam.inference.sampler.whitening import (
@@ -41,13 +42,18 @@ def whitening_for(
     noise_z: Array | None = None,
     u: Array | None = None,
 ) -> Whitening:
-    """A `MarginalWhitening` where one applies and is the quicker, and otherwise a `Whitening`."""
-    kind = Whitening
-    if approximation.is_exact and isinstance(prior.roots[0], KernelRoot):
-        data = cast(PseudoObservations, approximation.main)
-        if len(data.targets) <= _SITES_PER_PIVOT * data.space.problem.terms[0].rank:
-            kind = MarginalWhitening
+    """The quicker kind of whitening, where the approximation is exact. Otherwise the usual one."""
+    exact = approximation.is_exact
+    kind = quicker_whitening(cast(ProblemSpace, approximation.space)) if exact else Whitening
     return kind(approximation, prior, noise_z, u)
+
+
+def quicker_whitening(space: ProblemSpace) -> type[Whitening]:
+    """The kind for pseudo-observations that are exactly normal, and have no shifts."""
+    problem, term = space.problem, space.problem.terms[0]
+    has_few_sites = len(problem.sites) <= _SITES_PER_PIVOT * term.rank
+    is_dense_kernel = term.reference is not None and not problem.is_sparse
+    return MarginalWhitening if has_few_sites and is_dense_kernel else Whitening
 
 
 class MarginalWhitening(Whitening):
@@ -93,9 +99,19 @@ class MarginalWhitening(Whitening):
         design, (mean, level) = self._data.space.linear.dense_designs[1], self.prior.means
         return [mean + first[:, None], level + design @ self.noise_u[:, None]]
 
+    @property
+    def size(self) -> int:
+        return sum(self._design.shape)
+
+    @cached_property
+    def log_volume(self) -> float:
+        """As for a `Whitening`. The main block's part is −½ log(det C ∏ p)."""
+        main = -np.log(self._factor.diagonal()).sum() - np.log(self._precisions).sum() / 2
+        return main + (self.noise.log_volume(self.prior) if self.noise else 0.0)
+
     @cached_property
     def log_marginal(self) -> float:
-        """The log density of η and any noise block's z.
+        """The log density of η and any noise block's z, for the `normal` family.
 
         The log likelihood is its value at θ = t less Σ p (θ − t)² / 2, whose exponential has the
         prior mean exp(−tᵀ C⁻¹ t / 2) / √(det C ∏ p).
@@ -103,12 +119,15 @@ class MarginalWhitening(Whitening):
         targets, prior = self._data.targets, self.prior
         whitened = blas.dtrsv(self._factor, targets[self._order], lower=1)
         value = prior.log_density + self._data.space.linear.likelihood(self._latents(targets))[0]
-        value -= whitened @ whitened / 2 + np.log(self._factor.diagonal()).sum()
-        value -= np.log(self._precisions).sum() / 2
+        value += self.log_volume - whitened @ whitened / 2
         if self.noise:
             weights = prior.roots[1].whiten(self.noise_u[None])[0]
-            value += self.noise.log_volume(prior) - weights @ weights / 2
+            value -= weights @ weights / 2
         return value if value < np.inf else -np.inf
+
+    def centre(self) -> Position:
+        z = np.zeros(self.size)
+        return Position(self, z, self.corrected(z, z[: self._design.shape[1]]))
 
     def position(self, z: Array) -> "MarginalPosition":
         return MarginalPosition(self, z, self._root.colour(z[None, : self._design.shape[1]])[0])

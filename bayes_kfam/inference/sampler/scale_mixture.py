@@ -21,6 +21,7 @@ from scipy import special
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.blocks import Block
 from bayes_kfam.inference.sampler.chain import Chain
+from bayes_kfam.inference.sampler.marginal import quicker_whitening
 from bayes_kfam.inference.sampler.noise import NoiseScaling, PseudoObservations, can_follow_noise
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.space import LatentPrior, Space
@@ -99,7 +100,7 @@ def move_given_mixing(chain: Chain) -> None:
                 new, new_value = _integrated(space, space.prior(point), quantiles)
                 if new_value - value - log_proposal_ratio > -rng.exponential():
                     whitening, value = new, new_value
-        u = whitening.position(rng.standard_normal(len(chain.position.z))).u
+        u = whitening.position(rng.standard_normal(whitening.size)).u
         chain.position = sampler.whitening(whitening.prior, u=u).located(u)
 
 
@@ -116,6 +117,6 @@ def _integrated(
     kind = SparsePseudoObservations if space.problem.is_sparse else PseudoObservations
     precisions, over_variance = errors.weights * mixing, NoiseScaling.over_variance()
     exact = kind(space, Block.of(space, [0]), errors.targets, 0 * mixing, precisions, over_variance)
-    centre = Whitening(GaussianApproximation(space, exact), prior).centre()
+    centre = quicker_whitening(space)(GaussianApproximation(space, exact), prior).centre()
     value = centre.log_density + errors.mixing_posterior(centre).log_density(mixing)
     return centre.whitening, value - Gamma(shape, shape).log_density(mixing)

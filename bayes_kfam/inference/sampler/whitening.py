@@ -140,6 +140,11 @@ class Whitening:
         """The log Jacobian determinant of the map from all the z to the weights."""
         return sum(factor.log_volume(self.prior) for factor in (self.main, self.noise) if factor)
 
+    @property
+    def size(self) -> int:
+        """The length of the main block's z."""
+        return self.main.mean.size
+
     def position(self, z: Array) -> "Position":
         """The position with this z in the main block."""
         u = self.main.colour(z)
@@ -147,7 +152,7 @@ class Whitening:
 
     def centre(self) -> "Position":
         """The position at the main block's approximate posterior mean."""
-        return self.position(np.zeros(self.main.mean.size))
+        return self.position(np.zeros(self.size))
 
     def located(self, u: Array) -> "Position":
         """The position with the main block of this u."""
