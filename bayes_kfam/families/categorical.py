@@ -75,11 +75,10 @@ class Categorical(LabelFamily, ExponentialFamily):
         # With one exponential, and by rows of classes, since a sampler calls this at every step.
         scores = self.natural_parameter(theta, data).T
         shares = np.exp(scores := scores - scores.max(axis=0))
-        totals, own = shares.sum(axis=0), scores[data.y, np.arange(len(data))]
+        totals = shares.sum(axis=0)
+        value = data.total(scores[data.y, np.arange(len(data))] - np.log(totals))
         residual = data.statistic - (shares / totals).T
-        return self.in_latents(
-            data.total(own - np.log(totals)), data.weighted(residual), theta, data
-        )
+        return self.in_latents(value, data.weighted(residual), theta, data)
 
     def expectation(self, theta: Latents, data: Data) -> Array:
         return softmax(self.mixed(theta))

@@ -23,6 +23,7 @@ from bayes_kfam.inference.point import PointEstimate, solve_point
 from bayes_kfam.inference.sampler.choice import choose_sampler, first_states
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.record import Record
+from bayes_kfam.inference.sampler.space import Draw
 from bayes_kfam.inference.sampling_plan import SamplingPlan
 from bayes_kfam.inference.time_estimate import TimeEstimate
 
@@ -79,13 +80,12 @@ def _estimates(plan: SamplingPlan) -> list[PointEstimate]:
 def _by_nuts(estimate: PointEstimate, options: RunOptions) -> SamplerOutput:
     values, weights, statistics = sample_nuts(estimate, options)
     space = ProblemSpace(estimate.problem)
-    chains = [
-        Record.of_chain(
-            (*space.draw(*each), *each, np.empty(0)) for each in zip(*chain, strict=True)
-        )
-        for chain in zip(values, weights, strict=True)
-    ]
-    posterior = _named(space, Record.side_by_side(chains))
+    draws = [list(map(space.draw, *chain)) for chain in zip(values, weights, strict=True)]
+    points, u, levels = (
+        np.array([[getattr(draw, field) for draw in chain] for chain in draws])
+        for field in Draw._fields
+    )
+    posterior = _named(space, Record(points, u, levels, values, weights, statistics=np.empty(0)))
     return SamplerOutput(posterior, statistics, partial(_watched, estimate.problem))
 
 

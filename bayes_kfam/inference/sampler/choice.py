@@ -152,7 +152,7 @@ def _with_joint_moves(
     quick += [moves.move_noise] if approximation.noise else []
     jumps = _JUMPS if len(space.is_lengthscale) <= _MOST_JUMPED else ()
     reserve: list[Move] = [move_given_mixing] if is_scale_mixture(space) else []
-    schedule = Schedule(main, quick, jumps, reserve)
+    schedule = Schedule[Move](main, quick, jumps, reserve)
     return Sampler(space, schedule, starts, mixture, [approximation], [metric])
 
 

@@ -24,11 +24,7 @@ from bayes_kfam.inference.sampler.blocks import Block, PosteriorRoot, QuadraticS
 from bayes_kfam.inference.sampler.leading import LeadingRoot
 from bayes_kfam.inference.sampler.marginal import MarginalWhitening
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
-from bayes_kfam.inference.sampler.roots import (
-    DiagonalRoot,
-    GroupedRoots,
-    TriangularRoot,
-)
+from bayes_kfam.inference.sampler.roots import DiagonalRoot, GroupedRoots, TriangularRoot
 from bayes_kfam.inference.sampler.space import LatentPrior
 from bayes_kfam.inference.sampler.whitening import Factor, Position, Whitening
 
@@ -47,8 +43,7 @@ def slow_gradient(whitening: Whitening, positions: Sequence[Position]) -> Array:
     space, prior = cast(ProblemSpace, whitening.space), whitening.prior
     rank = space.problem.terms[0].rank
     if isinstance(whitening, MarginalWhitening):
-        first, main, by_theta = whitening.slopes()
-        twice = {0: first}
+        twice, main, by_theta = whitening.slopes()
     else:
         twice, main, by_theta = _through_factor(whitening, positions)
     if main.by_variance:  # which all the functions share, so that one of them may carry it
@@ -131,9 +126,8 @@ def _by_precisions(block: Block, root: PosteriorRoot, left: Array, right: Array)
 def _whitened(block: Block, term: int, root: DenseRoot, by_grams: Sequence[Array]) -> Array:
     """The lower triangle of L⁻¹ H L⁻ᵀ − I, summed over a term's functions."""
     matrix = root.whiten_both_sides(block.summed_for_term(by_grams, term))
-    matrix[np.diag_indices(len(matrix))] -= block.shape[0] * sum(
-        t == term for t, _ in block.functions
-    )
+    in_a_row = sum(each == term for each, _ in block.functions)
+    matrix[np.diag_indices(len(matrix))] -= block.shape[0] * in_a_row
     return matrix
 
 

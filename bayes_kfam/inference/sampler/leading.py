@@ -47,19 +47,9 @@ class LeadingBlock(Block):
     ) -> Self | None:
         """The block whose other pivots hold at most so much information, if that saves enough.
 
-        The information on a pivot's weights is its entry on the diagonal of Lᵀ G L.
-
-        Parameters
-        ----------
-        information : float
-        space : Space
-        covariance, gram : array
-            The lower triangles of a typical K without the intercept, and of G summed over the
-            functions.
-
-        Returns
-        -------
-        LeadingBlock or None
+        The information on a pivot's weights is its entry on the diagonal of Lᵀ G L. `covariance`
+        is a typical K without the intercept, and `gram` is G summed over the functions. Only their
+        lower triangles are read.
         """
         rank, size, root = len(covariance), len(gram), cholesky(covariance.T)
         each = lapack.dsygst(gram[:rank, :rank], root, itype=2, lower=1)[0].diagonal()
@@ -92,6 +82,7 @@ class LeadingBlock(Block):
     def factorised(self, space: Space, prior: LatentPrior, gram: Array) -> "LeadingRoot":
         whole, size = cast(KernelRoot, prior.roots[0]), self.interpolator.shape[1]
         root = np.array(whole.root[:size, :size], order="F")
+        # Any intercept comes last, in the place of the next pivot.
         root[self.count :, : self.count], root[-1, -1] = 0, whole.diagonal[self.columns[size - 1]]
         leading = TriangularRoot(root)
         posterior = self.inner.posterior_root({0: leading.precision()}, gram)

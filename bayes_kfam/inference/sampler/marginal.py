@@ -68,10 +68,8 @@ class MarginalWhitening(Whitening):
     ) -> None:
         super().__init__(approximation, prior, noise_z, u)
         self._data = data = cast(PseudoObservations, approximation.main)
-        self._root, self._design = (
-            cast(KernelRoot, prior.roots[0]),
-            data.space.linear.dense_designs[0],
-        )
+        self._root = cast(KernelRoot, prior.roots[0])
+        self._design = data.space.linear.dense_designs[0]
         self._order, self._others = data.space.pivots_first
         self._precisions, self._by_log_scale = data.scaled(prior, self.noise_u)
         self._factor = cholesky(self._covariance().T, clean=False)
@@ -145,8 +143,8 @@ class MarginalWhitening(Whitening):
         errors = (self._data.targets - self._design @ own) * np.sqrt(self._precisions)
         return self.position(np.append(self._root.whiten(own[None]), errors))
 
-    def slopes(self) -> tuple[Array, QuadraticSlopes, Latents]:
-        """Twice the gradient in K as a lower triangle, what passes through p, and that in θ.
+    def slopes(self) -> tuple[dict[int, Array], QuadraticSlopes, Latents]:
+        """The main block's part of the gradient, in the form that `gradient.py` carries on.
 
         Twice the gradient in C is C⁻¹ t tᵀ C⁻¹ − C⁻¹ (Rasmussen and Williams 2006, equation 5.9).
         """
@@ -161,8 +159,8 @@ class MarginalWhitening(Whitening):
         if len(others):
             half = blas.dsymm(0.5, whole[rank:, rank:], others, 1.0, whole[rank:, :rank], lower=1)
             twice = blas.dsyr2k(1.0, others, half, 1.0, twice, trans=1, lower=1)
-        by_noise = -leverages / 2 * self._by_log_scale
-        return twice, QuadraticSlopes(by_noise=by_noise), data.space.linear.likelihood(theta)[1]
+        through_precisions = QuadraticSlopes(by_noise=-leverages / 2 * self._by_log_scale)
+        return {0: twice}, through_precisions, data.space.linear.likelihood(theta)[1]
 
 
 class MarginalPosition(Position):
