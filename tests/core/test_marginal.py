@@ -6,7 +6,7 @@ from scipy import stats
 
 import bayes_kfam as bk
 from bayes_kfam.inference.sampler.gradient import slow_gradient
-from bayes_kfam.inference.sampler.marginal import MarginalWhitening, whitening_for
+from bayes_kfam.inference.sampler.marginal import MarginalWhitening
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.space import Draw
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Whitening
@@ -31,9 +31,7 @@ def whitening(request):
     space = ProblemSpace(problem.with_pivots(middle[None], 1e-6, rank, np.ones(1)))
     prior = space.prior(problem.unconstrain(middle) + rng.normal(0, 0.4, len(middle)))
     draw = Draw.of(prior, space.values(prior, rng.normal(size=len(space.precision))))
-    whitening = whitening_for(GaussianApproximation.fitted(space, [draw], True), prior, u=draw.u)
-    assert isinstance(whitening, MarginalWhitening)
-    return whitening
+    return MarginalWhitening(GaussianApproximation.fitted(space, [draw], True), prior, u=draw.u)
 
 
 def moved(whitening, step, kind=MarginalWhitening):
@@ -67,3 +65,14 @@ def test_its_gradient_matches_differences(whitening):
     steps = 1e-5 * np.eye(len(whitening.prior.point) + len(whitening.noise_z))
     changes = [moved(whitening, h).log_marginal - moved(whitening, -h).log_marginal for h in steps]
     np.testing.assert_allclose(slow_gradient(whitening, []), np.divide(changes, 2e-5), atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("noise", [1e-1, 1e-3, 1e-4, 1e-5, 1e-6])
+def test_repeated_rows_with_a_tiny_noise_give_draws_that_pass_through_them(noise):
+    x = np.random.default_rng(0).uniform(-2, 2, (60, 3))[np.arange(70) % 60]
+    y = np.sin(x[:, 0]) + x[:, 1] * x[:, 2] + np.random.default_rng(1).normal(0, noise, 70)
+    model = bk.KernelModel(bk.families.Normal(noise=noise, constant_noise=True))
+    fit = model.fit(x, y, draws=50, tune=50, chains=2, random_seed=0)
+    # The jitter that keeps the kernel positive definite adds an error of up to about 0.001.
+    assert np.abs(fit.predict(x).to_numpy() - y).max() < 6 * noise + 0.01

@@ -14,7 +14,6 @@ from typing import NamedTuple
 import numpy as np
 
 from bayes_kfam._util.arrays import Array
-from bayes_kfam.inference.sampler.marginal import whitening_for
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.record import Record
@@ -46,6 +45,8 @@ class Sampler:
     approximations: Sequence[GaussianApproximation]
     #: Only for moves that follow the gradient in η: one for each approximation.
     metrics: Sequence[Metric] = ()
+    #: How z maps to u. Moves carry z from one η to another, so it is the same for all.
+    whitening_kind: type[Whitening] = Whitening
     slow: SlowEntries | None = None
     #: Only for Metropolis steps and jumps in η.
     surrogate: Surrogate | None = None
@@ -65,7 +66,9 @@ class Sampler:
         self, prior: LatentPrior, noise_z: Array | None = None, u: Array | None = None
     ) -> Whitening:
         """As `Whitening`, under the approximation that belongs to this η."""
-        return whitening_for(self.approximations[self.mode_of(prior.point)], prior, noise_z, u)
+        return self.whitening_kind(
+            self.approximations[self.mode_of(prior.point)], prior, noise_z, u
+        )
 
     def position(self, point: Array, u: Array) -> Position:
         """The position with this η and u."""

@@ -17,15 +17,17 @@ many as the warm-up finds to pay.
 
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 import numpy as np
 
 from bayes_kfam.inference.sampler import moves
 from bayes_kfam.inference.sampler.chain import ChainState, Move, Sampler, StepSize
 from bayes_kfam.inference.sampler.joint import move_jointly
+from bayes_kfam.inference.sampler.marginal import MarginalWhitening, suits_marginal
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import StudentMixture
-from bayes_kfam.inference.sampler.noise import can_follow_noise
+from bayes_kfam.inference.sampler.noise import PseudoObservations, can_follow_noise
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace, has_many_classes
 from bayes_kfam.inference.sampler.scale_mixture import is_scale_mixture, move_given_mixing
 from bayes_kfam.inference.sampler.schedule import Schedule
@@ -153,7 +155,20 @@ def _with_joint_moves(
     jumps = _JUMPS if len(space.is_lengthscale) <= _MOST_JUMPED else ()
     reserve: list[Move] = [move_given_mixing] if is_scale_mixture(space) else []
     schedule = Schedule[Move](main, quick, jumps, reserve)
-    return Sampler(space, schedule, starts, mixture, [approximation], [metric])
+    kind = _whitening_kind(approximation, starts)
+    return Sampler(space, schedule, starts, mixture, [approximation], [metric], kind)
+
+
+def _whitening_kind(
+    approximation: GaussianApproximation, starts: Sequence[Draw]
+) -> type[Whitening]:
+    """The marginal one for normal errors, if it suits every mode."""
+    if not approximation.is_exact:
+        return Whitening
+    data, prior = cast(PseudoObservations, approximation.main), approximation.space.prior
+    noise = slice(data.block.span.stop, None)
+    suits = all(suits_marginal(data, prior(start.point), start.u[noise]) for start in starts)
+    return MarginalWhitening if suits else Whitening
 
 
 def first_states(

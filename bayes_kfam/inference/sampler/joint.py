@@ -22,7 +22,6 @@ from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.chain import Chain, Sampler
 from bayes_kfam.inference.sampler.gradient import slow_gradient
 from bayes_kfam.inference.sampler.hamiltonian import Trajectory, refine
-from bayes_kfam.inference.sampler.marginal import whitening_for
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.whitening import Position, Whitening
@@ -129,7 +128,7 @@ class _Integrator:
     def _whitening(self, x: Array) -> Whitening:
         space, metric = self.sampler.space, self.metric
         prior, noise_z = space.prior(x[: metric.outer]), x[metric.outer : metric.slow]
-        return whitening_for(self.sampler.approximations[self.mode], prior, noise_z)
+        return self.sampler.whitening_kind(self.sampler.approximations[self.mode], prior, noise_z)
 
     def _kick(self, q: Array, p: Array, step: float) -> None:
         """One step at fixed slow coordinates, in which only their momentum and the fast z move."""

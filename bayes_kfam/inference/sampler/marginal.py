@@ -22,7 +22,6 @@ from bayes_kfam._util.linalg import cholesky, solve
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.inference.sampler.blocks import QuadraticSlopes
 from bayes_kfam.inference.sampler.noise import PseudoObservations
-from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.roots import KernelRoot, TriangularRoot
 from bayes_kfam.inference.sampler.space import LatentPrior
 from bayes_kfam.inference.sampler.whitening import (
@@ -34,26 +33,23 @@ from bayes_kfam.inference.sampler.whitening import (
 
 #: The most sites for each pivot at which this is the quicker way.
 _SITES_PER_PIVOT = 1.5
+#: The largest ratio of θ's prior variance to a site's error variance. Rounding in C begins to show
+#: in the draws at some ten thousand times this, which leaves room for the posterior's tails.
+_MOST_PRECISE = 1e8
 
 
-def whitening_for(
-    approximation: GaussianApproximation,
-    prior: LatentPrior,
-    noise_z: Array | None = None,
-    u: Array | None = None,
-) -> Whitening:
-    """The quicker kind of whitening, where the approximation is exact. Otherwise the usual one."""
-    exact = approximation.is_exact
-    kind = quicker_whitening(cast(ProblemSpace, approximation.space)) if exact else Whitening
-    return kind(approximation, prior, noise_z, u)
+def suits_marginal(data: PseudoObservations, prior: LatentPrior, noise: Array) -> bool:
+    """Whether a `MarginalWhitening` is quicker, and accurate about this η and noise block's u.
 
-
-def quicker_whitening(space: ProblemSpace) -> type[Whitening]:
-    """The kind for pseudo-observations that are exactly normal, and have no shifts."""
-    problem, term = space.problem, space.problem.terms[0]
-    has_few_sites = len(problem.sites) <= _SITES_PER_PIVOT * term.rank
-    is_dense_kernel = term.reference is not None and not problem.is_sparse
-    return MarginalWhitening if has_few_sites and is_dense_kernel else Whitening
+    The pseudo-observations must be exactly normal, with no shifts.
+    """
+    problem, root = data.space.problem, prior.roots[0]
+    if problem.is_sparse or not isinstance(root, KernelRoot):
+        return False
+    term = problem.terms[0]
+    variance = root.mean_variance + term.intercept * term.intercept_unit**2
+    is_accurate = variance * data.scaled(prior, noise)[0].max() <= _MOST_PRECISE
+    return bool(is_accurate) and len(problem.sites) <= _SITES_PER_PIVOT * term.rank
 
 
 class MarginalWhitening(Whitening):
@@ -69,8 +65,7 @@ class MarginalWhitening(Whitening):
         super().__init__(approximation, prior, noise_z, u)
         self._data = data = cast(PseudoObservations, approximation.main)
         self._root = cast(KernelRoot, prior.roots[0])
-        self._design = data.space.linear.dense_designs[0]
-        self._order, self._others = data.space.pivots_first
+        self._order, self._others, self._design = data.space.pivots_first
         self._precisions, self._by_log_scale = data.scaled(prior, self.noise_u)
         self._factor = cholesky(self._covariance().T, clean=False)
 

@@ -104,13 +104,18 @@ class ProblemSpace(Space[Latents]):
         return PivotDesign.of(pivots, self.problem.sites, self.linear.dense_designs[0])
 
     @cached_property
-    def pivots_first(self) -> tuple[Array, Array]:
-        """The sites in an order that begins with the first term's pivots, and A at the others."""
+    def pivots_first(self) -> tuple[Array, Array, Array]:
+        """The sites in an order that begins with the first term's pivots, and A at the others.
+
+        Last comes all of A in the sites' own order, with no rounding error at the pivots.
+        """
         term, sites = self.problem.terms[0], self.problem.sites
         places = {site.tobytes(): i for i, site in enumerate(sites)}
         pivots = np.array([places[pivot.tobytes()] for pivot in term.pivots])
         others = np.setdiff1d(np.arange(len(sites)), pivots)
-        return np.append(pivots, others), self.linear.dense_designs[0][others, : term.rank]
+        design = self.linear.dense_designs[0].copy()
+        design[pivots, : term.rank] = np.eye(term.rank)
+        return np.append(pivots, others), design[others, : term.rank], design
 
     @cached_property
     def correlated_lengthscales(self) -> Array:

@@ -21,7 +21,7 @@ from scipy import special
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.blocks import Block
 from bayes_kfam.inference.sampler.chain import Chain
-from bayes_kfam.inference.sampler.marginal import quicker_whitening
+from bayes_kfam.inference.sampler.marginal import MarginalWhitening, suits_marginal
 from bayes_kfam.inference.sampler.noise import NoiseScaling, PseudoObservations, can_follow_noise
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.space import LatentPrior, Space
@@ -117,6 +117,7 @@ def _integrated(
     kind = SparsePseudoObservations if space.problem.is_sparse else PseudoObservations
     precisions, over_variance = errors.weights * mixing, NoiseScaling.over_variance()
     exact = kind(space, Block.of(space, [0]), errors.targets, 0 * mixing, precisions, over_variance)
-    centre = quicker_whitening(space)(GaussianApproximation(space, exact), prior).centre()
+    whitening = MarginalWhitening if suits_marginal(exact, prior, np.empty(0)) else Whitening
+    centre = whitening(GaussianApproximation(space, exact), prior).centre()
     value = centre.log_density + errors.mixing_posterior(centre).log_density(mixing)
     return centre.whitening, value - Gamma(shape, shape).log_density(mixing)
