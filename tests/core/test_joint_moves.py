@@ -308,14 +308,15 @@ def test_classes_follow_it_with_curvature_in_one_pivot(wide, monkeypatch):
     monkeypatch.setattr(choice, "_WIDE_CLASSES", wide)
     monkeypatch.setattr(restriction, "_LEAST_RANK", 3)
     monkeypatch.setattr(restriction, "_AMOUNT", np.inf)
-    assert_classes_follow_importance_sampling()
+    # So crude an approximation visits large σ seldom, and short runs understate their own error.
+    assert_classes_follow_importance_sampling(chains=6)
 
 
-def assert_classes_follow_importance_sampling():
+def assert_classes_follow_importance_sampling(chains=2):
     rng, y, prior = np.random.default_rng(0), [0, 1, 2, 0], pz.LogNormal(0, 1)
     x = rng.normal(size=(4, 3))
     model = bk.KernelModel("categorical", kernel=RBF(prior, **EACH), sigma=prior, **PAPER)
-    posterior = model.fit(x, y, chains=2, random_seed=0).idata["posterior"]
+    posterior = model.fit(x, y, chains=chains, random_seed=0).idata["posterior"]
     lengths, sigma, covariance = from_prior(x, 200_000, rng)
     theta = np.linalg.cholesky(covariance) @ rng.normal(size=(len(sigma), 4, 3))
     pairs = [
