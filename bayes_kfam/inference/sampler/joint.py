@@ -102,7 +102,8 @@ class _Integrator:
     def follow(self, start: Position, momentum: Array, fineness: int) -> Trajectory[Position]:
         """One trajectory, with each slow step divided into `fineness` parts."""
         metric, step, steps = self.metric, self.step / fineness, self.steps * fineness
-        x = np.concatenate([start.whitening.prior.point, start.whitening.noise_z, start.z])
+        y = metric.skew.unskewed(start.whitening.prior.point)
+        x = np.concatenate([y, start.whitening.noise_z, start.z])
         q, p, slow = metric.whiten(x[: len(momentum)]), momentum.copy(), slice(metric.slow)
         self.gradients, self.left_domain = [], True
         try:
@@ -118,6 +119,7 @@ class _Integrator:
             return Trajectory(start, p, np.inf, steps, False)
         self.left_domain = end.log_density == -np.inf
         error = (p @ p - momentum @ momentum) / 2 + start.log_density - end.log_density
+        error += metric.skew.log_jacobian(y) - metric.skew.log_jacobian(x[: metric.outer])
         return Trajectory.judged(end, p, error, steps)
 
     def diverged(self, path: Trajectory[Position]) -> bool:
@@ -127,7 +129,8 @@ class _Integrator:
 
     def _whitening(self, x: Array) -> Whitening:
         space, metric = self.sampler.space, self.metric
-        prior, noise_z = space.prior(x[: metric.outer]), x[metric.outer : metric.slow]
+        prior = space.prior(metric.skew.skewed(x[: metric.outer]))
+        noise_z = x[metric.outer : metric.slow]
         return self.sampler.whitening_kind(self.sampler.approximations[self.mode], prior, noise_z)
 
     def _kick(self, q: Array, p: Array, step: float) -> None:
@@ -143,9 +146,11 @@ class _Integrator:
             p[fast] += step / inner * q[fast]
         if inner:
             _turn(q[fast], p[fast], step / inner / 2)
-        by_slow = np.zeros(len(q))
+        by_slow, outer = np.zeros(len(q)), slice(metric.outer)
         by_slow[slow] = gradient[slow] = slow_gradient(whitening, positions)
+        by_slow[outer] = metric.skew.pull(x[outer], gradient[outer])
         p[slow] += step * (metric.pull(by_slow)[slow] + q[slow])
+        x[outer] = whitening.prior.point
         self.gradients.append(np.array([x, gradient]))
 
     def _fast_steps(self, whitening: Whitening) -> int:

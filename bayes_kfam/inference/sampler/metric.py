@@ -1,10 +1,10 @@
 """The joint move's mass matrix, as a linear map x = centre + B q from a nearly standard normal q.
 
-x holds the hyperparameters η and the whitened latents z; see `joint.py`. With S the covariance
-of draws of x, and T that of the log density's gradients at them, the inverse mass matrix M = B Bᵀ
-solves M T M = S. For a normal posterior that is exact from few draws, and nutpie adapts likewise. M
-is diagonal, but for a dense block of η and the entries of z for each latent's first pivots and its
-intercept, which carry its broad shape.
+x holds the hyperparameters η, unskewed as in `skew.py`, and the whitened latents z; see `joint.py`.
+With S the covariance of draws of x, and T that of the log density's gradients at them, the inverse
+mass matrix M = B Bᵀ solves M T M = S. For a normal posterior that is exact from few draws, and
+nutpie adapts likewise. M is diagonal, but for a dense block of η and the entries of z for each
+latent's first pivots and its intercept, which carry its broad shape.
 """
 
 from dataclasses import dataclass, replace
@@ -14,6 +14,7 @@ import numpy as np
 from scipy import linalg
 
 from bayes_kfam._util.arrays import Array
+from bayes_kfam.inference.sampler.skew import Skew
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation
 
 #: Entries of each function's z in the dense block. More follow η better, and need more draws.
@@ -35,6 +36,7 @@ class Metric:
     scale: Array
     dense: Array
     root: Array
+    skew: Skew
     #: How many of the first coordinates are hyperparameters, and how many are slow.
     outer: int
     slow: int
@@ -53,13 +55,21 @@ class Metric:
         root[: len(point), : len(point)] = np.linalg.cholesky(covariance)
         slow = len(point) + (approximation.noise.block.shape[1] if approximation.noise else 0)
         centre = np.pad(point, (0, size - len(point)))
-        return cls(centre, np.ones(size), np.concatenate(dense), root, len(point), slow)
+        skew = Skew.none(len(point))
+        return cls(centre, np.ones(size), np.concatenate(dense), root, skew, len(point), slow)
 
     def refitted(self, x: Array, gradients: Array) -> Self:
-        """The geometric mean of the points' covariance and the inverse of their gradients'."""
+        """The geometric mean of the points' covariance and the inverse of their gradients'.
+
+        The points (n, x) and their gradients are given in η itself, not unskewed.
+        """
+        outer = self.outer
+        skew = Skew.fitted(x[:, :outer], gradients[:, :outer])
+        x = np.hstack([y := skew.unskewed(x[:, :outer]), x[:, outer:]])
+        gradients = np.hstack([skew.pull(y, gradients[:, :outer]), gradients[:, outer:]])
         centre, dense = x.mean(axis=0), self.dense
         x, gradients = x - centre, gradients - gradients.mean(axis=0)
-        borrowed = _BORROWED * (np.arange(len(centre)) >= self.outer) + 1e-9
+        borrowed = _BORROWED * (np.arange(len(centre)) >= outer) + 1e-9
         scale = (((x**2).sum(axis=0) + borrowed) / ((gradients**2).sum(axis=0) + borrowed)) ** 0.25
         spread, stiffness = (
             each.T @ each + 2 * len(dense) * np.eye(len(dense))
@@ -67,7 +77,7 @@ class Metric:
         )
         ratios, axes = linalg.eigh(stiffness @ spread @ stiffness, stiffness)
         root = np.asfortranarray(np.linalg.cholesky(axes * ratios**0.5 @ axes.T))
-        return replace(self, centre=centre, scale=scale, root=root)
+        return replace(self, centre=centre, scale=scale, root=root, skew=skew)
 
     def with_centred_z(self) -> Self:
         """For a new approximation, which has taken up any offset in z."""

@@ -19,6 +19,7 @@ from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.chain import Sampler
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import StudentMixture
+from bayes_kfam.inference.sampler.separation import may_separate
 from bayes_kfam.inference.sampler.space import Draw
 
 #: The D that makes two modes. The best cut of one normal distribution gives under 4.
@@ -57,6 +58,8 @@ def _leading_moments(values: Array, counts: Array) -> tuple[Array, Array]:
 def with_new_mode(sampler: Sampler, draws: Sequence[Draw]) -> Sampler | None:
     """The sampler with one more mode, if the draws show one. It then needs a warm-up."""
     if len(draws) < _FEWEST or len(sampler.approximations) >= _MOST_MODES:
+        return None
+    if sampler.metrics and may_separate(sampler.space):
         return None
     points = np.array([draw.point for draw in draws])
     modes = sampler.modes_of(points)
