@@ -119,10 +119,8 @@ class Chains:
     def sample(self, name: Naming, watch: Watch) -> SamplerOutput:
         """Draw and, unless the user set the number of draws, go on while R-hat or ESS fails.
 
-        Each round lengthens the chains by what the checks suggest. The result always has the same
-        number of draws, evenly spaced along the chains. If a refit makes them mix far better, as
-        when they have found a long tail, the earlier rounds are dropped. If they find another mode,
-        they are warmed up again and begin anew.
+        The result always has the same number of draws, evenly spaced along the chains. If they find
+        another mode, they are warmed up again and begin anew.
 
         Parameters
         ----------
@@ -135,32 +133,38 @@ class Chains:
         -------
         SamplerOutput
         """
+        output = partial(_output, count=self.options.draws, name=name, watch=watch)
+        while (samples := self._sample_in_rounds(output)) is None:
+            deque(self.warm_up(), 0)
+        return samples
+
+    def _sample_in_rounds(self, output: Callable[[Record], SamplerOutput]) -> SamplerOutput | None:
+        """The draws, or None once the sampler has a new mode.
+
+        Each round lengthens the chains by what the checks suggest. If a refit makes them mix far
+        better, as when they have found a long tail, the earlier rounds are dropped.
+        """
         count = self.options.draws
         with self._progress("Sampling", count) as bar:
             kept = self._advance(count, bar)
-            samples, spent = _output(kept, count, name, watch), count * self.states[0].thinning
-            while self.options.default_draws and samples.shortfall > 1 and spent < _LONGEST * count:
+            samples, left = output(kept), (_LONGEST - self.states[0].thinning) * count
+            while self.options.default_draws and samples.shortfall > 1 and left > 0:
+                if samples.shortfall > _FAR_SHORT and self._add_any_new_mode(kept.pooled()):
+                    return None
                 if samples.shortfall > _WORTH_A_REFIT:  # the warm-up may have missed a tail
-                    pooled = kept.pooled()
-                    if samples.shortfall > _FAR_SHORT and self._add_any_new_mode(pooled):
-                        bar.close()
-                        deque(self.warm_up(), 0)
-                        return self.sample(name, watch)
-                    self._refit(pooled, largest_autocorrelation(kept), last=True)
+                    self._refit(kept.pooled(), largest_autocorrelation(kept), last=True)
                 if kept.length >= 2 * count:  # to bound the memory
                     kept = kept.thinned(np.arange(0, kept.length, 2))
                     self._thin(2 * self.states[0].thinning)
                 thinning = self.states[0].thinning
                 growth = np.clip(_OF_SHORTFALL * (samples.shortfall - 1), _LEAST_GROWTH, 1)
-                left = (_LONGEST * count - spent) / thinning
-                more = math.ceil(min(kept.length * growth, left))
-                bar.total, spent = bar.total + more, spent + more * thinning
+                more = math.ceil(min(kept.length * growth, left / thinning))
+                bar.total, left = bar.total + more, left - more * thinning
                 self._expect(more * thinning)
                 new = self._advance(more, bar)
-                kept = Record.end_to_end([kept, new])
-                samples = _output(kept, count, name, watch)
+                samples = output(kept := Record.end_to_end([kept, new]))
                 if more >= count and samples.shortfall > 1:
-                    alone = _output(new, count, name, watch)
+                    alone = output(new)
                     if _FAR_BETTER * alone.shortfall < samples.shortfall:
                         kept, samples = new, alone
         return samples

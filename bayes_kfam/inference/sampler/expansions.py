@@ -69,7 +69,7 @@ class Expansions:
         expansions = [space.expansion([draws[i] for i in own]) for own in cells.members]
         return cls(space, block, expansions, cells.direction, cells.knots)
 
-    def restricted(self, block: LeadingBlock, centre: Array) -> Self:
+    def restricted(self, block: LeadingBlock) -> Self:
         """With the curvature in these leading pivots alone. Each keeps its own centre."""
         reduced = [
             replace(each, gram=block.reduced(block.reduced(each.gram).mT).mT)

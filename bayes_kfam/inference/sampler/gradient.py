@@ -89,11 +89,14 @@ def _pullback(
     z, by_z = (np.reshape(each, (count, *block.shape)) for each in (zs, by_zs))
     by_linear = root.whiten(by_mean := by_z.sum(axis=0) / count)
     left, right = np.vstack([(z + mean) / count, by_mean[None]]), np.vstack([by_z, mean[None]])
-    by_grams = _by_precisions(block, root, left, right)
-    slopes = factor.quadratic.pullback(by_grams, by_linear)  # first, as `by_grams` is overwritten
-    if isinstance(root, LeadingRoot):
+    if isinstance(root, LeadingRoot):  # whose G has only the leading values
+        at = root.block.columns
+        by_grams = _by_precisions(root.block.inner, root.posterior, left[..., at], right[..., at])
+        slopes = factor.quadratic.pullback(by_grams, by_linear)  # before `by_grams` is overwritten
         whitened = {0: _beside_later_pivots(root, by_grams, weights / count, by_linear, right)}
     else:
+        by_grams = _by_precisions(block, root, left, right)
+        slopes = factor.quadratic.pullback(by_grams, by_linear)
         whitened = {
             term: _whitened(block, term, cast(DenseRoot, prior.roots[term]), by_grams)
             for term in dict(block.functions)
@@ -110,10 +113,6 @@ def _by_precisions(block: Block, root: PosteriorRoot, left: Array, right: Array)
 
     `left` and `right` are stacks of the block's matrix: the two sides of the outer products in E.
     """
-    if isinstance(root, LeadingRoot):  # whose G has only the leading values
-        columns = root.block.columns
-        block, root = root.block.inner, root.posterior
-        left, right = left[..., columns], right[..., columns]
     roots = root.roots if isinstance(root, GroupedRoots) else [cast(TriangularRoot, root)]
     each = []
     for own, at in zip(roots, block.parts, strict=True):

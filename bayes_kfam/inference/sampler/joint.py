@@ -115,9 +115,9 @@ class _Integrator:
             _turn(q[slow], p[slow], step / 2)
             z = (x := metric.colour(q))[metric.slow :]
             end = self._whitening(x).position(z if len(z) else start.z)
+            self.left_domain = end.log_density == -np.inf
         except np.linalg.LinAlgError:
             return Trajectory(start, p, np.inf, steps, False)
-        self.left_domain = end.log_density == -np.inf
         error = (p @ p - momentum @ momentum) / 2 + start.log_density - end.log_density
         error += metric.skew.log_jacobian(y) - metric.skew.log_jacobian(x[: metric.outer])
         return Trajectory.judged(end, p, error, steps)

@@ -24,12 +24,7 @@ from bayes_kfam.inference.sampler.blocks import QuadraticSlopes
 from bayes_kfam.inference.sampler.noise import PseudoObservations
 from bayes_kfam.inference.sampler.roots import KernelRoot, TriangularRoot
 from bayes_kfam.inference.sampler.space import LatentPrior
-from bayes_kfam.inference.sampler.whitening import (
-    GaussianApproximation,
-    Position,
-    Whitening,
-    log_posterior,
-)
+from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Position, Whitening
 
 #: The most sites for each pivot at which this is the quicker way.
 _SITES_PER_PIVOT = 1.5
@@ -118,19 +113,17 @@ class MarginalWhitening(Whitening):
             value -= weights @ weights / 2
         return value if value < np.inf else -np.inf
 
-    def centre(self) -> Position:
-        z = np.zeros(self.size)
-        return Position(self, z, self.corrected(z, z[: self._design.shape[1]]))
-
-    def position(self, z: Array) -> "MarginalPosition":
-        return MarginalPosition(self, z, self._root.colour(z[None, : self._design.shape[1]])[0])
-
-    def corrected(self, z: Array, from_prior: Array) -> Array:
-        """The whole of u at this z, by Matheron's rule, given L z₁."""
+    def colour(self, z: Array) -> Array:
+        """The whole of u, by Matheron's rule."""
         root, design = self._root, self._design
+        from_prior = root.colour(z[None, : design.shape[1]])[0]
         drawn = design @ from_prior + z[len(from_prior) :] / np.sqrt(self._precisions)
         weights = root.transposed_times(self._solved(self._data.targets - drawn)[None] @ design)
         return np.append(from_prior + root.colour(weights), self.noise_u)
+
+    def position(self, z: Array) -> "MarginalPosition":
+        self._root.factorise()  # so that a failure rejects the move, though its test needs no L
+        return MarginalPosition(self, z)
 
     def located(self, u: Array) -> "MarginalPosition":
         """One of the many positions with this u. Its z is no draw, and must be renewed first."""
@@ -159,28 +152,10 @@ class MarginalWhitening(Whitening):
 
 
 class MarginalPosition(Position):
-    """A position whose z is standard normal, and independent of all else.
-
-    Its u is found on first use, since the test of a move has no need of it.
-    """
+    """A position whose z is standard normal, and independent of all else."""
 
     whitening: MarginalWhitening
-
-    def __init__(self, whitening: MarginalWhitening, z: Array, from_prior: Array) -> None:
-        self.whitening, self.z, self._from_prior = whitening, z, from_prior
 
     @property
     def log_density(self) -> float:
         return self.whitening.log_marginal - float(self.z @ self.z) / 2
-
-    @cached_property
-    def u(self) -> Array:  # type: ignore[override]
-        return self.whitening.corrected(self.z, self._from_prior)
-
-    @cached_property
-    def weights(self) -> Array:  # type: ignore[override]
-        return self.whitening.space.weights(self.whitening.prior, self.u)
-
-    @cached_property
-    def log_posterior(self) -> float:  # type: ignore[override]
-        return log_posterior(self.whitening.space, self.whitening.prior, self.u, self.weights)[0]

@@ -7,6 +7,8 @@ the draws are split in two at the value of one entry of η that maximises Ashman
     D = |mean₁ − mean₂| / √((variance₁ + variance₂) / 2).
 
 If that is large, each side becomes a mode, with its own proposals, approximation and any metric.
+Only jumps at the same z then link the sides. Those mostly fail for labels that need the joint move,
+which are therefore never split.
 """
 
 import itertools

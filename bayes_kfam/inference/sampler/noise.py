@@ -154,9 +154,14 @@ class PseudoObservations:
         root = TriangularRoot.of_precision(self.space.prior_precision(prior, 0) + gram)
         return self.precisions * (root.pull(design) ** 2).sum(axis=1)
 
+    @property
+    def curvature_design(self) -> PivotDesign:
+        """The design from which G is formed."""
+        return self.space.pivot_design
+
     def at(self, prior: LatentPrior, noise: Array) -> Quadratic:
         """G and b, given the noise latent's part of u."""
-        design, split = self.space.linear.dense_designs[0], self.space.pivot_design
+        design, split = self.space.linear.dense_designs[0], self.curvature_design
         precisions, by_log_scale = self.scaled(prior, noise)
         gram, shifts = split.gram(precisions), self.shifts_at(precisions)
 
@@ -198,20 +203,23 @@ class LeadingPseudoObservations(PseudoObservations):
     split: PivotDesign
     fitted_values: Array
 
+    @property
+    def curvature_design(self) -> PivotDesign:
+        return self.split
+
     def at(self, prior: LatentPrior, noise: Array) -> Quadratic:
-        whole, at = self.space.linear.dense_designs[0], self.block.columns
+        """That for the targets t − A c, with G₁ c₁ added to b."""
+        quadratic, at = super().at(prior, noise), self.block.columns
         precisions, by_log_scale = self.scaled(prior, noise)
-        shifts = self.shifts_at(precisions)
-        linear = (precisions * (self.targets + shifts)) @ whole
-        linear[at] += (precisions * self.fitted_values) @ self.design
+        quadratic.linear[0, at] += (weighted := precisions * self.fitted_values) @ self.design
 
         def pullback(by_grams: Sequence[Array], by_linear: Array) -> QuadraticSlopes:
-            by_precisions = whole @ by_linear[0] * (self.targets + shifts / 2)
-            by_precisions += self.design @ by_linear[0, at] * self.fitted_values
-            by_precisions -= self.split.variances(by_grams[0]) / 2
-            return QuadraticSlopes(by_noise=by_precisions * precisions * by_log_scale)
+            added = self.design @ by_linear[0, at] * weighted * by_log_scale
+            return QuadraticSlopes(
+                by_noise=quadratic.pullback(by_grams, by_linear).by_noise + added
+            )
 
-        return Quadratic(self.split.gram(precisions), linear[None], pullback)
+        return quadratic._replace(pullback=pullback)
 
 
 def noise_expansion(first: PseudoObservations, draws: Sequence[Draw]) -> Expansions | None:

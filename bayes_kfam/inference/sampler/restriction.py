@@ -12,11 +12,12 @@ from typing import cast
 import numpy as np
 
 from bayes_kfam._util.arrays import spread_indices
-from bayes_kfam.inference.sampler.expansions import Expansions
 from bayes_kfam.inference.sampler.leading import LeadingBlock
+from bayes_kfam.inference.sampler.noise import PseudoObservations
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.roots import KernelRoot
 from bayes_kfam.inference.sampler.space import Draw
+from bayes_kfam.inference.sampler.sparse import SiteExpansion
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Whitening
 
 #: The rank from which a smaller factorisation saves more time than its bookkeeping takes.
@@ -29,20 +30,22 @@ _DRAWS = 16
 
 def restricted(whole: GaussianApproximation, draws: Sequence[Draw]) -> GaussianApproximation:
     """The approximation with as few leading pivots as these draws allow, or else as it is."""
-    if not _may_restrict(whole):
+    space, main = whole.space, whole.main
+    if isinstance(main, SiteExpansion) or not _may_restrict(whole):
         return whole
-    space, main = whole.space, cast(Expansions, whole.main)
-    covariances, grams, errors = [], [], []
-    for draw in (draws[i] for i in spread_indices(len(draws), _DRAWS)):
+    some = [draws[i] for i in spread_indices(len(draws), _DRAWS)]
+    covariance, gram, errors = np.zeros(()), np.zeros(()), []
+    for draw in some:
         whitening = Whitening(whole, prior := space.prior(draw.point), u=draw.u)
-        force, gram = whitening.located(draw.u).force(), whitening.main.quadratic.gram
-        covariances.append(cast(KernelRoot, prior.roots[0]).covariance())
-        grams.append(main.block.total_curvature(gram))
-        errors.append(force @ force)
+        covariance = covariance + cast(KernelRoot, prior.roots[0]).covariance() / len(some)
+        gram = gram + main.block.total_curvature(whitening.main.quadratic.gram) / len(some)
+        errors.append(np.sum(whitening.located(draw.u).force() ** 2))
     allowed = _AMOUNT + _SHARE * float(np.median(errors))
-    block = LeadingBlock.leaving_out(allowed, space, np.mean(covariances, 0), np.mean(grams, 0))
-    centre = np.mean([draw.u for draw in draws], axis=0)
-    return replace(whole, main=main.restricted(block, centre)) if block else whole
+    if not (block := LeadingBlock.leaving_out(allowed, space, covariance, gram)):
+        return whole
+    if isinstance(main, PseudoObservations):  # which, unlike an expansion, have no centre
+        return replace(whole, main=main.restricted(block, np.mean([d.u for d in draws], axis=0)))
+    return replace(whole, main=main.restricted(block))
 
 
 def _may_restrict(whole: GaussianApproximation) -> bool:

@@ -177,6 +177,10 @@ class KernelRoot(TriangularRoot):
         """The lower triangle of K, without the intercept."""
         return lapack.dtpttr(self._term.rank, self._triangle, uplo="L")[0]
 
+    def factorise(self) -> Array:
+        """L, which is computed only once."""
+        return self.root
+
     @cached_property
     def root(self) -> Array:  # type: ignore[override]
         rank, size = self._term.rank, self._term.rank + self._term.intercept

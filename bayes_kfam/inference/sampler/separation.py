@@ -85,9 +85,9 @@ class ScaledExpansions:
         scales = np.exp(exponent * logs)
         return cls(_fitted_unscaled(space, draws, scales, in_cells), exponent, usual)
 
-    def restricted(self, block: LeadingBlock, centre: Array) -> Self:
+    def restricted(self, block: LeadingBlock) -> Self:
         """With the curvature in these leading pivots alone."""
-        return replace(self, unscaled=self.unscaled.restricted(block, centre))
+        return replace(self, unscaled=self.unscaled.restricted(block))
 
     def at(self, prior: LatentPrior, noise: Array) -> Quadratic:
         """G and b at the prior's η."""

@@ -112,7 +112,8 @@ class Whitening:
     """The map between z and u at one η, and at one value of any noise block.
 
     That block is given by its own `noise_z`, or else taken from a whole `u`. With neither, its z is
-    zero. Making it, or its first position, raises LinAlgError if a matrix cannot be factorised.
+    zero. Making it, or the first use of a position, raises LinAlgError if a matrix cannot be
+    factorised.
     """
 
     def __init__(
@@ -145,14 +146,18 @@ class Whitening:
         """The length of the main block's z."""
         return self.main.mean.size
 
+    def colour(self, z: Array) -> Array:
+        """The whole of u, with this z in the main block."""
+        u = self.main.colour(z)
+        return np.concatenate([u, self.noise_u]) if self.noise else u
+
     def position(self, z: Array) -> "Position":
         """The position with this z in the main block."""
-        u = self.main.colour(z)
-        return Position(self, z, np.concatenate([u, self.noise_u]) if self.noise else u)
+        return Position(self, z)
 
     def centre(self) -> "Position":
         """The position at the main block's approximate posterior mean."""
-        return self.position(np.zeros(self.size))
+        return Position(self, np.zeros(self.size))
 
     def located(self, u: Array) -> "Position":
         """The position with the main block of this u."""
@@ -169,18 +174,38 @@ def log_posterior(
 
 
 class Position:
-    """A point (η, z), with its u and its weights.
+    """A point (η, z), whose u, weights and density are found on first use.
 
     Once `force` has been called, it also has the log density's gradient `by_z`.
     """
 
-    def __init__(self, whitening: Whitening, z: Array, u: Array) -> None:
-        self.whitening, self.z, self.u = whitening, z, u
-        self.weights = whitening.space.weights(whitening.prior, u)
-        self.log_posterior, self.slopes = log_posterior(
-            whitening.space, whitening.prior, u, self.weights
-        )
+    def __init__(self, whitening: Whitening, z: Array) -> None:
+        self.whitening, self.z = whitening, z
         self._force: Array | None = None
+
+    @cached_property
+    def u(self) -> Array:
+        """The latents' values at the pivots."""
+        return self.whitening.colour(self.z)
+
+    @cached_property
+    def weights(self) -> Array:
+        """w = L⁻¹ u."""
+        return self.whitening.space.weights(self.whitening.prior, self.u)
+
+    @cached_property
+    def _evaluated(self) -> tuple[float, object]:
+        return log_posterior(self.whitening.space, self.whitening.prior, self.u, self.weights)
+
+    @property
+    def log_posterior(self) -> float:
+        """The log density of (η, w)."""
+        return self._evaluated[0]
+
+    @property
+    def slopes(self) -> object:
+        """The log likelihood's slopes, in the space's own form."""
+        return self._evaluated[1]
 
     @property
     def log_density(self) -> float:
