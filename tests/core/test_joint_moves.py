@@ -10,7 +10,7 @@ from sklearn.gaussian_process import kernels as sk
 import bayes_kfam as bk
 from bayes_kfam.inference import mcmc
 from bayes_kfam.inference.point import solve_point
-from bayes_kfam.inference.sampler import choice, moves, problem_space, restriction
+from bayes_kfam.inference.sampler import choice, moves, problem_space, restriction, separation
 from bayes_kfam.inference.sampler.chain import Chain
 from bayes_kfam.inference.sampler.choice import choose_sampler, first_states
 from bayes_kfam.inference.sampler.gradient import slow_gradient
@@ -231,9 +231,25 @@ def joint_only(monkeypatch):
 def either_cycle(request, monkeypatch, joint_only):
     """Jumps are most of a small model's moves, and would hide a fault in the joint one."""
     monkeypatch.setattr(problem_space, "_CONTRASTS_FROM", (0, 0))
-    monkeypatch.setattr(choice, "_WIDE_CLASSES", 0)
+    monkeypatch.setattr(separation, "_SEPARATING", 0)
     if request.param == "paths alone":
         monkeypatch.setattr(choice, "_MOST_JUMPED", 0)
+
+
+@pytest.mark.parametrize(("slope", "joint"), [(0.5, False), (50, True)])
+def test_labels_get_the_joint_move_only_where_they_separate(slope, joint, monkeypatch):
+    samplers, rng = [], np.random.default_rng(0)
+    X = rng.normal(size=(150, 3))
+    y = rng.random(len(X)) < special.expit(slope * (X[:, 0] + X[:, 1] ** 2 - 1))
+
+    def noted(*arguments):
+        samplers.append(choose_sampler(*arguments))
+        return samplers[-1]
+
+    monkeypatch.setattr(mcmc, "choose_sampler", noted)
+    with pytest.warns(bk.CheckWarning):  # of so few draws
+        bk.KernelModel("bernoulli").fit(X, y, draws=4, tune=0, random_seed=0)
+    assert (move_jointly in samplers[0].schedule.main) == joint
 
 
 def test_jumps_are_made_as_often_as_their_acceptance_pays(space_and_draws):
@@ -302,10 +318,10 @@ def test_classes_follow_importance_sampling_from_the_prior():
 
 
 @pytest.mark.filterwarnings("ignore:.*only one member")
-@pytest.mark.parametrize("wide", [0, 600], ids=["joint moves", "Metropolis steps"])
+@pytest.mark.parametrize("separating", [0, np.inf], ids=["joint moves", "Metropolis steps"])
 @pytest.mark.long
-def test_classes_follow_it_with_curvature_in_one_pivot(wide, monkeypatch):
-    monkeypatch.setattr(choice, "_WIDE_CLASSES", wide)
+def test_classes_follow_it_with_curvature_in_one_pivot(separating, monkeypatch):
+    monkeypatch.setattr(separation, "_SEPARATING", separating)
     monkeypatch.setattr(restriction, "_LEAST_RANK", 3)
     monkeypatch.setattr(restriction, "_AMOUNT", np.inf)
     # So crude an approximation visits large σ seldom, and short runs understate their own error.

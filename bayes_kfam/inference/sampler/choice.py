@@ -4,11 +4,13 @@
 |------------------------------------------------------------|-------------------------------|
 | No hyperparameter is free                                  | Nothing                       |
 | It is a PyMC model, or has a sparse part                   | Metropolis steps: `moves.py`  |
-| Labels with many hyperparameters, or many classes' weights | Their gradient: `joint.py`    |
-| Labels that say much of θ, and three or more length scales | Their gradient                |
-| Any other labels, of `bernoulli` or `categorical`          | Metropolis steps              |
+| Labels with many hyperparameters                           | Their gradient: `joint.py`    |
+| Labels that do not separate                                | Metropolis steps              |
 | Three or more length scales, or a noise latent that varies | Their gradient                |
 | Any other                                                  | Metropolis steps              |
+
+Labels are the responses of `bernoulli` and `categorical`. Where they separate, they only bound θ,
+and z is too far from normal for long Metropolis steps.
 
 The whitened latents z always have a move of their own as well, which needs no factorisation. A
 move by the gradient costs about ten Metropolis steps. So jumps in η come between two of them, as
@@ -28,10 +30,10 @@ from bayes_kfam.inference.sampler.marginal import MarginalWhitening, suits_margi
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.noise import PseudoObservations, can_follow_noise
-from bayes_kfam.inference.sampler.problem_space import ProblemSpace, has_many_classes
+from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.scale_mixture import is_scale_mixture, move_given_mixing
 from bayes_kfam.inference.sampler.schedule import Schedule
-from bayes_kfam.inference.sampler.separation import may_separate
+from bayes_kfam.inference.sampler.separation import may_separate, separates
 from bayes_kfam.inference.sampler.space import Draw, Space
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Whitening
 
@@ -41,12 +43,6 @@ _ACCEPTED, _ACCEPTED_ALONE = 0.84, 0.93
 #: The length scales from which moves follow the gradient. Such a move mixes the better, beside
 #: Metropolis steps, the more there are.
 _MANY_LENGTHSCALES = 3
-#: The weights of three or more classes from which moves follow the gradient. With so many, z is too
-#: far from normal for long Metropolis steps.
-_WIDE_CLASSES = 600
-#: The information about θ, in nats, from which moves for labels follow the gradient. Many rows then
-#: bound θ, and z is again far from normal.
-_INFORMATIVE = 45.0
 #: The most hyperparameters that are offered jumps. With more, those are seldom accepted.
 _MOST_JUMPED = 16
 #: A jump in all of η, and a trajectory for far out in the tails, where jumps fail.
@@ -122,19 +118,13 @@ def _noise_varies(space: ProblemSpace) -> bool:
     return can_follow_noise(space) and space.problem.terms[1].rank > 0
 
 
-def _information(space: Space, mode: Draw) -> float:
-    """½ log det(I + K G), the fall in θ's entropy from the prior to Laplace's approximation."""
-    approximation = GaussianApproximation.fitted(space, [mode])
-    return -Whitening(approximation, space.prior(mode.point)).log_volume
-
-
 def _gradient_pays(space: ProblemSpace, mode: Draw) -> bool:
-    count, many = len(space.is_lengthscale), space.is_lengthscale.sum() >= _MANY_LENGTHSCALES
     if may_separate(space):
-        wide = len(space.precision) > _WIDE_CLASSES and has_many_classes(space.problem)
-        if count > _MOST_JUMPED or (count and wide):
+        if len(space.is_lengthscale) > _MOST_JUMPED:
             return True
-        return bool(many and _information(space, mode) > _INFORMATIVE)
+        if not separates(space.prior(mode.point)):
+            return False
+    many = space.is_lengthscale.sum() >= _MANY_LENGTHSCALES
     return space.problem.family.is_smooth and bool(many or _noise_varies(space))
 
 

@@ -35,6 +35,8 @@ from bayes_kfam.kernels.gram import packed
 
 #: c, in log odds.
 _LIKELY = 2.0
+#: θ's prior sd from which labels count as separating. More keeps Metropolis steps for longer.
+_SEPARATING = 3.0
 #: The κ of chains that have hardly moved, and the variance of log √(c² + v) at which their draws
 #: count as much as that guess.
 _GUESS, _GUESS_WEIGHT = 0.5, 0.01
@@ -51,6 +53,11 @@ def may_separate(space: Space) -> TypeGuard[ProblemSpace]:
         and space.has_independent_rows
         and not space.problem.is_sparse
     )
+
+
+def separates(prior: LatentPrior) -> bool:
+    """Whether θ's prior at this η is so wide that most labels only bound it."""
+    return _prior_variance(prior) > _SEPARATING**2
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,9 +127,14 @@ def _log_size(space: ProblemSpace, u: Array) -> float:
     return np.log(_likely(space) ** 2 + theta**2).mean() / 2
 
 
+def _prior_variance(prior: LatentPrior) -> float:
+    """v."""
+    return cast(DiagonalRoot | KernelRoot, prior.roots[0]).mean_variance
+
+
 def _prior_square(space: ProblemSpace, prior: LatentPrior) -> float:
     """c² + v."""
-    return _likely(space) ** 2 + cast(DiagonalRoot | KernelRoot, prior.roots[0]).mean_variance
+    return _likely(space) ** 2 + _prior_variance(prior)
 
 
 class _Moments(NamedTuple):
