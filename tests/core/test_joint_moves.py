@@ -124,7 +124,7 @@ def test_the_approximation_moves_with_a_cutpoint_as_the_mode_does():
         space.draw(values, solve_point(space.problem, values, dense=True).mode.weights)
         for values in (middle, wider)
     )
-    fitted = GaussianApproximation.fitted(space, [before] * 2, can_follow_noise(space))
+    fitted = GaussianApproximation.fitted(space, [before] * 2)
     foreseen = Whitening(fitted, space.prior(after.point)).centre().u
     old, new, guess = (
         space.theta(u, space.means(before.levels))[0] for u in (before.u, after.u, foreseen)
@@ -138,7 +138,7 @@ def test_the_approximation_for_students_errors_passes_through_the_rows_as_the_no
     middle = problem.prior_quantile(0.5)
     space = ProblemSpace(problem.with_pivots(middle[None], 1e-12, len(y), np.ones(1)))
     mode = space.draw(middle, solve_point(space.problem, middle, dense=True).mode.weights)
-    fitted = GaussianApproximation.fitted(space, [mode], follow_noise=True)
+    fitted = GaussianApproximation.fitted(space, [mode])
     point = problem.unconstrain(middle)
     point[problem.value_places["noise"]] -= 5
     prior = space.prior(point)
@@ -153,7 +153,7 @@ def test_a_censored_rows_precision_stays_finite_as_the_noise_vanishes():
     middle = problem.prior_quantile(0.5)
     space = ProblemSpace(problem.with_pivots(middle[None], 1e-12, len(y), np.ones(1)))
     mode = space.draw(middle, solve_point(space.problem, middle, dense=True).mode.weights)
-    fitted = GaussianApproximation.fitted(space, [mode], follow_noise=True)
+    fitted = GaussianApproximation.fitted(space, [mode])
     growth = fitted.main.scaling.at(space.means(mode.levels)[1] - 10)[0]
     assert growth[censored].max() <= 2
     assert growth[~censored] == pytest.approx(np.exp(10), rel=0.05)
@@ -169,13 +169,16 @@ def either_curvature(request, monkeypatch):
 
 @pytest.mark.usefixtures("either_curvature")
 @pytest.mark.parametrize("follow_noise", [False, True])
-def test_the_gradient_and_the_jacobian_match_differences(space_and_draws, follow_noise):
+def test_the_gradient_and_the_jacobian_match_differences(
+    space_and_draws, follow_noise, monkeypatch
+):
     space, draws = space_and_draws
     if follow_noise and not can_follow_noise(space):
         draws = draws[:1]  # Laplace's expansion
-    fitted = GaussianApproximation.fitted(
-        space, draws, follow_noise and can_follow_noise(space), in_cells=False
-    )
+    if not follow_noise:  # as for a long table
+        monkeypatch.setattr("bayes_kfam.inference.sampler.noise._ROWS_PER_PIVOT", 0)
+        monkeypatch.setattr("bayes_kfam.inference.sampler.noise._CHEAP_GRAM", 0)
+    fitted = GaussianApproximation.fitted(space, draws, in_cells=False)
     fitted = restriction.restricted(fitted, draws)
     point = np.mean([draw.point for draw in space_and_draws[1][:3]], axis=0)
     start = Whitening(fitted, space.prior(point), u=draws[0].u).located(draws[0].u)

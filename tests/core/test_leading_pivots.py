@@ -9,7 +9,6 @@ import bayes_kfam as bk
 from bayes_kfam.inference.point import solve_point
 from bayes_kfam.inference.sampler import problem_space
 from bayes_kfam.inference.sampler.leading import LeadingBlock
-from bayes_kfam.inference.sampler.noise import can_follow_noise
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.restriction import restricted
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Whitening
@@ -40,7 +39,7 @@ def at_the_mode(family, noise=None):
     values[problem.is_lengthscale] = 4.0
     space = ProblemSpace(problem.with_pivots(values[None], 0.0, len(X), np.ones(1)))
     mode = space.draw(values, solve_point(space.problem, values, dense=True).mode.weights)
-    return GaussianApproximation.fitted(space, [mode], can_follow_noise(space)), mode
+    return GaussianApproximation.fitted(space, [mode]), mode
 
 
 def symmetric(lower):

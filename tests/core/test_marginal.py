@@ -31,7 +31,7 @@ def whitening(request):
     space = ProblemSpace(problem.with_pivots(middle[None], 1e-6, rank, np.ones(1)))
     prior = space.prior(problem.unconstrain(middle) + rng.normal(0, 0.4, len(middle)))
     draw = Draw.of(prior, space.values(prior, rng.normal(size=len(space.precision))))
-    return MarginalWhitening(GaussianApproximation.fitted(space, [draw], True), prior, u=draw.u)
+    return MarginalWhitening(GaussianApproximation.fitted(space, [draw]), prior, u=draw.u)
 
 
 def moved(whitening, step, kind=MarginalWhitening):

@@ -266,6 +266,14 @@ def test_a_steep_wall_inside_the_domain_is_a_divergence():
     assert toy_chain(lambda z: (-1e6 * max(z - 0.5, 0) ** 2, -2e6 * max(z - 0.5, 0)), 50)[1] > 5
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["gamma", "negative_binomial"])
+def test_short_chains_suffice_for_a_rough_series_whose_dispersion_is_barely_bounded_below(family):
+    y = np.round(1e6 * np.exp(np.random.default_rng(0).normal(0, 0.1, 80).cumsum()))
+    model = bk.KernelModel(family, kernel=bk.kernels.Laplacian())
+    assert model.fit(np.arange(80.0), y, draws=400, n_jobs=1, random_seed=0).converged
+
+
 def test_short_chains_warn_and_flag_the_fit():
     model, X, y = CASES["bernoulli"]()
     with pytest.warns(bk.ConvergenceWarning) as caught:

@@ -12,9 +12,9 @@ from bayes_kfam.core import additions
 from bayes_kfam.inference import mcmc
 from bayes_kfam.inference.sampler.choice import choose_sampler
 from bayes_kfam.inference.sampler.schedule import Schedule
-from bayes_kfam.kernels import Laplacian
+from bayes_kfam.kernels import RBF, Laplacian
 from tests.core.test_joint_moves import assert_has_weighted_moments
-from tests.core.test_samplers import PAPER
+from tests.core.test_samplers import PAPER, assert_has_mean
 
 
 @pytest.mark.long
@@ -58,3 +58,18 @@ def test_a_rough_series_with_little_noise_converges():
     y = rng.normal(size=80).cumsum() + 0.05 * rng.standard_t(3, 80)
     model = bk.KernelModel("student_t", kernel=Laplacian())
     assert model.fit(np.arange(80.0), y, random_seed=0).converged
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("sigma", [1.0, pz.LogNormal(0, 0.01)], ids=["fixed", "sampled"])
+def test_the_chains_follow_each_of_two_rival_rows_as_often_as_quadrature_says(sigma):
+    x, y = np.array([0.0, 0.0, 5.0, 10.0, 15.0]), np.array([0.2, 1.0, -0.5, 0.7, 0.1])
+    family = bk.families.StudentT(noise=0.005, degrees_of_freedom=3.0)
+    model = bk.KernelModel(family, kernel=RBF(0.5), sigma=sigma, **PAPER)
+    fit = model.fit(x, y, n_jobs=1, random_seed=0)
+    grid = np.linspace(-1, 2, 30_001)
+    heights = stats.norm.pdf(grid) * stats.t.pdf(y[:2, None], 3, grid, 0.005).prod(axis=0)
+    assert fit.converged
+    assert_has_mean(
+        1.0 * (fit.predict(x[:1])[..., 0] > 0.6), np.average(grid > 0.6, weights=heights)
+    )

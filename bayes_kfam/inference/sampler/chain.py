@@ -52,6 +52,8 @@ class Sampler:
     surrogate: Surrogate | None = None
     #: The mixture's log density under which η counts as in its tails.
     tails_from: float = -math.inf
+    #: Only for Student's errors: the pairs of rows of which θ can follow either, but not both.
+    rival_rows: Sequence[tuple[int, int]] = ()
 
     def mode_of(self, point: Array) -> int:
         """Which approximation belongs to this η."""

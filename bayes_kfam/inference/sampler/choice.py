@@ -76,15 +76,10 @@ def choose_sampler(
     -------
     Sampler
     """
-    if isinstance(space, ProblemSpace) and space.problem.is_sparse:
-        return _for_sparse_parts(space, starts, mixture)
     if isinstance(space, ProblemSpace) and _gradient_pays(space, starts[0]):
         return _with_joint_moves(space, starts, mixture)
-    every: list[Move] = [moves.move_latents]
-    if len(space.is_lengthscale):
-        every += [moves.move_hyperparameters, _short_steps(space), moves.move_at_fixed_weights]
     approximations = approximations or [GaussianApproximation.fitted(space, [s]) for s in starts]
-    return Sampler(space, _without_gradient(space, every), starts, mixture, approximations)
+    return Sampler(space, _without_gradient(approximations[0]), starts, mixture, approximations)
 
 
 def _short_steps(space: Space) -> Move:
@@ -93,25 +88,21 @@ def _short_steps(space: Space) -> Move:
     return partial(moves.in_the_tails, move=moves.step_locally, times=times, depth=1.0)
 
 
-def _without_gradient(space: Space, every: Sequence[Move]) -> Schedule[Move]:
-    """These moves in every iteration, with any that suits the family in reserve."""
+def _without_gradient(approximation: GaussianApproximation) -> Schedule[Move]:
+    """Metropolis steps in every iteration, with any move that suits the family in reserve."""
+    space = approximation.space
+    every: list[Move] = [moves.move_latents]
     reserve: list[Move] = []
-    if len(space.is_lengthscale) and is_scale_mixture(space):
+    if len(space.is_lengthscale):
+        every += [moves.move_hyperparameters, _short_steps(space)]
+        if not (isinstance(space, ProblemSpace) and space.problem.is_sparse):
+            every += [moves.move_at_fixed_weights]
+    every += [moves.move_noise] if approximation.noise else []
+    if is_scale_mixture(space):
         reserve = [move_given_mixing]
     elif may_separate(space) and space.priors[0].sigma_at is not None:
         reserve = [_RESCALE_AT_TIMES]
     return Schedule(every, reserve=reserve)
-
-
-def _for_sparse_parts(
-    space: ProblemSpace, starts: Sequence[Draw], mixture: StudentMixture
-) -> Sampler:
-    follow_noise = can_follow_noise(space)
-    approximations = [GaussianApproximation.fitted(space, [s], follow_noise) for s in starts]
-    every: list[Move] = [moves.move_latents]
-    every += [moves.move_hyperparameters, _short_steps(space)] if len(space.is_lengthscale) else []
-    every += [moves.move_noise] if approximations[0].noise else []
-    return Sampler(space, _without_gradient(space, every), starts, mixture, approximations)
 
 
 def _noise_varies(space: ProblemSpace) -> bool:
@@ -119,6 +110,8 @@ def _noise_varies(space: ProblemSpace) -> bool:
 
 
 def _gradient_pays(space: ProblemSpace, mode: Draw) -> bool:
+    if space.problem.is_sparse:
+        return False
     if may_separate(space):
         if len(space.is_lengthscale) > _MOST_JUMPED:
             return True
@@ -132,7 +125,7 @@ def _with_joint_moves(
     space: ProblemSpace, starts: Sequence[Draw], mixture: StudentMixture
 ) -> Sampler:
     follow_noise = can_follow_noise(space)
-    approximation = GaussianApproximation.fitted(space, starts[:1], follow_noise, in_cells=False)
+    approximation = GaussianApproximation.fitted(space, starts[:1], in_cells=False)
     main: list[Move] = [move_jointly, moves.swap_modes]
     main += [moves.move_latents] if approximation.is_exact else []  # which the path leaves out
     main += [moves.redraw_slow_hyperparameters] if space.contrasts is None else []

@@ -14,7 +14,7 @@ from its response is in proportion to the noise's scale, and so vanishes with it
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self, cast
+from typing import NamedTuple, Self, TypeGuard, cast
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from bayes_kfam.inference.sampler.leading import LeadingBlock
 from bayes_kfam.inference.sampler.pivot_design import PivotDesign
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.roots import TriangularRoot
-from bayes_kfam.inference.sampler.space import Draw, LatentPrior, TaylorExpansion
+from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space, TaylorExpansion
 
 #: G is formed anew for each value of the noise if there are at most this many rows for each pivot,
 #: or if rows × rank² is at most the second. That costs a matrix product at every step, and lets the
@@ -40,11 +40,13 @@ _LEAST_SHARE = 0.1
 _CENSORED_SHARE = 0.5
 
 
-def can_follow_noise(space: ProblemSpace) -> bool:
+def can_follow_noise(space: Space) -> TypeGuard[ProblemSpace]:
     """Whether the family has a noise latent, and G is cheap enough to form for each value of it.
 
     Where it is not, there are many rows, which leave the noise little room to vary.
     """
+    if not isinstance(space, ProblemSpace):
+        return False
     problem = space.problem
     rows, (width, size) = len(problem.sites), problem.terms[0].shape
     return (

@@ -10,10 +10,13 @@ row's weight w, and q its squared error over s², λ given θ is
 The move draws λ, steps in η with θ integrated out, and then draws θ afresh. So many λ would pin ν
 down. The steps therefore keep each one's quantile in its prior, which is a non-centred
 parametrisation (Papaspiliopoulos, Roberts and Sköld 2007).
+
+Where θ can follow either of two rows but not both, as `rival_rows.py` finds, a further step
+exchanges their quantiles. That makes the other row the outlier.
 """
 
 from contextlib import suppress
-from typing import NamedTuple, Self, cast
+from typing import NamedTuple, Self, TypeGuard, cast
 
 import numpy as np
 from scipy import special
@@ -32,6 +35,8 @@ from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Positi
 _STEPS = 3
 #: The range of their Crank–Nicolson angles, from a short step to an independent draw.
 _ANGLES = 0.3, np.pi / 2
+#: The most pairs of rival rows that are tried for each draw of λ, at a factorisation each.
+_EXCHANGES = 2
 
 
 class Gamma(NamedTuple):
@@ -73,18 +78,17 @@ class Errors(NamedTuple):
         return Gamma(*(self.weights * (self.freedom + extra) / 2 for extra in (1, squares)))
 
 
-def is_scale_mixture(space: Space) -> bool:
+def is_scale_mixture(space: Space) -> TypeGuard[ProblemSpace]:
     """Whether the errors are Student's with a constant scale, and the move is cheap enough."""
     return (
-        isinstance(space, ProblemSpace)
+        can_follow_noise(space)
         and space.problem.family.has_student_errors
         and not space.problem.terms[1].rank
-        and can_follow_noise(space)
     )
 
 
 def move_given_mixing(chain: Chain) -> None:
-    """Draw λ given θ, make a few Crank–Nicolson steps in η given its quantiles, and draw θ."""
+    """Draw λ given θ, try a few exchanges of its quantiles and steps in η, and draw θ."""
     sampler, rng, prior = chain.sampler, chain.rng, chain.position.whitening.prior
     space, mixture = cast(ProblemSpace, sampler.space), sampler.mixture
     errors = Errors.at(space, prior)
@@ -94,7 +98,14 @@ def move_given_mixing(chain: Chain) -> None:
         return
     with suppress(np.linalg.LinAlgError):
         whitening, value = _integrated(space, prior, quantiles)
-        for angle in rng.uniform(*_ANGLES, _STEPS):
+        for pair in rng.permutation(np.array(sampler.rival_rows))[:_EXCHANGES]:
+            exchanged = quantiles.copy()
+            exchanged[pair] = quantiles[pair[::-1]]
+            with suppress(np.linalg.LinAlgError):
+                new, new_value = _integrated(space, prior, exchanged)
+                if new_value - value > -rng.exponential():
+                    whitening, value, quantiles = new, new_value, exchanged
+        for angle in rng.uniform(*_ANGLES, _STEPS if prior.point.size else 0):
             point, log_proposal_ratio = mixture.step(whitening.prior.point, angle, rng)
             with suppress(np.linalg.LinAlgError):
                 new, new_value = _integrated(space, space.prior(point), quantiles)

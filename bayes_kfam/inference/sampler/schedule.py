@@ -15,7 +15,7 @@ class Schedule[Move]:
     jumps, iterations_with_jumps
         The quick iteration ends in the jumps, and is repeated this often. At zero it has none.
     reserve, uses_reserve
-        Costly moves, and whether the chains have proved so slow that those follow the main ones.
+        Costly moves, and whether the chains have proved to need those after the main ones.
     """
 
     main: Sequence[Move]

@@ -17,6 +17,8 @@ from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.record import Record
 from bayes_kfam.inference.sampler.restriction import restricted
+from bayes_kfam.inference.sampler.rival_rows import find_rival_rows
+from bayes_kfam.inference.sampler.scale_mixture import is_scale_mixture
 from bayes_kfam.inference.sampler.space import Draw
 from bayes_kfam.inference.sampler.surrogate import Surrogate
 
@@ -78,8 +80,8 @@ def refitted(
     Sampler
     """
     points = np.array([draw.point for draw in draws])
-    if correlation > _NEEDS_RESERVE and len(draws) >= _FEWEST_FOR_RESERVE:
-        sampler = replace(sampler, schedule=replace(sampler.schedule, uses_reserve=True))
+    if len(draws) >= _FEWEST_FOR_RESERVE:
+        sampler = _with_any_reserve(sampler, draws, correlation)
     if not sampler.metrics:
         sampler = _with_approximations(sampler, draws, points)
         return _with_proposals(sampler, points, correlation, seen) if points.size else sampler
@@ -89,6 +91,16 @@ def refitted(
     sampler = sampler if last else _with_approximations(sampler, draws, points)
     proposes = seen.jump_rates or sampler.schedule.reserve or len(sampler.approximations) > 1
     return _with_proposals(sampler, points, correlation, seen) if proposes else sampler
+
+
+def _with_any_reserve(sampler: Sampler, draws: Sequence[Draw], correlation: float) -> Sampler:
+    """It uses its moves in reserve if the chains are slow, or if only those link θ's modes."""
+    if is_scale_mixture(space := sampler.space):
+        pairs = find_rival_rows(space, draws).union(sampler.rival_rows)
+        sampler = replace(sampler, rival_rows=sorted(pairs))
+    if correlation > _NEEDS_RESERVE or sampler.rival_rows:
+        return replace(sampler, schedule=replace(sampler.schedule, uses_reserve=True))
+    return sampler
 
 
 def _modes_to_refit(sampler: Sampler, points: Array) -> Iterator[tuple[int, Array]]:

@@ -26,7 +26,7 @@ import numpy as np
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.blocks import BlockApproximation, PosteriorRoot
 from bayes_kfam.inference.sampler.expansions import Expansions
-from bayes_kfam.inference.sampler.noise import PseudoObservations, noise_expansion
+from bayes_kfam.inference.sampler.noise import PseudoObservations, can_follow_noise, noise_expansion
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.separation import ScaledExpansions, may_separate
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space
@@ -46,24 +46,20 @@ class GaussianApproximation:
     in_cells: bool = True
 
     @classmethod
-    def fitted(
-        cls, space: Space, draws: Sequence[Draw], follow_noise: bool = False, in_cells: bool = True
-    ) -> Self:
+    def fitted(cls, space: Space, draws: Sequence[Draw], in_cells: bool = True) -> Self:
         """Averaged over draws, or at a single one that is a mode."""
         if may_separate(space):
             return cls(space, ScaledExpansions.fitted(space, draws, in_cells), in_cells=in_cells)
-        if not isinstance(space, ProblemSpace) or not (follow_noise or space.problem.is_sparse):
-            return cls(space, Expansions.fitted(space, draws, in_cells), in_cells=in_cells)
-        if not follow_noise:
+        if can_follow_noise(space):
+            kind = SparsePseudoObservations if space.problem.is_sparse else PseudoObservations
+            return cls(space, main := kind.fitted(space, draws), noise_expansion(main, draws))
+        if isinstance(space, ProblemSpace) and space.problem.is_sparse:
             return cls(space, SiteExpansion.fitted(space, draws))
-        kind = SparsePseudoObservations if space.problem.is_sparse else PseudoObservations
-        main = kind.fitted(space, draws)
-        return cls(space, main, noise_expansion(main, draws))
+        return cls(space, Expansions.fitted(space, draws, in_cells), in_cells=in_cells)
 
     def refitted(self, draws: Sequence[Draw]) -> Self:
         """One of the same form, averaged over these draws."""
-        follow_noise = isinstance(self.main, PseudoObservations)
-        return self.fitted(self.space, draws, follow_noise, self.in_cells)
+        return self.fitted(self.space, draws, self.in_cells)
 
     @property
     def is_exact(self) -> bool:
