@@ -6,10 +6,13 @@ import pytest
 
 import bayes_kfam as bk
 from bayes_kfam.inference import chains
-from bayes_kfam.inference.sampler import choice, new_modes
+from bayes_kfam.inference.sampler import choice, new_modes, separation
+from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.new_modes import far_side
+from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.kernels import RBF
-from tests.core.test_joint_moves import assert_has_weighted_moments, from_prior
+from bayes_kfam.model import problem_of
+from tests.core.test_joint_moves import assert_has_weighted_moments, from_prior, table
 from tests.core.test_samplers import PAPER
 
 
@@ -28,6 +31,26 @@ def test_a_chain_that_repeats_one_point_is_no_mode():
     points = np.random.default_rng(0).normal(size=(1000, 2))
     points[:200] = 9
     assert far_side(points) is None
+
+
+@pytest.mark.parametrize("joint", [False, True])
+def test_labels_are_split_only_if_metropolis_steps_move_their_hyperparameters(monkeypatch, joint):
+    monkeypatch.setattr(separation, "_SEPARATING", 0 if joint else np.inf)
+    X, y = table()
+    problem = problem_of(bk.KernelModel("bernoulli"), X, y > 0, "keep")
+    middle, rng = problem.prior_quantile(0.5), np.random.default_rng(0)
+    space = ProblemSpace(problem.with_pivots(middle[None], 1e-6, 12, np.ones(1)))
+    centre = problem.unconstrain(middle)
+    points = rng.normal(centre, 0.1, (500, len(centre)))
+    points[:100, 0] += 2
+    weights = rng.normal(size=(500, len(space.precision)))
+    draws = [space.draw(problem.constrain(p), w) for p, w in zip(points, weights, strict=True)]
+    mixture = StudentMixture.at_modes(np.ones(1), centre[None], np.eye(len(centre))[None])
+    split = new_modes.with_new_mode(choice.choose_sampler(space, draws[:1], mixture), draws)
+    if joint:
+        assert split is None
+    else:
+        assert split.mixture.centres[:, 0] - centre[0] == pytest.approx([0, 2], abs=0.05)
 
 
 @pytest.mark.long

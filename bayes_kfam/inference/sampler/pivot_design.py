@@ -1,4 +1,4 @@
-"""The first term's design A, in a form that saves products with its rows at the pivots.
+"""The first term's design A, in two forms that save products with its rows at the pivots.
 
 u holds θ's values at the pivots, so those rows of A are the identity's, beside any intercept's
 column of ones. In a table of a few hundred rows most sites are pivots.
@@ -50,3 +50,25 @@ class PivotDesign(NamedTuple):
         if len(self.others):
             each[self.others] = np.vecdot(blas.dsymm(1.0, lower, self.rest.T, lower=1).T, self.rest)
         return each
+
+
+class PivotsFirst(NamedTuple):
+    """An `order` of the sites that begins with one for each pivot, and A in two arrangements.
+
+    Unlike a `PivotDesign`, it takes the identity at the pivots however much rounding A has there.
+    """
+
+    order: Array
+    #: A at the later sites in that order, without any intercept's column.
+    others: Array
+    #: All of A, with the sites in their own order.
+    whole: Array
+
+    @classmethod
+    def of(cls, pivots: Array, sites: Array, design: Array) -> Self:
+        """For a design whose first columns belong to these pivots."""
+        places = {site.tobytes(): i for i, site in enumerate(sites)}
+        first, rank = np.array([places[pivot.tobytes()] for pivot in pivots]), len(pivots)
+        later, whole = np.setdiff1d(np.arange(len(sites)), first), design.copy()
+        whole[first, :rank] = np.eye(rank)
+        return cls(np.append(first, later), whole[later, :rank], whole)

@@ -13,7 +13,7 @@ from bayes_kfam.core.objective import Objective
 from bayes_kfam.core.problem import Problem
 from bayes_kfam.core.sparsity import Design, SparseDesign
 from bayes_kfam.families.curvature import Curvature, Latents, RowCurvature, weighted_gram
-from bayes_kfam.inference.sampler.pivot_design import PivotDesign
+from bayes_kfam.inference.sampler.pivot_design import PivotDesign, PivotsFirst
 from bayes_kfam.inference.sampler.roots import TermPrior
 from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space, TaylorExpansion
 from bayes_kfam.inference.search.starts import slots_of
@@ -104,18 +104,10 @@ class ProblemSpace(Space[Latents]):
         return PivotDesign.of(pivots, self.problem.sites, self.linear.dense_designs[0])
 
     @cached_property
-    def pivots_first(self) -> tuple[Array, Array, Array]:
-        """The sites in an order that begins with the first term's pivots, and A at the others.
-
-        Last comes all of A in the sites' own order, with no rounding error at the pivots.
-        """
-        term, sites = self.problem.terms[0], self.problem.sites
-        places = {site.tobytes(): i for i, site in enumerate(sites)}
-        pivots = np.array([places[pivot.tobytes()] for pivot in term.pivots])
-        others = np.setdiff1d(np.arange(len(sites)), pivots)
-        design = self.linear.dense_designs[0].copy()
-        design[pivots, : term.rank] = np.eye(term.rank)
-        return np.append(pivots, others), design[others, : term.rank], design
+    def pivots_first(self) -> PivotsFirst:
+        """The first term's dense design, for a kernel that changes with η."""
+        pivots, design = self.problem.terms[0].pivots, self.linear.dense_designs[0]
+        return PivotsFirst.of(pivots, self.problem.sites, design)
 
     @cached_property
     def correlated_lengthscales(self) -> Array:

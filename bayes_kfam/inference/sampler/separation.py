@@ -35,8 +35,9 @@ from bayes_kfam.kernels.gram import packed
 
 #: c, in log odds.
 _LIKELY = 2.0
-#: θ's prior sd from which labels count as separating. More keeps Metropolis steps for longer.
-_SEPARATING = 3.0
+#: θ's prior sd from which labels count as separating. Metropolis steps are up to twice as quick
+#: as the joint move for some tables above it, but far slower for others.
+_SEPARATING = 2.0
 #: The κ of chains that have hardly moved, and the variance of log √(c² + v) at which their draws
 #: count as much as that guess.
 _GUESS, _GUESS_WEIGHT = 0.5, 0.01
@@ -56,7 +57,7 @@ def may_separate(space: Space) -> TypeGuard[ProblemSpace]:
 
 
 def separates(prior: LatentPrior) -> bool:
-    """Whether θ's prior at this η is so wide that most labels only bound it."""
+    """Whether θ's prior at this η is so wide that many labels only bound it."""
     return _prior_variance(prior) > _SEPARATING**2
 
 
