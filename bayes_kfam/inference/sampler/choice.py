@@ -79,7 +79,9 @@ def choose_sampler(
     if isinstance(space, ProblemSpace) and _gradient_pays(space, starts[0]):
         return _with_joint_moves(space, starts, mixture)
     approximations = approximations or [GaussianApproximation.fitted(space, [s]) for s in starts]
-    return Sampler(space, _without_gradient(approximations[0]), starts, mixture, approximations)
+    schedule = _without_gradient(approximations[0])
+    kind = _whitening_kind(approximations[0], starts)
+    return Sampler(space, schedule, starts, mixture, approximations, whitening_kind=kind)
 
 
 def _short_steps(space: Space) -> Move:
@@ -93,10 +95,10 @@ def _without_gradient(approximation: GaussianApproximation) -> Schedule[Move]:
     space = approximation.space
     every: list[Move] = [moves.move_latents]
     reserve: list[Move] = []
+    is_sparse = isinstance(space, ProblemSpace) and space.problem.is_sparse
     if len(space.is_lengthscale):
         every += [moves.move_hyperparameters, _short_steps(space)]
-        if not (isinstance(space, ProblemSpace) and space.problem.is_sparse):
-            every += [moves.move_at_fixed_weights]
+        every += [] if is_sparse or approximation.is_exact else [moves.move_at_fixed_weights]
     every += [moves.move_noise] if approximation.noise else []
     if is_scale_mixture(space):
         reserve = [move_given_mixing]
