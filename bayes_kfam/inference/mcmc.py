@@ -23,7 +23,6 @@ from bayes_kfam.inference.point import PointEstimate, solve_point
 from bayes_kfam.inference.sampler.choice import choose_sampler, first_states
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.record import Record
-from bayes_kfam.inference.sampler.space import Draw
 from bayes_kfam.inference.sampling_plan import SamplingPlan
 from bayes_kfam.inference.time_estimate import TimeEstimate
 
@@ -80,12 +79,12 @@ def _estimates(plan: SamplingPlan) -> list[PointEstimate]:
 def _by_nuts(estimate: PointEstimate, options: RunOptions) -> SamplerOutput:
     values, weights, statistics = sample_nuts(estimate, options)
     space = ProblemSpace(estimate.problem)
-    draws = [list(map(space.draw, *chain)) for chain in zip(values, weights, strict=True)]
-    points, u, levels = (
-        np.array([[getattr(draw, field) for draw in chain] for chain in draws])
-        for field in Draw._fields
-    )
-    posterior = _named(space, Record(points, u, levels, values, weights, statistics=np.empty(0)))
+
+    def fields(values: Array, weights: Array) -> tuple[Array, ...]:
+        return *space.draw(values, weights), values, weights, np.empty(0)  # of the statistics
+
+    chains = [Record.of_chain(map(fields, *each)) for each in zip(values, weights, strict=True)]
+    posterior = _named(space, Record.side_by_side(chains))
     return SamplerOutput(posterior, statistics, partial(_watched, estimate.problem))
 
 

@@ -51,6 +51,10 @@ def test_labels_are_split_only_if_metropolis_steps_move_their_hyperparameters(mo
         assert split is None
     else:
         assert split.mixture.centres[:, 0] - centre[0] == pytest.approx([0, 2], abs=0.05)
+        assert split.mixture.weights == pytest.approx([0.8, 0.2])
+        greater, lesser = split.mixture.covariances.diagonal(axis1=1, axis2=2).mean(axis=1)
+        assert greater == pytest.approx(0.01, rel=0.15)
+        assert 1.2 * greater < lesser < 2 * greater
 
 
 @pytest.mark.long
