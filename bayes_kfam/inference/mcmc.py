@@ -52,14 +52,15 @@ def sample_posterior(
     if options.sampler == "nuts":
         estimate = _estimates(plan)[0]
         return estimate, _by_nuts(estimate, options)
-    basis, rngs = GrowingBasis(plan), np.random.default_rng(options.seed).spawn(options.chains)
+    basis, rng = GrowingBasis(plan), np.random.default_rng(options.seed)
     while True:
         estimates = _estimates(basis.plan)
         space = ProblemSpace(estimates[0].problem)
         starts = [space.draw(each.values, each.mode.weights) for each in estimates]
         space.align_contrasts(starts[0])
         sampler = choose_sampler(space, starts, plan.mixture)
-        chains = Chains(sampler, first_states(sampler, rngs), options, timer)
+        # New streams each time: how far the old ones have advanced here depends on where they ran.
+        chains = Chains(sampler, first_states(sampler, rng.spawn(options.chains)), options, timer)
         if any(map(basis.grows_for, chains.warm_up())):
             continue
         samples = chains.sample(partial(_named, space), partial(_watched, space.problem))
