@@ -282,8 +282,8 @@ class KernelModel[R: Fit]:
         sampler : {"transport", "nuts"}
             The package's own sampler, or nutpie's NUTS, which is the slower reference.
         n_jobs : int, optional
-            Workers for the chains, as in joblib. By default a run of over a few seconds takes all
-            the cores, unless it is itself in a worker. The draws do not depend on it.
+            Workers for the chains, as in joblib. By default they take all the cores if that saves
+            time, unless the fit is itself in a worker. The draws do not depend on it.
         random_seed : int or Generator, optional
         progressbar : bool
             Show progress once the work has taken a few seconds.

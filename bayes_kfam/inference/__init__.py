@@ -4,6 +4,7 @@
     point.py                           the MAP, by mode.py, dual.py or support_vectors.py
     laplace.py                         Gaussian draws about it
     sampling_plan.py, mcmc.py          MCMC for our own models, by chains.py and sampler/ or nuts.py
+    workers.py                         where the chains run
     pymc_sampling.py                   the same chains for any PyMC model
     diagnostics.py, family_checks.py   checks
     learning_rate.py, sandwich.py      the width of a posterior whose loss is no likelihood

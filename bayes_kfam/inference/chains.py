@@ -1,7 +1,7 @@
 """Run the default sampler's chains: warm them up together, and sample until they pass their checks.
 
 The chains advance in segments whose lengths do not depend on the clock. So the draws are the same
-whether the segments run here or in workers, and a run can move to workers once it proves long.
+wherever `workers.py` runs the segments, and a run can move to other cores once it proves long.
 """
 
 import itertools
@@ -9,31 +9,22 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from pickle import PicklingError
 from statistics import geometric_mean
 
 import numpy as np
 import xarray as xr
-from joblib import effective_n_jobs
 from tqdm import tqdm
 
 from bayes_kfam._util.arrays import Array, labelled, spread_indices
-from bayes_kfam._util.parallel import (
-    blas_threads,
-    has_idle_workers,
-    may_start_workers,
-    progress,
-    run_tasks,
-)
+from bayes_kfam._util.parallel import blas_threads, progress
 from bayes_kfam.inference.diagnostics import SamplerOutput, Watch
 from bayes_kfam.inference.options import RunOptions
 from bayes_kfam.inference.sampler.chain import Chain, ChainState, Evaluations, Sampler
 from bayes_kfam.inference.sampler.new_modes import with_new_mode
 from bayes_kfam.inference.sampler.record import STATISTICS, Record
-from bayes_kfam.inference.sampler.space import Draw, Space
+from bayes_kfam.inference.sampler.space import Draw
 from bayes_kfam.inference.sampler.warm_up import (
     largest_autocorrelation,
     refitted,
@@ -42,6 +33,7 @@ from bayes_kfam.inference.sampler.warm_up import (
     with_paced_jumps,
 )
 from bayes_kfam.inference.time_estimate import TimeEstimate
+from bayes_kfam.inference.workers import Workers
 
 #: The warm-up ends early once the lag-1 autocorrelation is under the first, with at least the
 #: second number of draws. Looser values save time, and risk a sampler that has not seen the tails.
@@ -63,8 +55,6 @@ _FAR_BETTER = 4.0
 _FAR_SHORT = 4.0
 #: Iterations in a segment. Fewer show the progress more finely, and wait on the workers more often.
 _SEGMENT = 500
-#: The seconds that workers take to start, and that a run loses to them even if they are ready.
-_STARTING_SECONDS, _LOST_SECONDS = 3.5, 0.5
 #: The most gradients that a segment keeps for the metric. More fit it better, and take memory.
 _MOST_GRADIENTS = 150
 
@@ -84,8 +74,9 @@ class Chains:
     _seen: Evaluations = field(default_factory=lambda: Evaluations([], [], []))
     #: How long an iteration took in each of the last two. A short segment may be slow by chance.
     _seconds: deque[float] = field(default_factory=lambda: deque(maxlen=2))
-    #: Whether the chains have moved to workers unasked, or None while that is open.
-    _in_workers: bool | None = None
+
+    def __post_init__(self) -> None:
+        self._workers = Workers(self.sampler.space, len(self.states), self.options.n_jobs)
 
     def warm_up(self) -> Iterator[Array]:
         """Tune the chains and refit their sampler, in stages, as far as the result is iterated.
@@ -197,44 +188,25 @@ class Chains:
 
     def _expect(self, iterations: int) -> None:
         """With this many more iterations ahead, move a long run to workers, or tell the user."""
-        seconds = min(self._seconds, default=0.0) * iterations
-        delay = _LOST_SECONDS + self.sampler.space.loading_seconds
-        delay += 0.0 if has_idle_workers() else _STARTING_SECONDS
-        if self._in_workers is None and seconds / 2 > delay:  # two cores would halve the time
-            self._in_workers = self.options.n_jobs is None and may_start_workers()
-            if self._in_workers:
-                # This starts them, so that no later estimate counts the time of that.
-                self._run(partial(_load, self.sampler.space))
-                return
-        self.timer.expect(seconds)
+        if not self._workers.start_for(seconds := self._seconds_for(iterations)):
+            self.timer.expect(seconds)
+
+    def _seconds_for(self, iterations: int) -> float:
+        return min(self._seconds, default=0.0) * iterations
 
     def _advance(self, count: int, bar: tqdm, tuning: bool = False) -> Record:
         """The next `count` kept draws of each chain."""
         kept, thinning = [], self.states[0].thinning
         segments = 1 if tuning else min(math.ceil(count * thinning / _SEGMENT), count)
         for length in np.diff(np.linspace(0, count, segments + 1).astype(int)):
-            began = time.perf_counter()
-            results = self._run(partial(_segment, self.sampler, length, tuning))
+            began, segment = time.perf_counter(), partial(_segment, self.sampler, length, tuning)
+            results = self._workers.run(segment, self.states, self._seconds_for(length * thinning))
             self._seconds.append((time.perf_counter() - began) / (length * thinning))
             self.states, new, seen = map(list, zip(*results, strict=True))
             self._seen = Evaluations(*(list(itertools.chain(*p)) for p in zip(*seen, strict=True)))
             kept.append(Record.side_by_side(new))
             bar.update(length)
         return Record.end_to_end(kept)
-
-    def _run[R](self, task: Callable[[ChainState], R]) -> list[R]:
-        """A task on each chain. One that workers were not asked for, and cannot load, runs here."""
-        if self._in_workers:
-            try:
-                workers = min(effective_n_jobs(-1), len(self.states))
-                return run_tasks(task, self.states, n_jobs=workers, progressbar=False)
-            except (PicklingError, BrokenExecutor):
-                self._in_workers = False
-        return run_tasks(task, self.states, n_jobs=self.options.n_jobs, progressbar=False)
-
-
-def _load(space: Space, state: ChainState) -> None:
-    """A task that only has a worker unpickle the space."""
 
 
 def _segment(

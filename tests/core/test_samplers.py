@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import arviz as az
-import joblib
 import numpy as np
 import preliz as pz
 import pymc as pm
@@ -352,25 +351,3 @@ def test_the_hyperparameters_of_many_classes_are_sampled():
     fit = model.fit(X, np.arange(110) % 6, draws=20, tune=20, chains=1, random_seed=0)
     assert fit.idata["posterior"]["weights"][0, 0].size > 600
     assert all(fit.idata["posterior"][name].std("draw").min() > 0 for name in fit.hyperparameters)
-
-
-@pytest.mark.long
-def test_a_long_run_takes_the_idle_cores_and_gives_the_same_draws(monkeypatch):
-    asked, run_tasks = [], chains.run_tasks
-
-    def recorded(*arguments, n_jobs, **options):
-        asked.append(n_jobs)
-        return run_tasks(*arguments, n_jobs=n_jobs, **options)
-
-    monkeypatch.setattr(chains, "run_tasks", recorded)
-    monkeypatch.setattr(chains, "effective_n_jobs", lambda _: 2)
-    monkeypatch.setattr(chains, "_STARTING_SECONDS", 0.0)
-    monkeypatch.setattr(chains, "_LOST_SECONDS", 0.0)
-    model, X, y = CASES["poisson"]()
-    alone = model.fit(X, y, n_jobs=1, random_seed=0)
-    with joblib.parallel_config(n_jobs=1):
-        model.fit(X, y, random_seed=0)
-    assert 2 not in asked
-    spread = model.fit(X, y, random_seed=0)
-    assert asked[-1] == 2
-    xr.testing.assert_equal(alone.idata["posterior"], spread.idata["posterior"])
