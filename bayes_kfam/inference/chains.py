@@ -187,7 +187,7 @@ class Chains:
                 step.value = mean
 
     def _expect(self, iterations: int) -> None:
-        """With this many more iterations ahead, move a long run to workers, or tell the user."""
+        """With this many more iterations ahead, start any workers that pay, or tell the user."""
         if not self._workers.start_for(seconds := self._seconds_for(iterations)):
             self.timer.expect(seconds)
 

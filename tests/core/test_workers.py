@@ -29,7 +29,7 @@ def processes(n_jobs=None, seconds=1.0):
 
 @pytest.mark.long
 @pytest.mark.usefixtures("two_cores")
-def test_a_long_run_takes_the_idle_cores_and_gives_the_same_draws(monkeypatch):
+def test_a_long_run_that_cannot_fork_starts_workers_and_gives_the_same_draws(monkeypatch):
     asked, run_tasks = [], workers.run_tasks
 
     def recorded(*arguments, n_jobs, **options):
@@ -37,6 +37,7 @@ def test_a_long_run_takes_the_idle_cores_and_gives_the_same_draws(monkeypatch):
         return run_tasks(*arguments, n_jobs=n_jobs, **options)
 
     monkeypatch.setattr(workers, "run_tasks", recorded)
+    monkeypatch.setattr(workers, "can_fork", lambda: False)
     monkeypatch.setattr(workers, "_STARTING_SECONDS", 0.0)
     monkeypatch.setattr(workers, "_LOST_SECONDS", 0.0)
     model, X, y = CASES["poisson"]()
@@ -61,8 +62,7 @@ def test_forked_chains_give_the_same_draws(monkeypatch, family, basis_grows):
         return finished[-1]
 
     monkeypatch.setattr(workers, "run_forked", recorded)
-    monkeypatch.setattr(workers, "_FORKED_SECONDS", (0.0, float("inf")))
-    monkeypatch.setattr(workers, "_LOST_SECONDS", float("inf"))
+    monkeypatch.setattr(workers, "_FORKED_FROM", 0.0)
     monkeypatch.setattr(mcmc, "first_states", starts)
     model, X, y = CASES[family]()
     options = {"draws": 30, "tune": 60, "chains": 3, "random_seed": 0}
@@ -76,10 +76,10 @@ def test_forked_chains_give_the_same_draws(monkeypatch, family, basis_grows):
 
 @on_linux
 @pytest.mark.usefixtures("two_cores")
-def test_only_brief_work_of_the_main_thread_is_forked_and_only_unasked():
+def test_only_the_main_thread_forks_and_only_unasked_and_for_enough_work():
     here = {os.getpid()}
     assert not processes() & here
-    assert processes(seconds=0.01) == processes(seconds=100.0) == processes(n_jobs=1) == here
+    assert processes(seconds=0.01) == processes(n_jobs=1) == here
     with joblib.parallel_config(n_jobs=1):
         assert processes() == here
     with ThreadPoolExecutor() as threads:
@@ -98,13 +98,12 @@ def test_the_work_of_a_copy_that_dies_is_done_here():
 
 
 @on_linux
-def test_a_copy_that_hangs_ends_itself(monkeypatch):
-    monkeypatch.setattr(forked, "_LIFETIME", 1)
+def test_a_copy_that_hangs_ends_itself():
     with pytest.raises(BrokenExecutor):
-        forked.run_forked(time.sleep, [100], 1)
+        forked.run_forked(time.sleep, [100], 1, lifetime=0.2)
 
 
 @on_linux
 def test_an_error_in_a_copy_is_raised_here():
     with pytest.raises(ZeroDivisionError):
-        forked.run_forked(lambda number: 1 / number, [1, 0], 2)
+        forked.run_forked(lambda number: 1 / number, [1, 0], 2, lifetime=60)
