@@ -2,11 +2,12 @@
 
 import numpy as np
 import preliz as pz
+import pymc as pm
 import pytest
 from scipy import special
 
 import bayes_kfam as bk
-from bayes_kfam.inference.sampler import problem_space, warm_up
+from bayes_kfam.inference.sampler import interweaving, moves, problem_space, warm_up
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.separation import ScaledExpansions
 from bayes_kfam.inference.sampler.space import Draw
@@ -71,6 +72,33 @@ def test_separating_labels_follow_importance_sampling_from_the_prior(monkeypatch
     ]
     log_likelihood = special.log_expit(2 * (2 * y - 1) * theta[..., 0]).sum(axis=1)
     assert_has_weighted_moments(pairs, log_likelihood)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:.*only one member")
+def test_tempered_steps_alone_sample_labels_whose_mean_a_potential_holds(monkeypatch):
+    for other in "move_hyperparameters", "step_locally":
+        monkeypatch.setattr(moves, other, lambda chain: None)
+    # A chance that depends on σ would bias it, but for the move's correction.
+    monkeypatch.setattr(
+        interweaving,
+        "_chance_of_trying",
+        lambda at: 1.0 if at.whitening.prior.roots[0].mean_variance > 5 else 0.4,
+    )
+    rng, y, x = np.random.default_rng(0), np.array([0, 0, 1]), np.array([[-1.2], [0.0], [0.6]])
+
+    def pull(model):
+        pm.Potential("pull", -0.5 * ((model["theta"].mean() - 1) / 0.2) ** 2)
+
+    kernel = RBF(pz.LogNormal(0, 1))
+    model = bk.KernelModel("bernoulli", kernel=kernel, sigma=pz.LogNormal(0, 1), **PAPER)
+    posterior = model.fit(x, y, extend=pull, draws=2000, random_seed=0).idata["posterior"]
+    lengths, sigma, covariance = from_prior(x, 1_500_000, rng)
+    theta = (np.linalg.cholesky(covariance) @ rng.normal(size=(len(sigma), 3, 1)))[..., 0]
+    log_weights = special.log_expit(2 * (2 * y - 1) * theta).sum(axis=1)
+    log_weights -= 0.5 * ((theta.mean(axis=1) - 1) / 0.2) ** 2
+    pairs = [(np.log(posterior["sigma"]), sigma), (np.log(posterior["lengthscale"]), lengths[:, 0])]
+    assert_has_weighted_moments(pairs, log_weights)
 
 
 @pytest.mark.long

@@ -23,7 +23,7 @@ from typing import cast
 
 import numpy as np
 
-from bayes_kfam.inference.sampler import moves
+from bayes_kfam.inference.sampler import interweaving, moves
 from bayes_kfam.inference.sampler.chain import ChainState, Move, Sampler, StepSize
 from bayes_kfam.inference.sampler.joint import move_jointly
 from bayes_kfam.inference.sampler.marginal import MarginalWhitening, suits_marginal
@@ -50,7 +50,7 @@ _JUMPS = moves.jump, partial(moves.in_the_tails, move=move_jointly, times=1, dep
 #: The most short steps that Metropolis chains add in the tails, in each iteration.
 _MOST_SHORT_STEPS = 3
 #: Moves that each cost a factorisation, and pay only in some of the iterations.
-_RESCALE_AT_TIMES = partial(moves.now_and_then, move=moves.rescale, chance=0.3)
+_RESCALE_AT_TIMES = partial(moves.now_and_then, move=interweaving.rescale, chance=0.3)
 _EXCHANGE_AT_TIMES = partial(moves.now_and_then, move=moves.exchange_lengthscales, chance=0.5)
 
 
@@ -95,10 +95,12 @@ def _without_gradient(approximation: GaussianApproximation) -> Schedule[Move]:
     space = approximation.space
     every: list[Move] = [moves.move_latents]
     reserve: list[Move] = []
-    is_sparse = isinstance(space, ProblemSpace) and space.problem.is_sparse
     if len(space.is_lengthscale):
         every += [moves.move_hyperparameters, _short_steps(space)]
-        every += [] if is_sparse or approximation.is_exact else [moves.move_at_fixed_weights]
+        if not isinstance(space, ProblemSpace):
+            every += [interweaving.move_under_tempering]
+        elif not (space.problem.is_sparse or approximation.is_exact):
+            every += [interweaving.move_at_fixed_weights]
     every += [moves.move_noise] if approximation.noise else []
     if is_scale_mixture(space):
         reserve = [move_given_mixing]
@@ -131,7 +133,7 @@ def _with_joint_moves(
     main: list[Move] = [move_jointly, moves.swap_modes]
     main += [moves.move_latents] if approximation.is_exact else []  # which the path leaves out
     main += [moves.redraw_slow_hyperparameters] if space.contrasts is None else []
-    main += [] if follow_noise or space.priors[0].sigma_at is None else [moves.rescale]
+    main += [] if follow_noise or space.priors[0].sigma_at is None else [interweaving.rescale]
     main += [moves.move_noise_level] if follow_noise and 1 in space.with_level else []
     main += [_EXCHANGE_AT_TIMES] if len(space.correlated_lengthscales) else []
     metric = Metric.first(approximation, mixture.centres[0], mixture.covariances[0] / 2)

@@ -57,6 +57,8 @@ class Expansions:
     expansions: list[TaylorExpansion]
     direction: Array
     knots: list[float]
+    #: Of the likelihood that they approximate.
+    power: float = 1.0
 
     @classmethod
     def fitted(cls, space: Space, draws: Sequence[Draw], in_cells: bool = False) -> Self:
@@ -76,6 +78,10 @@ class Expansions:
             for each in self.expansions
         ]
         return replace(self, block=block, expansions=reduced)
+
+    def tempered(self, power: float) -> Self:
+        """The approximation to the likelihood raised to this power."""
+        return replace(self, power=power)
 
     @property
     def centre(self) -> Array:
@@ -101,6 +107,8 @@ class Expansions:
             gram += here.gram
             here = TaylorExpansion(here.vectors + distance * rate.vectors, gram)
         slope, gram = self.space.slope_and_curvature(here, prior)
+        if self.power != 1:
+            slope, gram = self.power * slope, self.power * gram
         centre = block.rows(here.vectors[0])
 
         def pullback(by_grams: Sequence[Array], by_linear: Array) -> QuadraticSlopes:

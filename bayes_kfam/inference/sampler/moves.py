@@ -11,8 +11,8 @@
 | `swap_modes`                  | η, to another mode | z           | A few factorisations   |
 | `move_noise_level`            | The noise level    | z           | A factorisation        |
 | `move_noise`                  | A noise block's z  | η and z     | A factorisation        |
-| `rescale`                     | σ                  | The weights | A factorisation        |
-| `move_at_fixed_weights`       | η                  | The weights | Seldom a factorisation |
+
+Those that keep the weights are in `interweaving.py`.
 """
 
 import math
@@ -26,7 +26,6 @@ from bayes_kfam.inference.sampler.chain import Chain, Move
 from bayes_kfam.inference.sampler.hamiltonian import propose
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.surrogate import Pool, trial
-from bayes_kfam.inference.sampler.whitening import Position, log_posterior
 
 #: The range of a short step's angle. Smaller ones are accepted more, and go less far.
 _SHORT_ANGLES = 0.15, 0.6
@@ -42,8 +41,6 @@ _SLOW_JUMPS = 2
 #: The sd of a jump in the log of the noise level, and how often one is tried at most. Longer jumps
 #: cross a tail sooner, and are rejected more.
 _LEVEL_JUMP, _LEVEL_SHARE = 1.2, 0.6
-#: The sd of a step in log σ, and the number of steps. More go further, for a likelihood each.
-_SCALE_STEP, _SCALE_STEPS = 0.5, 6
 
 
 def move_latents(chain: Chain) -> None:
@@ -219,59 +216,3 @@ def move_noise(chain: Chain) -> None:
         rate = chain.accept(new, new.log_density - old.log_density + float(z @ z - here @ here) / 2)
     if chain.tuning:
         step.adapt(rate)
-
-
-def rescale(chain: Chain) -> None:
-    """Several random-walk steps in the first term's σ that keep the weights, and so rescale θ.
-
-    Where classes separate, the likelihood hardly bounds θ's scale, and moves at fixed z are slow to
-    change it. Interweaving the two parametrisations (Yu and Meng 2011) cures that. Only the last
-    step needs a factorisation.
-    """
-    space, old, rng = cast(ProblemSpace, chain.sampler.space), chain.position, chain.rng
-    prior, at = old.whitening.prior, space.priors[0].sigma_at
-    span, shape = space.places[0]
-
-    def scaled(point: Array) -> tuple[float, Array]:
-        values, log_prior = space.problem.constrained_with_prior(point)
-        u = old.u.copy()
-        u[span].reshape(shape)[:, : space.problem.terms[0].rank] *= values[at] / prior.values[at]
-        return log_prior + space.likelihood(prior, u)[0], u
-
-    point, (value, u) = prior.point, scaled(prior.point)
-    for step in _SCALE_STEP * rng.standard_normal(_SCALE_STEPS):
-        proposal = point.copy()
-        proposal[at] += step
-        if (new := scaled(proposal))[0] - value > -rng.exponential():
-            point, (value, u) = proposal, new
-    if point is not prior.point:
-        with suppress(np.linalg.LinAlgError):
-            chain.position = chain.sampler.position(point, u)
-
-
-def move_at_fixed_weights(chain: Chain) -> None:
-    """Up to two random-walk steps in η that keep the weights, if the approximation is failing.
-
-    Where σ is far larger than any expansion was fitted for, moves at fixed z would be trapped. The
-    acceptance is delayed (Christen and Fox 2005), so only a likely step pays for a factorisation.
-    """
-    sampler, space, rng = chain.sampler, chain.sampler.space, chain.rng
-    root = sampler.mixture.roots[0]
-    for _ in range(2):
-        if rng.random() >= (chance := _chance_of_trying(old := chain.position)):
-            continue
-        step = root @ rng.standard_normal(len(root)) * (0.3 if rng.random() < 0.5 else 0.8)
-        if rng.random() < 0.6:  # all but the length scales, with a longer step
-            step = np.where(space.is_lengthscale, 0, 2 * step)
-        with suppress(np.linalg.LinAlgError):
-            prior = space.prior(old.whitening.prior.point + step)
-            u = space.values(prior, old.weights)
-            gain = log_posterior(space, prior, u, old.weights)[0] - old.log_posterior
-            if gain > -rng.exponential():
-                new = sampler.whitening(prior, u=u).located(u)
-                chain.accept(new, math.log(_chance_of_trying(new) / chance))
-
-
-def _chance_of_trying(position: Position) -> float:
-    """It rises as |z|² exceeds what N(0, I) expects."""
-    return min(max(float(position.z @ position.z) / len(position.z) - 1.1, 0.02), 1.0)
