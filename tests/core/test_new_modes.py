@@ -27,6 +27,14 @@ def test_only_a_cluster_that_lies_apart_counts_as_a_mode(seed):
     assert np.sum(far_side(points) == moved) <= 3  # the cut may miss the cluster's very edge
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_clusters_of_equal_size_count_even_if_they_touch(seed):
+    rng = np.random.default_rng(seed)
+    upper = rng.random(2000) < 0.5
+    points = rng.normal(4.5 * upper)[:, None]
+    assert np.mean(far_side(points) == upper) > 0.97
+
+
 def test_a_chain_that_repeats_one_point_is_no_mode():
     points = np.random.default_rng(0).normal(size=(1000, 2))
     points[:200] = 9

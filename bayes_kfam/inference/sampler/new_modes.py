@@ -2,13 +2,14 @@
 
 A short length scale in one column, say, may explain what is otherwise noise. An approximation that
 is fitted to both explanations suits neither, and the chains then pass between them too seldom. So
-the draws are split in two at the value of one entry of η that maximises Ashman's separation
+the draws are split in two at some value of one entry of η, and judged by Ashman's separation
 
     D = |mean₁ − mean₂| / √((variance₁ + variance₂) / 2).
 
-If that is large, each side becomes a mode, with its own proposals, approximation and any metric.
-Only jumps at the same z then link the sides. Those mostly fail for labels that need the joint move,
-which are therefore never split.
+A normal distribution has a D of 2.7 if cut in halves, and more if cut in a tail. If some cut far
+exceeds the normal's for the same shares, each side becomes a mode, with its own proposals,
+approximation and any metric. Only jumps at the same z then link the sides. Those mostly fail for
+labels that need the joint move, which are therefore never split.
 """
 
 import itertools
@@ -16,6 +17,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy import special
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.chain import Sampler
@@ -24,8 +26,8 @@ from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.separation import may_separate
 from bayes_kfam.inference.sampler.space import Draw
 
-#: The D that makes two modes. The best cut of one normal distribution gives under 4.
-_APART = 5.0
+#: The multiple of a normal distribution's D that makes two modes. A uniform one reaches 1.3.
+_APART = 1.5
 #: The fewest draws to judge by, and the fewest distinct ones on each side. Fewer could be chains
 #: that have yet to meet.
 _FEWEST, _FEWEST_EACH = 400, 30
@@ -41,14 +43,20 @@ def far_side(points: Array) -> Array | None:
     least = max(_FEWEST_EACH, int(_LEAST_SHARE * len(values)))
     if len(values) < 2 * least or not values.size:
         return None
-    cuts, centred = np.arange(least, len(values) - least + 1), values - values.mean(axis=0)
-    low, low_variance = _leading_moments(centred, cuts)
-    high, high_variance = _leading_moments(centred[::-1], len(values) - cuts)
-    separations = (high - low) / np.sqrt((low_variance + high_variance) / 2 + 1e-12)
-    cut, entry = np.unravel_index(separations.argmax(), separations.shape)
-    if separations[cut, entry] < _APART:
+    cuts = np.arange(least, len(values) - least + 1)
+    normal = special.ndtri((np.arange(len(values)) + 0.5) / len(values))[:, None]
+    ratios = _separations(values - values.mean(axis=0), cuts) / _separations(normal, cuts)
+    cut, entry = np.unravel_index(ratios.argmax(), ratios.shape)
+    if ratios[cut, entry] < _APART:
         return None
     return points[:, entry] >= values[cuts[cut], entry]
+
+
+def _separations(values: Array, cuts: Array) -> Array:
+    """D for each column of sorted values, with each of these numbers of rows below the cut."""
+    low, low_variance = _leading_moments(values, cuts)
+    high, high_variance = _leading_moments(values[::-1], len(values) - cuts)
+    return (high - low) / np.sqrt((low_variance + high_variance) / 2 + 1e-12)
 
 
 def _leading_moments(values: Array, counts: Array) -> tuple[Array, Array]:
