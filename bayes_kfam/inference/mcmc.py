@@ -21,6 +21,7 @@ from bayes_kfam.inference.nuts import sample_nuts
 from bayes_kfam.inference.options import RunOptions
 from bayes_kfam.inference.point import PointEstimate, solve_point
 from bayes_kfam.inference.sampler.choice import choose_sampler, first_states
+from bayes_kfam.inference.sampler.heavy_tails import with_any_heavy_tails
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.record import Record
 from bayes_kfam.inference.sampling_plan import SamplingPlan
@@ -58,7 +59,7 @@ def sample_posterior(
         space = ProblemSpace(estimates[0].problem)
         starts = [space.draw(each.values, each.mode.weights) for each in estimates]
         space.align_contrasts(starts[0])
-        sampler = choose_sampler(space, starts, plan.mixture)
+        sampler = with_any_heavy_tails(choose_sampler(space, starts, plan.mixture))
         # New streams each time: how far the old ones have advanced here depends on where they ran.
         chains = Chains(sampler, first_states(sampler, rng.spawn(options.chains)), options, timer)
         if any(map(basis.grows_for, chains.warm_up())):

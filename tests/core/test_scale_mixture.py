@@ -11,17 +11,24 @@ import bayes_kfam as bk
 from bayes_kfam.core import additions
 from bayes_kfam.inference import mcmc
 from bayes_kfam.inference.sampler.choice import choose_sampler
+from bayes_kfam.inference.sampler.new_modes import with_added_mode
 from bayes_kfam.inference.sampler.schedule import Schedule
+from bayes_kfam.inference.sampler.space import Draw
 from bayes_kfam.kernels import RBF, Laplacian
 from tests.core.test_joint_moves import assert_has_weighted_moments
 from tests.core.test_samplers import PAPER, assert_has_mean
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("sparse", [False, True])
-def test_the_move_alone_follows_importance_sampling_from_the_prior(monkeypatch, sparse):
-    def with_the_move_alone(*arguments):
-        sampler = choose_sampler(*arguments)
+@pytest.mark.parametrize("kind", ["dense", "sparse", "two modes"])
+def test_the_move_alone_follows_importance_sampling_from_the_prior(monkeypatch, kind):
+    sparse = kind == "sparse"
+
+    def with_the_move_alone(space, starts, mixture):
+        sampler = choose_sampler(space, starts, mixture)
+        if kind == "two modes":  # side by side, so that the chains cross all the time
+            heavy = Draw.of(space.prior(starts[0].point - [0, 0.5, 0.7, 2]), starts[0].u)
+            sampler = with_added_mode(sampler, heavy, mixture.covariances[0], 0.5)
         return replace(sampler, schedule=Schedule(sampler.schedule.reserve))
 
     monkeypatch.setattr(mcmc, "choose_sampler", with_the_move_alone)

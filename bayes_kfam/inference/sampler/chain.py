@@ -9,12 +9,14 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.metric import Metric
+from bayes_kfam.inference.sampler.mixing import Propagation, QuantileHistograms, is_scale_mixture
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.record import Record
 from bayes_kfam.inference.sampler.schedule import Schedule
@@ -54,6 +56,16 @@ class Sampler:
     tails_from: float = -math.inf
     #: Only for Student's errors: the pairs of rows of which θ can follow either, but not both.
     rival_rows: Sequence[tuple[int, int]] = ()
+
+    @cached_property
+    def histograms(self) -> list[QuantileHistograms]:
+        """Only for Student's errors with no sparse parts: their mixing variables in each mode."""
+        space, mixture, count = self.space, self.mixture, len(self.approximations)
+        if not is_scale_mixture(space) or space.problem.is_sparse:
+            return []
+        shares = [mixture.weights * (mixture.modes * (count > 1) == mode) for mode in range(count)]
+        priors = [space.prior(own @ mixture.centres / own.sum()) for own in shares]
+        return [QuantileHistograms.of(Propagation.settled(space, p).probabilities) for p in priors]
 
     def mode_of(self, point: Array) -> int:
         """Which approximation belongs to this η."""

@@ -28,10 +28,11 @@ from bayes_kfam.inference.sampler.chain import ChainState, Move, Sampler, StepSi
 from bayes_kfam.inference.sampler.joint import move_jointly
 from bayes_kfam.inference.sampler.marginal import MarginalWhitening, suits_marginal
 from bayes_kfam.inference.sampler.metric import Metric
+from bayes_kfam.inference.sampler.mixing import is_scale_mixture
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.noise import PseudoObservations, can_follow_noise
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
-from bayes_kfam.inference.sampler.scale_mixture import is_scale_mixture, move_given_mixing
+from bayes_kfam.inference.sampler.scale_mixture import move_given_mixing
 from bayes_kfam.inference.sampler.schedule import Schedule
 from bayes_kfam.inference.sampler.separation import may_separate, separates
 from bayes_kfam.inference.sampler.space import Draw, Space

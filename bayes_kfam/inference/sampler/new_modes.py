@@ -108,3 +108,26 @@ def _split(sampler: Sampler, mode: int, sides: Sequence[Sequence[Draw]], total: 
     return replace(
         sampler, mixture=mixture, approximations=approximations, metrics=metrics, surrogate=None
     )
+
+
+def with_added_mode(sampler: Sampler, start: Draw, covariance: Array, share: float) -> Sampler:
+    """The sampler with a mode at this start, which has this share of the mass.
+
+    The second chain begins there.
+    """
+    old, count = sampler.mixture, len(sampler.approximations)
+    mixture = StudentMixture(
+        np.append((1 - share) * old.weights, share),
+        np.vstack([old.centres, start.point]),
+        np.concatenate([old.covariances, [covariance]]),
+        np.append(old.modes * (count > 1), count),
+    )
+    fitted = sampler.approximations[0].refitted([start])
+    metric = Metric.first(fitted, start.point, covariance / 2)
+    return replace(
+        sampler,
+        starts=[sampler.starts[0], start, *sampler.starts[1:]],
+        mixture=mixture,
+        approximations=[*sampler.approximations, fitted],
+        metrics=sampler.metrics and [*sampler.metrics, metric],
+    )

@@ -14,11 +14,11 @@ import numpy as np
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.inference.sampler.chain import Evaluations, Sampler, SlowEntries
 from bayes_kfam.inference.sampler.metric import Metric
+from bayes_kfam.inference.sampler.mixing import is_scale_mixture
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.record import Record
 from bayes_kfam.inference.sampler.restriction import restricted
 from bayes_kfam.inference.sampler.rival_rows import find_rival_rows
-from bayes_kfam.inference.sampler.scale_mixture import is_scale_mixture
 from bayes_kfam.inference.sampler.space import Draw
 from bayes_kfam.inference.sampler.surrogate import Surrogate
 
