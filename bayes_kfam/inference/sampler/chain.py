@@ -60,11 +60,9 @@ class Sampler:
     @cached_property
     def histograms(self) -> list[QuantileHistograms]:
         """Only for Student's errors with no sparse parts: their mixing variables in each mode."""
-        space, mixture, count = self.space, self.mixture, len(self.approximations)
-        if not is_scale_mixture(space) or space.problem.is_sparse:
+        if not is_scale_mixture(space := self.space) or space.problem.is_sparse:
             return []
-        shares = [mixture.weights * (mixture.modes * (count > 1) == mode) for mode in range(count)]
-        priors = [space.prior(own @ mixture.centres / own.sum()) for own in shares]
+        priors = map(space.prior, map(self.mixture.centre_of, range(len(self.approximations))))
         return [QuantileHistograms.of(Propagation.settled(space, p).probabilities) for p in priors]
 
     def mode_of(self, point: Array) -> int:

@@ -23,6 +23,7 @@ from bayes_kfam.inference.search.optimiser import (
     mass_shares,
     with_curvature,
 )
+from bayes_kfam.inference.search.starts import within_priors
 
 #: The start's prior quantile of ν, and the factor on its length scales.
 _HEAVY, _SMOOTHER = 0.03, 1.5
@@ -81,4 +82,4 @@ def _heavy_start(space: ProblemSpace, known: Candidate[Propagation]) -> Array:
     scale = np.exp(space.prior(known.point).means[1] / 2)
     values[noise] *= max(np.median(abs(known.warm_start.left_out_errors)) / scale, 1)
     values[freedom] = problem.prior_quantile(_HEAVY)[freedom]
-    return problem.unconstrain(values.clip(*map(problem.prior_quantile, (1e-9, 1 - 1e-12))))
+    return problem.unconstrain(within_priors(problem, values))

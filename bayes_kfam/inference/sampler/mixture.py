@@ -104,6 +104,11 @@ class StudentMixture:
         """The `mode` that `locate` gives, for each of the points (n, η)."""
         return self.modes[self._log_components(points).argmax(axis=0)]
 
+    def centre_of(self, mode: int) -> Array:
+        """The weighted mean of the centres of one mode's components."""
+        weights = self.weights * (self.modes == mode)
+        return weights @ self.centres / weights.sum()
+
     def log_densities(self, points: Array) -> Array:
         """The `log_density` that `locate` gives, for each of the points (n, η)."""
         return np.logaddexp.reduce(self._log_components(points))
@@ -176,7 +181,7 @@ class StudentMixture:
         parts, modes = [], self.modes_of(points)
         for mode in range(self.modes.max() + 1):
             own, weights = points[modes == mode], self.weights * (self.modes == mode)
-            centre = weights @ self.centres / weights.sum()
+            centre = self.centre_of(mode)
             gaps = self.centres - centre
             spread = self.covariances + gaps[:, None] * gaps[..., None]
             covariance = np.tensordot(weights / weights.sum(), spread, 1)

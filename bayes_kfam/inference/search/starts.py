@@ -81,6 +81,11 @@ def slots_of(problem: Problem) -> list[Slot]:
     return slots
 
 
+def within_priors(problem: Problem, values: Array) -> Array:
+    """The hyperparameters, each moved inside its prior's support, where a search can start."""
+    return values.clip(*map(problem.prior_quantile, (1e-9, 1 - 1e-12)))
+
+
 @dataclass
 class Search:
     """The `optima` found so far, highest first, of the `evidence` on some rows of a `problem`."""
@@ -108,11 +113,11 @@ class Search:
     def start_at(self, values: Array, held: Array | None = None) -> EvidencePoint | None:
         """A start at these values, after a few steps in which the `held` entries stay fixed."""
         problem = self.evidence.problem
-        low, high = (problem.prior_quantile(q) for q in (1e-9, 1 - 1e-12))
         # A first guess at the posterior's covariance. Every row helps to pin down a noise level.
         count = problem.data.total(np.ones(len(problem.data)))
         covariance = np.diag(np.where(_is_level(problem), 0.5 / max(count, 2), 0.15))
-        start = self.evidence.evaluate(problem.unconstrain(values.clip(low, high)), covariance)
+        point = problem.unconstrain(within_priors(problem, values))
+        start = self.evidence.evaluate(point, covariance)
         if start and held is not None and held.any():
             return bfgs(self.evidence, start, _ROUGH_GAIN, steps=_ROUGH_STEPS, held=held)
         return start
