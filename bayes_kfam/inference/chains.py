@@ -174,7 +174,8 @@ class Chains:
 
     def _refit(self, draws: Sequence[Draw], correlation: float, last: bool) -> None:
         with blas_threads(1):
-            self.sampler = refitted(self.sampler, draws, correlation, self._seen, last)
+            thinning = self.states[0].thinning
+            self.sampler = refitted(self.sampler, draws, correlation, thinning, self._seen, last)
 
     def _thin(self, thinning: int) -> None:
         for state in self.states:

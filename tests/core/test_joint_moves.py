@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import preliz as pz
 import pytest
-from scipy import special, stats
+from scipy import signal, special, stats
 from sklearn.gaussian_process import kernels as sk
 
 import bayes_kfam as bk
@@ -19,7 +19,7 @@ from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.noise import can_follow_noise
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.space import Draw
-from bayes_kfam.inference.sampler.warm_up import with_paced_jumps
+from bayes_kfam.inference.sampler.warm_up import _slow_entries, with_paced_jumps
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Whitening
 from bayes_kfam.kernels import RBF, Group, Laplacian, Linear, Matern32, Matern52, Periodic
 from bayes_kfam.model import problem_of
@@ -273,6 +273,18 @@ def test_jumps_are_made_as_often_as_their_acceptance_pays(space_and_draws):
     assert [jumps(rate, warming_up=True) for rate in (0.02, 0.5)] == [1, 5]
 
 
+@pytest.mark.parametrize("thinning", [1, 2, 4])
+def test_slow_hyperparameters_are_judged_by_iterations_and_stay_slow_while_redraws_help(thinning):
+    def autoregressions(*correlations_at_lag_8):
+        noise = np.random.default_rng(0).normal(size=40_000)
+        each = [signal.lfilter([1], [1, -(c ** (1 / 8))], noise) for c in correlations_at_lag_8]
+        return np.column_stack(each)[::thinning]
+
+    slow = _slow_entries(autoregressions(0.05, 0.55, 0.3, 0.7), thinning, None)
+    assert slow.entries.tolist() == [3, 1]
+    assert _slow_entries(autoregressions(0.05, 0.3, 0.3, 0.1), thinning, slow).entries == [1]
+
+
 @pytest.mark.calibration
 @pytest.mark.usefixtures("joint_only")
 def test_a_table_with_no_noise_converges():
@@ -374,6 +386,10 @@ def test_ratings_follow_importance_sampling_from_the_prior():
 @pytest.mark.calibration
 @pytest.mark.usefixtures("either_cycle")
 def test_varying_noise_follows_importance_sampling_with_the_mean_integrated_out():
+    assert_varying_noise_follows_importance_sampling()
+
+
+def assert_varying_noise_follows_importance_sampling():
     rng, prior, count = np.random.default_rng(1), pz.LogNormal(0, 1), 300_000
     x = rng.normal(size=(7, 3))
     y = np.sin(x[:, 0]) + rng.normal(0, 0.2, 7)

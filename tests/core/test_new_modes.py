@@ -6,13 +6,18 @@ import pytest
 
 import bayes_kfam as bk
 from bayes_kfam.inference import chains
-from bayes_kfam.inference.sampler import choice, new_modes, separation
+from bayes_kfam.inference.sampler import choice, moves, new_modes, separation
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.new_modes import far_side
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.kernels import RBF
 from bayes_kfam.model import problem_of
-from tests.core.test_joint_moves import assert_has_weighted_moments, from_prior, table
+from tests.core.test_joint_moves import (
+    assert_has_weighted_moments,
+    assert_varying_noise_follows_importance_sampling,
+    from_prior,
+    table,
+)
 from tests.core.test_samplers import PAPER
 
 
@@ -65,31 +70,70 @@ def test_labels_are_split_only_if_metropolis_steps_move_their_hyperparameters(mo
         assert 1.2 * greater < lesser < 2 * greater
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("lengthscales", [3, 4], ids=["joint moves", "Metropolis steps"])
-def test_chains_that_are_split_through_the_bulk_follow_importance_sampling(
-    monkeypatch, lengthscales
-):
-    """Such a split is the hardest case, since the chains cross it all the time."""
+@pytest.fixture
+def splits(monkeypatch):
+    """The samplers that a cut through the bulk gives, which the chains must cross all the time."""
     found = []
 
     def noted(*arguments):
-        found.append(new_modes.with_new_mode(*arguments))
-        return found[-1]
+        split = new_modes.with_new_mode(*arguments)
+        found.extend([split] if split else [])
+        return split
 
     for name, value in {"_MOST_MODES": 2, "_FEWEST": 200}.items():
         monkeypatch.setattr(new_modes, name, value)
-    monkeypatch.setattr(new_modes, "far_side", lambda points: points[:, 0] > 0)
+    monkeypatch.setattr(new_modes, "far_side", lambda points: points[:, 0] > 0.4)
     monkeypatch.setattr(chains, "with_new_mode", noted)
-    monkeypatch.setattr(choice, "_MANY_LENGTHSCALES", lengthscales)
     monkeypatch.setattr(choice, "_MOST_JUMPED", 0)
+    return found
+
+
+@pytest.fixture
+def linked_by_paths_alone(splits, monkeypatch):
+    for name in "swap_modes", "redraw_slow_hyperparameters":
+        monkeypatch.setattr(moves, name, lambda chain: None)
+    yield
+    assert [len(split.metrics) for split in splits] == [2]
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("linked_by_paths_alone")
+def test_joint_paths_cross_between_modes_and_keep_the_posterior_of_counts():
+    rng, prior, y = np.random.default_rng(0), pz.LogNormal(0, 1), np.array([0, 4, 1, 2, 0])
+    x = rng.normal(size=(5, 3))
+    model = bk.KernelModel("poisson", kernel=RBF(prior, per_column=True), sigma=prior, **PAPER)
+    posterior = model.fit(x, y, random_seed=0).idata["posterior"]
+    lengths, sigma, covariance = from_prior(x, 400_000, rng)
+    theta = (np.linalg.cholesky(covariance) @ rng.normal(size=(len(sigma), 5, 1)))[..., 0]
+    first = np.log(posterior["lengthscale"][..., 0])
+    pairs = [
+        (first, lengths[:, 0]),
+        (1.0 * (first > 0.4), lengths[:, 0] > 0.4),
+        (np.log(posterior["sigma"]), sigma),
+        (posterior["theta"][:, :, 1], theta[:, 1]),
+    ]
+    assert_has_weighted_moments(pairs, theta @ y - np.exp(theta.clip(max=50)).sum(axis=1))
+
+
+@pytest.mark.calibration
+@pytest.mark.usefixtures("linked_by_paths_alone")
+def test_joint_paths_cross_between_modes_whose_noise_varies():
+    assert_varying_noise_follows_importance_sampling()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("lengthscales", [3, 4], ids=["joint moves", "Metropolis steps"])
+def test_chains_that_are_split_through_the_bulk_follow_importance_sampling(
+    splits, monkeypatch, lengthscales
+):
+    monkeypatch.setattr(choice, "_MANY_LENGTHSCALES", lengthscales)
     rng, prior = np.random.default_rng(0), pz.LogNormal(0, 1)
     x = rng.normal(size=(8, 3))
     y = np.sin(x[:, 0])
     family = bk.families.Normal(constant_noise=True, noise=0.2)
     model = bk.KernelModel(family, kernel=RBF(prior, per_column=True), sigma=prior, **PAPER)
     posterior = model.fit(x, y, random_seed=0).idata["posterior"]
-    (split,) = filter(None, found)
+    (split,) = splits
     assert len(split.metrics) == (2 if lengthscales == 3 else 0)
 
     lengths, sigma, covariance = from_prior(x, 200_000, rng)

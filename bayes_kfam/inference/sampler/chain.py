@@ -86,6 +86,14 @@ class Sampler:
         """The position with this η and u."""
         return self.whitening(self.space.prior(point), u=u).located(u)
 
+    def in_coordinates_of(self, mode: int, position: Position) -> Position:
+        """The same η and u under this mode's approximation. Exact ones share their main z."""
+        old, approximation = position.whitening, self.approximations[mode]
+        if old.approximation is approximation:
+            return position
+        new = self.whitening_kind(approximation, old.prior, u=position.u)
+        return new.position(position.z) if approximation.is_exact else new.located(position.u)
+
 
 @dataclass
 class StepSize:

@@ -10,10 +10,18 @@ integrator has multiple time steps: several fast ones to each slow one, whose gr
 over them. Trajectories are short, and the momentum is only partly refreshed between them (Horowitz
 1991). The uniform variable of the acceptance test is not drawn afresh but drifts, so that
 rejections, which reverse the momentum, come in runs (Neal 2020).
+
+Where η has several modes, each has its own approximation and metric. A trajectory draws which of
+them to use, mode k with a probability r(k | η) that favours the nearest. As k is an auxiliary
+variable, the acceptance ratio gains the factor r(k | end) / r(k | start). So a trajectory may end
+in another mode, and no chain is trapped near the border between two. One that begins outside mode k
+may well fail. It is therefore not refined, and neither adapts the step size nor is a divergence.
 """
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -23,6 +31,7 @@ from bayes_kfam.inference.sampler.chain import Chain, Sampler
 from bayes_kfam.inference.sampler.gradient import slow_gradient
 from bayes_kfam.inference.sampler.hamiltonian import Trajectory, refine
 from bayes_kfam.inference.sampler.metric import Metric
+from bayes_kfam.inference.sampler.mixture import pick
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.whitening import Position, Whitening
 
@@ -45,34 +54,62 @@ _MEMORY = 4.0
 _BLOWN_UP = 1e7
 #: The uniform variable's move for each trajectory. Less makes longer runs of both outcomes.
 _DRIFT = 0.08
+#: The share of trajectories whose mode is drawn without regard to η. More cross between modes
+#: sooner, and are wasted where those lie apart.
+_ANY_MODE = 0.1
 
 
 def move_jointly(chain: Chain) -> None:
     """One short trajectory, which continues from the momentum of the last."""
-    rng, step = chain.rng, chain.state.hyper_step
+    sampler, rng, step = chain.sampler, chain.rng, chain.state.hyper_step
     steps = min(max(round(_PATH_TIME / step.value), _PATH_STEPS[0]), _PATH_STEPS[1])
     size = step.value * rng.uniform(0.7, 1.2)
-    mode = chain.sampler.mode_of(chain.position.whitening.prior.point)
-    integrator = _Integrator(chain.sampler, mode, size, steps, chain.state.latent_step.value)
+    chances = _mode_chances(sampler, chain.position)
+    mode = pick(chances, rng) if len(chances) > 1 else 0
+    integrator = _Integrator(sampler, mode, size, steps, chain.state.latent_step.value)
     fresh = rng.standard_normal(len(integrator.metric.centre))
     momentum, uniform = chain.persistent or (rng.standard_normal(len(fresh)), rng.uniform(-1, 1))
     kept = math.exp(-integrator.step * steps / _MEMORY)
     momentum = kept * momentum + (1 - kept**2) ** 0.5 * fresh
     uniform = (uniform + _DRIFT + 1) % 2 - 1
 
-    path = refine(integrator.follow, chain.position, momentum)
-    # From another mode, the way back would have another metric.
-    stayed = chain.sampler.mode_of(path.end.whitening.prior.point) == mode
-    if abs(uniform) < (ratio := np.exp(-path.energy_error)) and stayed:
-        chain.position, chain.persistent = path.end, (path.momentum, uniform / ratio)
-        chain.seen.gradients.extend([] if path.refined else integrator.gradients)
-    else:
-        chain.persistent = -momentum, uniform
-    chain.diverged |= integrator.diverged(path)
-    chain.steps += path.steps
-    chain.hyper_rates.append(min(ratio, 1))
+    began_inside = _mode_at(sampler, chain.position) == mode
+    follow = partial(refine, integrator.follow) if began_inside else integrator.follow
+    chain.persistent = -momentum, uniform  # as a rejection leaves it
+    with suppress(np.linalg.LinAlgError):
+        path = follow(sampler.in_coordinates_of(mode, chain.position), momentum)
+        chain.steps += path.steps
+        if began_inside:
+            _report(chain, path, integrator.diverged(path))
+        end_mode = _mode_at(sampler, path.end)
+        ratio = np.exp(-path.energy_error) * _mode_chances(sampler, path.end)[mode] / chances[mode]
+        # The way back from another mode would not be refined.
+        if abs(uniform) < ratio and (end_mode == mode or not path.refined):
+            chain.position = sampler.in_coordinates_of(end_mode, path.end)
+            chain.persistent = path.momentum, uniform / ratio
+            if began_inside and end_mode == mode and not path.refined:
+                chain.seen.gradients.extend(integrator.gradients)
+
+
+def _report(chain: Chain, path: Trajectory[Position], diverged: bool) -> None:
+    """Note how a trajectory went and, in the warm-up, adapt the step size to it."""
+    chain.diverged |= diverged
+    chain.hyper_rates.append(rate := min(np.exp(-path.energy_error), 1))
     if chain.tuning:
-        step.adapt(0.0 if path.refined else min(ratio, 1))
+        chain.state.hyper_step.adapt(0.0 if path.refined else rate)
+
+
+def _mode_at(sampler: Sampler, position: Position) -> int:
+    return sampler.mode_of(position.whitening.prior.point)
+
+
+def _mode_chances(sampler: Sampler, position: Position) -> Array:
+    """r(k | η) for each mode k: mostly its share of the mixture's density at η."""
+    if (count := len(sampler.approximations)) == 1:
+        return np.ones(1)
+    mixture = sampler.mixture
+    shares = np.bincount(mixture.modes, mixture.locate(position.whitening.prior.point).shares)
+    return (1 - _ANY_MODE) * shares / shares.sum() + _ANY_MODE / count
 
 
 def _turn(q: Array, momentum: Array, angle: float) -> None:
@@ -99,7 +136,7 @@ class _Integrator:
     def metric(self) -> Metric:
         return self.sampler.metrics[self.mode]
 
-    def follow(self, start: Position, momentum: Array, fineness: int) -> Trajectory[Position]:
+    def follow(self, start: Position, momentum: Array, fineness: int = 1) -> Trajectory[Position]:
         """One trajectory, with each slow step divided into `fineness` parts."""
         metric, step, steps = self.metric, self.step / fineness, self.steps * fineness
         y = metric.skew.unskewed(start.whitening.prior.point)

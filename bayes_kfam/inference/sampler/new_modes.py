@@ -8,8 +8,8 @@ the draws are split in two at some value of one entry of η, and judged by Ashma
 
 A normal distribution has a D of 2.7 if cut in halves, and more if cut in a tail. If some cut far
 exceeds the normal's for the same shares, each side becomes a mode, with its own proposals,
-approximation and any metric. Only jumps at the same z then link the sides. Those mostly fail for
-labels that need the joint move, which are therefore never split.
+approximation and any metric. Sides that lie far apart are linked mainly by jumps at the same z.
+Those mostly fail for labels that need the joint move, which are therefore never split.
 """
 
 import itertools

@@ -33,9 +33,10 @@ _GUIDED_FROM = 3
 _TAIL_SHARE = 0.015
 #: Entries of u whose mixing is watched. More catch a slow one, and also more noise.
 _PROBES = 48
-#: A hyperparameter is slow if its autocorrelation at this lag is above the second number. Lower
-#: would spend jumps on those that the joint move mixes well enough.
-_SLOW_LAG, _SLOW = 8, 0.4
+#: A hyperparameter is slow if its autocorrelation over so many iterations is above the second
+#: number. Lower would spend jumps on those that the joint move mixes well enough. Since those jumps
+#: lower it, it stays slow down to the third.
+_SLOW_LAG, _SLOW, _STILL_SLOW = 8, 0.4, 0.2
 #: The most of them that jump together. With more, the jumps are seldom accepted.
 _MOST_SLOW = 6
 #: The rate of acceptance under which jumps in all of η cost more than they gain, and are given up.
@@ -58,6 +59,7 @@ def refitted(
     sampler: Sampler,
     draws: Sequence[Draw],
     correlation: float,
+    thinning: int,
     seen: Evaluations,
     last: bool,
 ) -> Sampler:
@@ -70,6 +72,8 @@ def refitted(
         Of all the chains.
     correlation : float
         Their lag-1 autocorrelation, which gives their effective sample size.
+    thinning : int
+        The iterations for each of them.
     seen : Evaluations
         Of all the chains, under the present approximation.
     last : bool
@@ -87,7 +91,8 @@ def refitted(
         return _with_proposals(sampler, points, correlation, seen) if points.size else sampler
     if len(seen.gradients) < _FEWEST_REFITTED:
         return sampler
-    sampler = replace(sampler, metrics=_refitted_metrics(sampler, seen), slow=_slow_entries(points))
+    slow = _slow_entries(points, thinning, sampler.slow)
+    sampler = replace(sampler, metrics=_refitted_metrics(sampler, seen), slow=slow)
     sampler = sampler if last else _with_approximations(sampler, draws, points)
     proposes = seen.jump_rates or sampler.schedule.reserve or len(sampler.approximations) > 1
     return _with_proposals(sampler, points, correlation, seen) if proposes else sampler
@@ -158,11 +163,14 @@ def with_paced_jumps(sampler: Sampler, rates: Sequence[float], warming_up: bool)
     return replace(sampler, schedule=replace(sampler.schedule, iterations_with_jumps=count))
 
 
-def _slow_entries(points: Array) -> SlowEntries | None:
+def _slow_entries(points: Array, thinning: int, earlier: SlowEntries | None) -> SlowEntries | None:
     """From draws (n, η) of the chains, laid end to end."""
-    jumps = np.mean((points[_SLOW_LAG:] - points[:-_SLOW_LAG]) ** 2, axis=0)
-    correlations = np.nan_to_num(1 - jumps / points.var(axis=0) / 2)
-    entries = np.argsort(-correlations)[: min(np.sum(correlations > _SLOW), _MOST_SLOW)]
+    lag = math.ceil(_SLOW_LAG / thinning)
+    jumps = np.mean((points[lag:] - points[:-lag]) ** 2, axis=0)
+    excess = np.nan_to_num(1 - jumps / points.var(axis=0) / 2) - _SLOW
+    if earlier:
+        excess[earlier.entries] += _SLOW - _STILL_SLOW
+    entries = np.argsort(-excess)[: min(np.sum(excess > 0), _MOST_SLOW)]
     if not len(entries):
         return None
     own = points[:, entries]
