@@ -1,4 +1,4 @@
-"""The move for Student's errors that integrates the latent function out."""
+"""The moves for Student's errors that integrate the latent function out."""
 
 from dataclasses import replace
 
@@ -10,6 +10,7 @@ from scipy import stats
 import bayes_kfam as bk
 from bayes_kfam.core import additions
 from bayes_kfam.inference import mcmc
+from bayes_kfam.inference.sampler import choice
 from bayes_kfam.inference.sampler.choice import choose_sampler
 from bayes_kfam.inference.sampler.new_modes import with_added_mode
 from bayes_kfam.inference.sampler.schedule import Schedule
@@ -20,17 +21,21 @@ from tests.core.test_samplers import PAPER, assert_has_mean
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["dense", "sparse", "two modes"])
-def test_the_move_alone_follows_importance_sampling_from_the_prior(monkeypatch, kind):
-    sparse = kind == "sparse"
+@pytest.mark.parametrize("kind", ["dense", "sparse", "two modes", "joint", "joint, two modes"])
+def test_moves_given_mixing_alone_follow_importance_sampling_from_the_prior(monkeypatch, kind):
+    sparse, joint = kind == "sparse", "joint" in kind
 
     def with_the_move_alone(space, starts, mixture):
         sampler = choose_sampler(space, starts, mixture)
-        if kind == "two modes":  # side by side, so that the chains cross all the time
+        if "two modes" in kind:  # side by side, so that the chains cross all the time
             heavy = Draw.of(space.prior(starts[0].point - [0, 0.5, 0.7, 2]), starts[0].u)
             sampler = with_added_mode(sampler, heavy, mixture.covariances[0], 0.5)
+        assert bool(sampler.metrics) == joint
+        if joint:
+            return choice.with_reserve(sampler)
         return replace(sampler, schedule=Schedule(sampler.schedule.reserve))
 
+    monkeypatch.setattr(choice, "_MANY_LENGTHSCALES", 1 if joint else 2)
     monkeypatch.setattr(mcmc, "choose_sampler", with_the_move_alone)
     monkeypatch.setattr(additions, "LOCAL_FROM", (2 if sparse else 100,) * 3)
     x, y = np.array([0.0, 0.3, 1.0, 2.0]), np.array([0.5, 2.5, -0.2, 0.4])
@@ -68,8 +73,10 @@ def test_a_rough_series_with_little_noise_converges():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("sigma", [1.0, pz.LogNormal(0, 0.01)], ids=["fixed", "sampled"])
-def test_the_chains_follow_each_of_two_rival_rows_as_often_as_quadrature_says(sigma):
+@pytest.mark.parametrize("kind", ["fixed", "Metropolis steps", "joint moves"])
+def test_the_chains_follow_each_of_two_rival_rows_as_often_as_quadrature_says(kind, monkeypatch):
+    monkeypatch.setattr(choice, "_MANY_LENGTHSCALES", 0 if kind == "joint moves" else 1)
+    sigma = 1.0 if kind == "fixed" else pz.LogNormal(0, 0.01)
     x, y = np.array([0.0, 0.0, 5.0, 10.0, 15.0]), np.array([0.2, 1.0, -0.5, 0.7, 0.1])
     family = bk.families.StudentT(noise=0.005, degrees_of_freedom=3.0)
     model = bk.KernelModel(family, kernel=RBF(0.5), sigma=sigma, **PAPER)

@@ -16,7 +16,7 @@ import numpy as np
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.metric import Metric
-from bayes_kfam.inference.sampler.mixing import Propagation, QuantileHistograms, is_scale_mixture
+from bayes_kfam.inference.sampler.mixing import Propagation, QuantileHistograms, can_propagate
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.record import Record
 from bayes_kfam.inference.sampler.schedule import Schedule
@@ -59,8 +59,8 @@ class Sampler:
 
     @cached_property
     def histograms(self) -> list[QuantileHistograms]:
-        """Only for Student's errors with no sparse parts: their mixing variables in each mode."""
-        if not is_scale_mixture(space := self.space) or space.problem.is_sparse:
+        """Only for Student's errors with a constant scale: their mixing variables in each mode."""
+        if not can_propagate(space := self.space):
             return []
         priors = map(space.prior, map(self.mixture.centre_of, range(len(self.approximations))))
         return [QuantileHistograms.of(Propagation.settled(space, p).probabilities) for p in priors]
@@ -91,7 +91,7 @@ class Sampler:
         old, approximation = position.whitening, self.approximations[mode]
         if old.approximation is approximation:
             return position
-        new = self.whitening_kind(approximation, old.prior, u=position.u)
+        new = old.with_same_noise(approximation, old.prior, position.u)
         return new.position(position.z) if approximation.is_exact else new.located(position.u)
 
 

@@ -18,6 +18,7 @@ many as the warm-up finds to pay.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -25,6 +26,7 @@ import numpy as np
 
 from bayes_kfam.inference.sampler import interweaving, moves
 from bayes_kfam.inference.sampler.chain import ChainState, Move, Sampler, StepSize
+from bayes_kfam.inference.sampler.collapsed import CollapsedWhitening, GivenMixing
 from bayes_kfam.inference.sampler.joint import move_jointly
 from bayes_kfam.inference.sampler.marginal import MarginalWhitening, suits_marginal
 from bayes_kfam.inference.sampler.metric import Metric
@@ -32,7 +34,7 @@ from bayes_kfam.inference.sampler.mixing import is_scale_mixture
 from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.noise import PseudoObservations, can_follow_noise
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
-from bayes_kfam.inference.sampler.scale_mixture import move_given_mixing
+from bayes_kfam.inference.sampler.scale_mixture import move_given_mixing, redraw_mixing
 from bayes_kfam.inference.sampler.schedule import Schedule
 from bayes_kfam.inference.sampler.separation import may_separate, separates
 from bayes_kfam.inference.sampler.space import Draw, Space
@@ -141,10 +143,29 @@ def _with_joint_moves(
     quick: list[Move] = [moves.move_latents]
     quick += [moves.move_noise] if approximation.noise else []
     jumps = _JUMPS if len(space.is_lengthscale) <= _MOST_JUMPED else ()
-    reserve: list[Move] = [move_given_mixing] if is_scale_mixture(space) else []
-    schedule = Schedule[Move](main, quick, jumps, reserve)
-    kind = _whitening_kind(approximation, starts)
+    schedule, kind = Schedule[Move](main, quick, jumps), _whitening_kind(approximation, starts)
     return Sampler(space, schedule, starts, mixture, [approximation], [metric], kind)
+
+
+def with_reserve(sampler: Sampler) -> Sampler:
+    """The sampler for chains that its usual moves have proved not to serve.
+
+    Joint moves under Student's errors go over to the coordinates of `collapsed.py`, where each
+    iteration begins with a draw of the mixing variables. Other chains add any moves in reserve.
+    """
+    schedule = sampler.schedule
+    if not (sampler.metrics and is_scale_mixture(sampler.space)):
+        return replace(sampler, schedule=replace(schedule, uses_reserve=True))
+    if sampler.whitening_kind is CollapsedWhitening:
+        return sampler
+    each = [GivenMixing(**vars(approximation)) for approximation in sampler.approximations]
+    return replace(
+        sampler,
+        schedule=Schedule([redraw_mixing, *schedule.main], [redraw_mixing], schedule.jumps),
+        approximations=each,
+        metrics=list(map(Metric.for_other_z, sampler.metrics, each)),
+        whitening_kind=CollapsedWhitening,
+    )
 
 
 def _whitening_kind(

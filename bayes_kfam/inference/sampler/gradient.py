@@ -21,6 +21,7 @@ from scipy.linalg import blas
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.inference.sampler.blocks import Block, PosteriorRoot, QuadraticSlopes
+from bayes_kfam.inference.sampler.collapsed import CollapsedWhitening
 from bayes_kfam.inference.sampler.leading import LeadingRoot
 from bayes_kfam.inference.sampler.marginal import MarginalWhitening
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
@@ -35,17 +36,38 @@ type _MainSlopes = tuple[dict[int, Array], QuadraticSlopes, Latents]
 
 
 def slow_gradient(whitening: Whitening, positions: Sequence[Position]) -> Array:
-    """The gradient in η and then in the noise block's z, for a `ProblemSpace`.
+    """The gradient in η and then in the whitening's `noise_z`, for a `ProblemSpace`.
 
     It is averaged over positions of this whitening. If the approximation is exact it is the same at
     every z, and there must be none.
     """
+    if isinstance(whitening, CollapsedWhitening):
+        return _given_mixing(whitening)
+    if isinstance(whitening, MarginalWhitening):
+        return _carried_back(whitening, *whitening.slopes())
+    return _carried_back(whitening, *_through_factor(whitening, positions))
+
+
+def _given_mixing(whitening: CollapsedWhitening) -> Array:
+    """That of normal errors in the kernel, and the whitening's own in all else."""
+    normal, mean = whitening.normal, whitening.mean
+    if isinstance(normal, MarginalWhitening):
+        twice, leverages = normal.kernel_slopes()
+    else:
+        weights = normal.main.block.rows(mean.weights)[None]
+        each, slopes = _pullback(normal.main, normal.prior, [mean.z], [0 * mean.z], weights)
+        twice, leverages = each[0], 2 * cast(Array, slopes.by_noise)
+    by_theta, by_scores = whitening.slopes(leverages)
+    gradient = _carried_back(normal, {0: twice}, QuadraticSlopes(), by_theta)
+    return np.insert(gradient, len(normal.prior.point), by_scores)
+
+
+def _carried_back(
+    whitening: Whitening, twice: dict[int, Array], main: QuadraticSlopes, by_theta: Latents
+) -> Array:
+    """The gradient in η and the noise block's z, from the parts of `_MainSlopes`."""
     space, prior = cast(ProblemSpace, whitening.space), whitening.prior
     rank = space.problem.terms[0].rank
-    if isinstance(whitening, MarginalWhitening):
-        twice, main, by_theta = whitening.slopes()
-    else:
-        twice, main, by_theta = _through_factor(whitening, positions)
     if main.by_variance:  # which all the functions share, so that one of them may carry it
         twice[0][np.diag_indices(rank)] += 2 * main.by_variance / rank
     by_values = np.zeros(len(prior.values))

@@ -6,13 +6,14 @@ the second too seldom for their checks to show it. So a search by the evidence o
 from a smoother θ and heavy tails. It counts if it ends with mass, and beyond a dip in the evidence.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from bayes_kfam._util.arrays import Array
 from bayes_kfam.inference.sampler.chain import Sampler
-from bayes_kfam.inference.sampler.mixing import Propagation, is_scale_mixture
+from bayes_kfam.inference.sampler.choice import with_reserve
+from bayes_kfam.inference.sampler.mixing import Propagation, can_propagate
 from bayes_kfam.inference.sampler.new_modes import with_added_mode
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
 from bayes_kfam.inference.sampler.space import Draw
@@ -56,7 +57,7 @@ class _Evidence(SearchCriterion):
 def with_any_heavy_tails(sampler: Sampler) -> Sampler:
     """The sampler with one more mode, if Student's errors have a free ν and scale that give one."""
     space = sampler.space
-    if not is_scale_mixture(space) or space.problem.is_sparse or len(space.level_places) < 2:
+    if not can_propagate(space) or len(space.level_places) < 2:
         return sampler
     evidence, mixture = _Evidence(space), sampler.mixture
     if not (known := evidence.evaluate(mixture.centres[0], mixture.covariances[0])):
@@ -71,8 +72,7 @@ def with_any_heavy_tails(sampler: Sampler) -> Sampler:
     if share < _LEAST_SHARE or any(found.is_within(_APART, other) for other in mixture.centres):
         return sampler
     draw = Draw.of(space.prior(found.point), found.warm_start.u)
-    sampler = with_added_mode(sampler, draw, found.covariance, share)
-    return replace(sampler, schedule=replace(sampler.schedule, uses_reserve=True))
+    return with_reserve(with_added_mode(sampler, draw, found.covariance, share))
 
 
 def _heavy_start(space: ProblemSpace, known: Candidate[Propagation]) -> Array:

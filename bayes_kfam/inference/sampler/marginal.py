@@ -131,31 +131,38 @@ class MarginalWhitening(Whitening):
         errors = (self._data.targets - self._design @ own) * np.sqrt(self._precisions)
         return self.position(np.append(self._root.whiten(own[None]), errors))
 
-    def slopes(self) -> tuple[dict[int, Array], QuadraticSlopes, Latents]:
-        """The main block's part of the gradient, in the form that `gradient.py` carries on.
+    def kernel_slopes(self) -> tuple[Array, Array]:
+        """The lower triangle of twice the gradient in K, and each site's leverage.
 
         Twice the gradient in C is C⁻¹ t tᵀ C⁻¹ − C⁻¹ (Rasmussen and Williams 2006, equation 5.9).
         """
-        data, order, others = self._data, self._order, self._others
-        alpha, inverse = self._solved(data.targets), TriangularRoot(self._factor).precision()
+        order, others, inverse = self._order, self._others, TriangularRoot(self._factor).precision()
         leverages, rank = np.empty(len(order)), others.shape[1]
         leverages[order] = 1 - inverse.diagonal() / self._precisions[order]
-        theta = self._latents(data.targets - alpha / self._precisions)
 
-        whole = blas.dsyrk(1.0, alpha[order, None], -1.0, inverse, lower=1, overwrite_c=1)
+        whole = blas.dsyrk(1.0, self._alpha[order, None], -1.0, inverse, lower=1, overwrite_c=1)
         twice = whole[:rank, :rank]
         if len(others):
             half = blas.dsymm(0.5, whole[rank:, rank:], others, 1.0, whole[rank:, :rank], lower=1)
             twice = blas.dsyr2k(1.0, others, half, 1.0, twice, trans=1, lower=1)
+        return twice, leverages
+
+    def slopes(self) -> tuple[dict[int, Array], QuadraticSlopes, Latents]:
+        """The main block's part of the gradient, in the form that `gradient.py` carries on."""
+        data, (twice, leverages) = self._data, self.kernel_slopes()
+        theta = self._latents(data.targets - self._alpha / self._precisions)
         through_precisions = QuadraticSlopes(by_noise=-leverages / 2 * self._by_log_scale)
         return {0: twice}, through_precisions, data.space.linear.likelihood(theta)[1]
 
+    @cached_property
+    def _alpha(self) -> Array:
+        """C⁻¹ t."""
+        return self._solved(self._data.targets)
+
 
 class MarginalPosition(Position):
-    """A position whose z is standard normal, and independent of all else."""
-
-    whitening: MarginalWhitening
+    """A position whose z is standard normal and independent of all else, given a `log_marginal`."""
 
     @property
     def log_density(self) -> float:
-        return self.whitening.log_marginal - float(self.z @ self.z) / 2
+        return cast(MarginalWhitening, self.whitening).log_marginal - float(self.z @ self.z) / 2

@@ -45,7 +45,7 @@ class Metric:
     def first(cls, approximation: GaussianApproximation, point: Array, covariance: Array) -> Self:
         """With this centre and covariance for η, and the identity for z."""
         parts = [approximation.noise, None if approximation.is_exact else approximation.main]
-        size, dense = len(point), [np.arange(len(point))]
+        size, dense = len(point) + approximation.score_count, [np.arange(len(point))]
         for block in (part.block for part in parts if part):
             places = size + np.arange(np.prod(block.shape)).reshape(block.shape)
             for own in (places[:, columns] for _, columns in block.functions):
@@ -53,7 +53,7 @@ class Metric:
             size += places.size
         root = np.eye(sum(map(len, dense)), order="F")
         root[: len(point), : len(point)] = np.linalg.cholesky(covariance)
-        slow = len(point) + (approximation.noise.block.shape[1] if approximation.noise else 0)
+        slow = size - (parts[1].block.shape[0] * parts[1].block.shape[1] if parts[1] else 0)
         centre = np.pad(point, (0, size - len(point)))
         skew = Skew.none(len(point))
         return cls(centre, np.ones(size), np.concatenate(dense), root, skew, len(point), slow)
@@ -79,9 +79,16 @@ class Metric:
         root = np.asfortranarray(np.linalg.cholesky(axes * ratios**0.5 @ axes.T))
         return replace(self, centre=centre, scale=scale, root=root, skew=skew)
 
-    def with_centred_z(self) -> Self:
+    def with_centred_z(self, approximation: GaussianApproximation) -> Self:
         """For a new approximation, which has taken up any offset in z."""
-        return replace(self, centre=self.centre * (np.arange(len(self.centre)) < self.outer))
+        kept = np.arange(len(self.centre)) < self.outer + approximation.score_count
+        return replace(self, centre=self.centre * kept)
+
+    def for_other_z(self, approximation: GaussianApproximation) -> Self:
+        """The same in η, and the identity for this approximation's other coordinates."""
+        outer = slice(self.outer)
+        root = self.scale[outer, None] * self.root[outer, outer]
+        return replace(self.first(approximation, self.centre[outer], root @ root.T), skew=self.skew)
 
     def sd(self, hyperparameter: int) -> float:
         """The scale of one entry of η."""

@@ -23,6 +23,7 @@ import numpy as np
 from scipy import special
 
 from bayes_kfam._util.arrays import Array, softmax
+from bayes_kfam.families.student_t import StudentT
 from bayes_kfam.inference.sampler.blocks import Block
 from bayes_kfam.inference.sampler.noise import NoiseScaling, PseudoObservations, can_follow_noise
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
@@ -44,12 +45,20 @@ _DAMPING = 0.7
 
 
 def is_scale_mixture(space: Space) -> TypeGuard[ProblemSpace]:
-    """Whether the errors are Student's with a constant scale, and G is cheap to form for each λ."""
+    """Whether the errors are Student's, and G is cheap to form for each λ.
+
+    A scale that varies must have no sparse parts beside it.
+    """
     return (
         can_follow_noise(space)
         and space.problem.family.has_student_errors
-        and not space.problem.terms[1].rank
+        and not (space.problem.terms[1].rank and space.problem.is_sparse)
     )
+
+
+def can_propagate(space: Space) -> TypeGuard[ProblemSpace]:
+    """Whether it is a scale mixture with a constant scale and no sparse parts."""
+    return is_scale_mixture(space) and not (space.problem.terms[1].rank or space.problem.is_sparse)
 
 
 class Gamma(NamedTuple):
@@ -63,6 +72,14 @@ class Gamma(NamedTuple):
         terms = self.shape * np.log(self.rate * x) - self.rate * x - special.gammaln(self.shape)
         return terms - np.log(x)
 
+    def scores_of(self, x: Array) -> Array:
+        """The normal score of each x's quantile. Far out in a tail, rounding makes it infinite."""
+        return special.ndtri(special.gammainc(self.shape, self.rate * x))
+
+    def at_scores(self, scores: Array) -> Array:
+        """The inverse of `scores_of`."""
+        return special.gammaincinv(self.shape, special.ndtr(scores)) / self.rate
+
 
 class Errors(NamedTuple):
     """Student's errors at one η: ν, s², and each row's weight and y less its prior mean."""
@@ -70,15 +87,21 @@ class Errors(NamedTuple):
     space: ProblemSpace
     freedom: Array
     variance: Array
+    #: The share of s² that is the exponential of its latent. The rest is the family's floor.
+    share: Array
     weights: Array
     targets: Array
 
     @classmethod
-    def at(cls, space: ProblemSpace, prior: LatentPrior) -> Self:
-        """At the prior's η."""
-        data, (mean, log_variance, log_freedom) = space.problem.data, map(np.ravel, prior.means)
+    def at(cls, space: ProblemSpace, prior: LatentPrior, noise: Array | None = None) -> Self:
+        """At the prior's η and, if the scale varies, its latent's part of u."""
+        data, (mean, latent, log_freedom) = space.problem.data, map(np.ravel, prior.means)
+        if noise is not None and noise.size:
+            latent = latent + space.linear.dense_designs[1] @ noise
         weights = data.weighted(np.ones(len(data)))
-        return cls(space, np.exp(log_freedom / 2), np.exp(log_variance), weights, data.y - mean)
+        variance = cast(StudentT, space.problem.family).scale([mean, latent[:, None]]) ** 2
+        share = np.exp(latent) / variance
+        return cls(space, np.exp(log_freedom / 2), variance, share, weights, data.y - mean)
 
     @property
     def mixing_prior(self) -> Gamma:
@@ -88,18 +111,26 @@ class Errors(NamedTuple):
 
     def residuals(self, u: Array) -> Array:
         """Each row's y less its θ."""
-        return self.targets - self.space.linear.designs[0] @ u
+        return self.targets - self.space.linear.designs[0] @ u[self.space.places[0][0]]
 
     def mixing_posterior(self, residuals: Array | float) -> Gamma:
         """The distribution of λ given θ."""
         squares = residuals**2 / self.variance
         return Gamma(*(self.weights * (self.freedom + extra) / 2 for extra in (1, squares)))
 
+    def log_joint(self, residuals: Array, mixing: Array) -> Array:
+        """The log density of each row's y and its λ's prior quantile, less terms free of ν."""
+        half, squares = self.freedom / 2, residuals**2 / self.variance
+        student = special.gammaln(half + 0.5) - special.gammaln(half) - np.log(half) / 2
+        student = student - (half + 0.5) * np.log1p(squares / self.freedom)
+        given_theta = self.mixing_posterior(residuals).log_density(mixing)
+        return self.weights * student + given_theta - self.mixing_prior.log_density(mixing)
+
     def given(self, mixing: Array) -> PseudoObservations:
         """The normal errors with these λ."""
         space, scaling = self.space, NoiseScaling.over_variance()
         kind = SparsePseudoObservations if space.problem.is_sparse else PseudoObservations
-        precisions = self.weights * mixing
+        precisions = self.weights * mixing * self.share
         return kind(space, Block.of(space, [0]), self.targets, 0 * mixing, precisions, scaling)
 
 
@@ -134,7 +165,7 @@ class QuantileHistograms(NamedTuple):
 
 
 class Propagation(NamedTuple):
-    """The state of expectation propagation at one η, for a model with no sparse parts."""
+    """The state of expectation propagation at one η, for a model that `can_propagate`."""
 
     #: Each row's p, as the λ that gives it: those that were used, and those for the next sweep.
     mixing: Array

@@ -202,7 +202,8 @@ def move_noise_level(chain: Chain) -> None:
         if sampler.mode_of(point) != sampler.mode_of(old.whitening.prior.point):
             return  # the noise block would have another map, and the move a Jacobian
         with suppress(np.linalg.LinAlgError):
-            new = sampler.whitening(sampler.space.prior(point), u=old.u).position(old.z)
+            approximation, prior = old.whitening.approximation, sampler.space.prior(point)
+            new = old.whitening.with_same_noise(approximation, prior, old.u).position(old.z)
             chain.accept(new, new.log_density - old.log_density)
 
 

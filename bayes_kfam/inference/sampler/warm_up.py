@@ -13,6 +13,7 @@ import numpy as np
 
 from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.inference.sampler.chain import Evaluations, Sampler, SlowEntries
+from bayes_kfam.inference.sampler.choice import with_reserve
 from bayes_kfam.inference.sampler.metric import Metric
 from bayes_kfam.inference.sampler.mixing import is_scale_mixture
 from bayes_kfam.inference.sampler.mixture import StudentMixture
@@ -84,18 +85,17 @@ def refitted(
     Sampler
     """
     points = np.array([draw.point for draw in draws])
-    if len(draws) >= _FEWEST_FOR_RESERVE:
-        sampler = _with_any_reserve(sampler, draws, correlation)
     if not sampler.metrics:
         sampler = _with_approximations(sampler, draws, points)
-        return _with_proposals(sampler, points, correlation, seen) if points.size else sampler
-    if len(seen.gradients) < _FEWEST_REFITTED:
-        return sampler
-    slow = _slow_entries(points, thinning, sampler.slow)
-    sampler = replace(sampler, metrics=_refitted_metrics(sampler, seen), slow=slow)
-    sampler = sampler if last else _with_approximations(sampler, draws, points)
-    proposes = seen.jump_rates or sampler.schedule.reserve or len(sampler.approximations) > 1
-    return _with_proposals(sampler, points, correlation, seen) if proposes else sampler
+        sampler = _with_proposals(sampler, points, correlation, seen) if points.size else sampler
+    elif len(seen.gradients) >= _FEWEST_REFITTED:
+        slow = _slow_entries(points, thinning, sampler.slow)
+        sampler = replace(sampler, metrics=_refitted_metrics(sampler, seen), slow=slow)
+        sampler = sampler if last else _with_approximations(sampler, draws, points)
+        if seen.jump_rates or len(sampler.approximations) > 1:
+            sampler = _with_proposals(sampler, points, correlation, seen)
+    can_judge = len(draws) >= _FEWEST_FOR_RESERVE
+    return _with_any_reserve(sampler, draws, correlation) if can_judge else sampler
 
 
 def _with_any_reserve(sampler: Sampler, draws: Sequence[Draw], correlation: float) -> Sampler:
@@ -103,9 +103,7 @@ def _with_any_reserve(sampler: Sampler, draws: Sequence[Draw], correlation: floa
     if is_scale_mixture(space := sampler.space):
         pairs = find_rival_rows(space, draws).union(sampler.rival_rows)
         sampler = replace(sampler, rival_rows=sorted(pairs))
-    if correlation > _NEEDS_RESERVE or sampler.rival_rows:
-        return replace(sampler, schedule=replace(sampler.schedule, uses_reserve=True))
-    return sampler
+    return with_reserve(sampler) if correlation > _NEEDS_RESERVE or sampler.rival_rows else sampler
 
 
 def _modes_to_refit(sampler: Sampler, points: Array) -> Iterator[tuple[int, Array]]:
@@ -122,7 +120,7 @@ def _with_approximations(sampler: Sampler, draws: Sequence[Draw], points: Array)
         own = list(itertools.compress(draws, inside))
         approximations[mode] = restricted(approximations[mode].refitted(own), own)
         if metrics:
-            metrics[mode] = metrics[mode].with_centred_z()
+            metrics[mode] = metrics[mode].with_centred_z(approximations[mode])
     return replace(sampler, approximations=approximations, metrics=metrics)
 
 
@@ -156,7 +154,7 @@ def with_paced_jumps(sampler: Sampler, rates: Sequence[float], warming_up: bool)
     if not rates:
         return sampler
     count = round(1 + 36 * (rate := np.mean(rates)) ** 2)
-    if warming_up or sampler.approximations[0].noise:
+    if warming_up or sampler.approximations[0].noise or sampler.approximations[0].score_count:
         count = min(count, _FEW_JUMPS)
     if rate < _HOPELESS and not warming_up:
         count = 0

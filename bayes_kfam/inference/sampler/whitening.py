@@ -66,6 +66,11 @@ class GaussianApproximation:
         """Whether the main block's z is exactly standard normal, and independent of the rest."""
         return isinstance(self.main, PseudoObservations) and self.main.is_exact
 
+    @property
+    def score_count(self) -> int:
+        """The number of mixing variables among the coordinates, as in `collapsed.py`."""
+        return 0
+
 
 class Factor:
     """One block's map from z, a flat vector, to its part of u. `root` is T, and `mean` is T⁻ᵀ b."""
@@ -158,6 +163,12 @@ class Whitening:
     def located(self, u: Array) -> "Position":
         """The position with the main block of this u."""
         return self.position(self.main.whiten(u))
+
+    def with_same_noise(
+        self, approximation: GaussianApproximation, prior: LatentPrior, u: Array
+    ) -> Self:
+        """Under another approximation or at another η, with the noise block of its position's u."""
+        return type(self)(approximation, prior, u=u)
 
 
 def log_posterior(

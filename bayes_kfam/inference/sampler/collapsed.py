@@ -1,0 +1,147 @@
+"""Coordinates for Student's errors in which the latent function θ is integrated out exactly.
+
+Given the mixing variables λ of `mixing.py` the errors are normal, and so is θ's posterior. Each λ
+is held as the normal score s = Φ⁻¹(F(λ)) of its quantile in its prior F. So many λ would pin ν
+down, whereas s is N(0, I) a priori at every η. That is a non-centred parametrisation
+(Papaspiliopoulos, Roberts and Sköld 2007). The scores join any noise block's z, so that the moves
+of a `normal` model with varying noise serve here too, and the main z is exactly standard normal.
+
+The gradient follows from Fisher's identity: that of the log marginal density is the mean, over θ's
+posterior, of that of the log joint density. The latter is linear in each row's squared error, whose
+mean is the squared residual plus θ's variance there.
+"""
+
+import math
+from functools import cached_property
+from typing import Self, cast
+
+import numpy as np
+
+from bayes_kfam._util.arrays import Array
+from bayes_kfam.families.curvature import Latents
+from bayes_kfam.inference.sampler.marginal import (
+    MarginalPosition,
+    MarginalWhitening,
+    suits_marginal,
+)
+from bayes_kfam.inference.sampler.mixing import Errors
+from bayes_kfam.inference.sampler.problem_space import ProblemSpace
+from bayes_kfam.inference.sampler.space import LatentPrior
+from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Position, Whitening
+
+#: The step in log ν of a forward difference. F has no closed derivative in its shape.
+_STEP = 1e-5
+#: The largest size of a score that is guessed from u. Its quantile is still distinct from 0 and 1.
+_LARGEST_GUESS = 8.0
+
+
+class GivenMixing(GaussianApproximation):
+    """An approximation of which only the noise block is used, since the rest is exact given λ."""
+
+    @property
+    def is_exact(self) -> bool:
+        return True
+
+    @property
+    def score_count(self) -> int:
+        return len(cast(ProblemSpace, self.space).problem.data)
+
+
+class CollapsedWhitening(Whitening):
+    """The map from z to u at one η and λ. `noise_z` holds the `scores`, then any noise block's z.
+
+    u does not determine λ. Scores that are taken from a u are only a guess, which a chain must
+    replace by a draw, as in `scale_mixture.py`, before any other move.
+    """
+
+    def __init__(
+        self,
+        approximation: GaussianApproximation,
+        prior: LatentPrior,
+        noise_z: Array | None = None,
+        u: Array | None = None,
+    ) -> None:
+        space = cast(ProblemSpace, approximation.space)
+        rows = len(space.problem.data)
+        super().__init__(approximation, prior, None if noise_z is None else noise_z[rows:], u)
+        self.errors = errors = Errors.at(space, prior, self.noise_u)
+        if noise_z is None:
+            noise_z = np.append(np.zeros(rows) if u is None else _guessed(errors, u), self.noise_z)
+        self.noise_z, self.scores = noise_z, noise_z[:rows]
+
+    @cached_property
+    def mixing(self) -> Array:
+        """λ."""
+        return self.errors.mixing_prior.at_scores(self.scores)
+
+    @cached_property
+    def normal(self) -> Whitening:
+        """The map for normal errors with these λ. Its z is the first part of this one's."""
+        exact = self.errors.given(self.mixing)
+        kind = MarginalWhitening if suits_marginal(exact, self.prior, self.noise_u) else Whitening
+        approximation = GaussianApproximation(self.space, exact, self.approximation.noise)
+        return kind(approximation, self.prior, self.noise_z[len(self.scores) :])
+
+    @cached_property
+    def mean(self) -> Position:
+        """The posterior mean of u, as a position of the `normal` map."""
+        return self.normal.centre()
+
+    @cached_property
+    def log_marginal(self) -> float:
+        """The log density of η and `noise_z`. It is the joint one at z = 0, as z is independent."""
+        errors, mixing = self.errors, self.mixing
+        given_theta = errors.mixing_posterior(errors.residuals(self.mean.u)).log_density(mixing)
+        value = self.mean.log_density - self.scores @ self.scores / 2
+        value += np.sum(given_theta - errors.mixing_prior.log_density(mixing))
+        return value if value < np.inf else -np.inf
+
+    @property
+    def size(self) -> int:
+        return len(self.scores) + self.approximation.main.block.shape[1]
+
+    def colour(self, z: Array) -> Array:
+        return self.normal.colour(z[: self.normal.size])
+
+    def position(self, z: Array) -> MarginalPosition:
+        return MarginalPosition(self, z)
+
+    def located(self, u: Array) -> MarginalPosition:
+        z = self.normal.located(u).z
+        return self.position(np.pad(z, (0, self.size - len(z))))
+
+    def with_same_noise(
+        self, approximation: GaussianApproximation, prior: LatentPrior, u: Array
+    ) -> Self:
+        noise_z = Whitening(approximation, prior, u=u).noise_z
+        return type(self)(approximation, prior, np.append(self.scores, noise_z))
+
+    def slopes(self, leverages: Array) -> tuple[Latents, Array]:
+        """The gradients of `log_marginal` in the latents for the scale and ν, and in the scores.
+
+        The list begins with zeros for the first latent, which is integrated out.
+        """
+        errors, mixing, scores = self.errors, self.mixing, self.scores
+        variances = leverages * errors.variance / (errors.weights * mixing)
+        typical = np.sqrt(errors.residuals(self.mean.u) ** 2 + variances)
+        by_log_variance = errors.weights * (mixing * typical**2 / errors.variance - 1) / 2
+
+        other = errors._replace(freedom=errors.freedom * math.exp(_STEP))
+        by_log_freedom = other.log_joint(typical, other.mixing_prior.at_scores(scores))
+        by_log_freedom = (by_log_freedom - errors.log_joint(typical, mixing)) / _STEP
+
+        own, given_theta = errors.mixing_prior, errors.mixing_posterior(typical)
+        by_mixing = (given_theta.shape - own.shape) / mixing - (given_theta.rate - own.rate)
+        stretch = np.exp(-(scores**2) / 2 - own.log_density(mixing)) / math.sqrt(2 * math.pi)
+        by_theta = (
+            0 * mixing,
+            errors.share * by_log_variance,
+            by_log_freedom / 2,
+        )  # the last latent is log ν²
+        return [each[:, None] for each in by_theta], by_mixing * stretch - scores
+
+
+def _guessed(errors: Errors, u: Array) -> Array:
+    """The scores of λ's mean given u."""
+    shape, rate = errors.mixing_posterior(errors.residuals(u))
+    return errors.mixing_prior.scores_of(shape / rate).clip(-_LARGEST_GUESS, _LARGEST_GUESS)
