@@ -84,7 +84,7 @@ class Family(StoredByName, ABC):
     link_scale: ClassVar[float] = 1.0
     #: Whether the first latent is the mean of the standardised y, and so has y's units.
     latent_is_mean: ClassVar[bool] = False
-    #: Whether y is θ plus a Student t error, with the latents θ, log s² and 2 log ν.
+    #: Whether y is θ plus a Student t error, with latents θ, log(s² − floor) and 2 log ν.
     has_student_errors: ClassVar[bool] = False
     #: Whether the log likelihood is a sum of parts, of which each has one latent function.
     has_separate_latents: ClassVar[bool] = False
@@ -172,6 +172,11 @@ class Family(StoredByName, ABC):
     def given_constant_noise(self, theta: Latents, data: Data) -> "Family":
         """The family with anything that it takes from a first fit with constant, normal noise."""
         return self
+
+    @property
+    def noise_floor(self) -> float:
+        """What Student's errors add to the exponential of the second latent, to give s²."""
+        return 0.0
 
     def with_varying_noise(self, theta: Latents) -> "Family | None":
         """The family for a second latent with a kernel, if that is now a constant log variance.

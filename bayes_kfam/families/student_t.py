@@ -93,6 +93,10 @@ class StudentT(Dispersed):
         floor = max(_LEAST_SCALE * usual, LEAST_NOISE_LEVEL * self.response.spread) ** 2
         return with_attributes(self, _floor=floor) if self.noise is None else None
 
+    @property
+    def noise_floor(self) -> float:
+        return self._floor
+
     def _log_variance(self, theta: list[Tensor], xp: Namespace) -> Tensor:
         latent = theta[1][..., 0]
         return xp.logaddexp(latent, np.log(self._floor)) if self._floor else latent

@@ -32,7 +32,7 @@ def test_moves_given_mixing_alone_follow_importance_sampling_from_the_prior(monk
             sampler = with_added_mode(sampler, heavy, mixture.covariances[0], 0.5)
         assert bool(sampler.metrics) == joint
         if joint:
-            return choice.with_reserve(sampler)
+            return choice.with_reserve(sampler, starts)
         return replace(sampler, schedule=Schedule(sampler.schedule.reserve))
 
     monkeypatch.setattr(choice, "_MANY_LENGTHSCALES", 1 if joint else 2)

@@ -31,12 +31,12 @@ Read the files in this order:
    follows a noise latent and is formed by `pivot_design.py`. A model with sparse parts takes G from
    `sparse.py`. Two shortcuts save most of the factorisations of a wide basis: `leading.py` keeps G
    to the first pivots, as many as `restriction.py` chooses, and `marginal.py` integrates θ out of
-   normal errors.
+   normal errors. `collapsed.py` does so for Student's, given the variables of `mixing.py`.
 3. The moves. `hamiltonian.py` moves z. `moves.py` moves η with no gradient, mostly by proposals
    from `mixture.py` that `surrogate.py` guides, and `interweaving.py` moves it where the
    approximation fails. `joint.py` moves both together, with `gradient.py`, `metric.py` and
-   `skew.py`. `scale_mixture.py` has a move for Student's errors alone, in the variables of
-   `mixing.py`. It also exchanges the outliers that `rival_rows.py` finds.
+   `skew.py`. `scale_mixture.py` draws the mixing variables of Student's errors, and exchanges the
+   outliers that `rival_rows.py` finds.
 4. The chain. `choice.py` picks a model's moves, `schedule.py` orders them, and `chain.py` makes
    them and keeps the draws as in `record.py`. `warm_up.py` refits what the moves use, and
    `new_modes.py` takes in a mode of η that only the chains, or `heavy_tails.py`, have found.

@@ -1,4 +1,4 @@
-"""Choose a sampler's moves, once, from its model.
+"""Choose a sampler's moves from its model.
 
 | The first that holds of the model                          | The hyperparameters η move by |
 |------------------------------------------------------------|-------------------------------|
@@ -14,7 +14,7 @@ and z is too far from normal for long Metropolis steps.
 
 The whitened latents z always have a move of their own as well, which needs no factorisation. A
 move by the gradient costs about ten Metropolis steps. So jumps in η come between two of them, as
-many as the warm-up finds to pay.
+many as the warm-up finds to pay. Chains that prove slow change once more, by `with_reserve`.
 """
 
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ import numpy as np
 
 from bayes_kfam.inference.sampler import interweaving, moves
 from bayes_kfam.inference.sampler.chain import ChainState, Move, Sampler, StepSize
-from bayes_kfam.inference.sampler.collapsed import CollapsedWhitening, GivenMixing
+from bayes_kfam.inference.sampler.collapsed import CollapsedWhitening, GivenMixing, score_moments
 from bayes_kfam.inference.sampler.joint import move_jointly
 from bayes_kfam.inference.sampler.marginal import MarginalWhitening, suits_marginal
 from bayes_kfam.inference.sampler.metric import Metric
@@ -147,8 +147,8 @@ def _with_joint_moves(
     return Sampler(space, schedule, starts, mixture, [approximation], [metric], kind)
 
 
-def with_reserve(sampler: Sampler) -> Sampler:
-    """The sampler for chains that its usual moves have proved not to serve.
+def with_reserve(sampler: Sampler, draws: Sequence[Draw]) -> Sampler:
+    """The sampler for chains that its usual moves do not serve, given a few draws or modes.
 
     Joint moves under Student's errors go over to the coordinates of `collapsed.py`, where each
     iteration begins with a draw of the mixing variables. Other chains add any moves in reserve.
@@ -159,11 +159,12 @@ def with_reserve(sampler: Sampler) -> Sampler:
     if sampler.whitening_kind is CollapsedWhitening:
         return sampler
     each = [GivenMixing(**vars(approximation)) for approximation in sampler.approximations]
+    moments = score_moments(sampler.space, draws)
     return replace(
         sampler,
         schedule=Schedule([redraw_mixing, *schedule.main], [redraw_mixing], schedule.jumps),
         approximations=each,
-        metrics=list(map(Metric.for_other_z, sampler.metrics, each)),
+        metrics=[metric.with_scores(*moments) for metric in sampler.metrics],
         whitening_kind=CollapsedWhitening,
     )
 

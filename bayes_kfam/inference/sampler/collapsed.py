@@ -12,12 +12,13 @@ mean is the squared residual plus θ's variance there.
 """
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Self, cast
 
 import numpy as np
 
-from bayes_kfam._util.arrays import Array
+from bayes_kfam._util.arrays import Array, spread_indices
 from bayes_kfam.families.curvature import Latents
 from bayes_kfam.inference.sampler.marginal import (
     MarginalPosition,
@@ -26,13 +27,15 @@ from bayes_kfam.inference.sampler.marginal import (
 )
 from bayes_kfam.inference.sampler.mixing import Errors
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
-from bayes_kfam.inference.sampler.space import LatentPrior
+from bayes_kfam.inference.sampler.space import Draw, LatentPrior
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Position, Whitening
 
 #: The step in log ν of a forward difference. F has no closed derivative in its shape.
 _STEP = 1e-5
-#: The largest size of a score that is guessed from u. Its quantile is still distinct from 0 and 1.
-_LARGEST_GUESS = 8.0
+#: The range of a score that is guessed from u. Within it, the quantile is distinct from 0 and 1.
+_GUESSES = -37.0, 8.0
+#: The most draws from which the scores' moments are estimated. Each costs a kernel matrix.
+_MOST_DRAWS = 60
 
 
 class GivenMixing(GaussianApproximation):
@@ -66,7 +69,8 @@ class CollapsedWhitening(Whitening):
         super().__init__(approximation, prior, None if noise_z is None else noise_z[rows:], u)
         self.errors = errors = Errors.at(space, prior, self.noise_u)
         if noise_z is None:
-            noise_z = np.append(np.zeros(rows) if u is None else _guessed(errors, u), self.noise_z)
+            guess = np.zeros(rows) if u is None else _scores_given(errors, u, 0.0)
+            noise_z = np.append(guess, self.noise_z)
         self.noise_z, self.scores = noise_z, noise_z[:rows]
 
     @cached_property
@@ -141,7 +145,17 @@ class CollapsedWhitening(Whitening):
         return [each[:, None] for each in by_theta], by_mixing * stretch - scores
 
 
-def _guessed(errors: Errors, u: Array) -> Array:
-    """The scores of λ's mean given u."""
-    shape, rate = errors.mixing_posterior(errors.residuals(u))
-    return errors.mixing_prior.scores_of(shape / rate).clip(-_LARGEST_GUESS, _LARGEST_GUESS)
+def score_moments(space: ProblemSpace, draws: Sequence[Draw]) -> tuple[Array, Array]:
+    """Roughly each score's posterior mean and sd, by the law of total variance over draws of θ."""
+    sides = []
+    for draw in (draws[i] for i in spread_indices(len(draws), _MOST_DRAWS)):
+        errors = Errors.at(space, space.prior(draw.point), draw.u[space.places[1][0]])
+        sides.append([_scores_given(errors, draw.u, side) for side in (-1, 1)])
+    middles, widths = np.mean(sides, axis=1), np.ptp(sides, axis=1) / 2
+    return middles.mean(axis=0), np.sqrt(middles.var(axis=0) + np.mean(widths**2, axis=0) + 1e-4)
+
+
+def _scores_given(errors: Errors, u: Array, own_score: float) -> Array:
+    """The scores of the λ that have this normal score in their distribution given u."""
+    mixing = errors.mixing_posterior(errors.residuals(u)).at_scores(own_score)
+    return errors.mixing_prior.scores_of(mixing).clip(*_GUESSES)

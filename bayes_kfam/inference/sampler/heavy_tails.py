@@ -72,7 +72,9 @@ def with_any_heavy_tails(sampler: Sampler) -> Sampler:
     if share < _LEAST_SHARE or any(found.is_within(_APART, other) for other in mixture.centres):
         return sampler
     draw = Draw.of(space.prior(found.point), found.warm_start.u)
-    return with_reserve(with_added_mode(sampler, draw, found.covariance, share))
+    return with_reserve(
+        with_added_mode(sampler, draw, found.covariance, share), [sampler.starts[0], draw]
+    )
 
 
 def _heavy_start(space: ProblemSpace, known: Candidate[Propagation]) -> Array:

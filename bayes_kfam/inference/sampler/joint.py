@@ -1,9 +1,9 @@
 """The joint move: Hamiltonian Monte Carlo on the hyperparameters η and the whitened latents z.
 
 It is for many hyperparameters, where Metropolis steps are too slow. The coordinates x hold η, any
-noise block's z, and then the main block's z unless that is exactly standard normal. `metric.py`
-rescales them to a nearly standard normal q, whose own dynamics are followed exactly, as in
-`hamiltonian.py`.
+scores of `collapsed.py`, any noise block's z, and then the main block's z unless that is exactly
+standard normal. `metric.py` rescales them to a nearly standard normal q, whose own dynamics are
+followed exactly, as in `hamiltonian.py`.
 
 The main z is *fast*: it moves with no new factorisation. The other coordinates are *slow*. The
 integrator has multiple time steps: several fast ones to each slow one, whose gradient is averaged

@@ -53,7 +53,8 @@ class Metric:
             size += places.size
         root = np.eye(sum(map(len, dense)), order="F")
         root[: len(point), : len(point)] = np.linalg.cholesky(covariance)
-        slow = size - (parts[1].block.shape[0] * parts[1].block.shape[1] if parts[1] else 0)
+        slow = len(point) + approximation.score_count
+        slow += approximation.noise.block.shape[1] if approximation.noise else 0
         centre = np.pad(point, (0, size - len(point)))
         skew = Skew.none(len(point))
         return cls(centre, np.ones(size), np.concatenate(dense), root, skew, len(point), slow)
@@ -84,11 +85,17 @@ class Metric:
         kept = np.arange(len(self.centre)) < self.outer + approximation.score_count
         return replace(self, centre=self.centre * kept)
 
-    def for_other_z(self, approximation: GaussianApproximation) -> Self:
-        """The same in η, and the identity for this approximation's other coordinates."""
-        outer = slice(self.outer)
-        root = self.scale[outer, None] * self.root[outer, outer]
-        return replace(self.first(approximation, self.centre[outer], root @ root.T), skew=self.skew)
+    def with_scores(self, means: Array, sds: Array) -> Self:
+        """For `collapsed.py`: without the main z, and with scores of these sizes after η."""
+        outer, slow, dense = self.outer, self.slow, self.dense[self.dense < self.slow]
+        return replace(
+            self,
+            centre=np.insert(self.centre[:slow], outer, means),
+            scale=np.insert(self.scale[:slow], outer, sds),
+            dense=np.where(dense < outer, dense, dense + len(means)),
+            root=np.asfortranarray(self.root[: len(dense), : len(dense)]),
+            slow=slow + len(means),
+        )
 
     def sd(self, hyperparameter: int) -> float:
         """The scale of one entry of η."""

@@ -23,7 +23,6 @@ import numpy as np
 from scipy import special
 
 from bayes_kfam._util.arrays import Array, softmax
-from bayes_kfam.families.student_t import StudentT
 from bayes_kfam.inference.sampler.blocks import Block
 from bayes_kfam.inference.sampler.noise import NoiseScaling, PseudoObservations, can_follow_noise
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
@@ -76,7 +75,7 @@ class Gamma(NamedTuple):
         """The normal score of each x's quantile. Far out in a tail, rounding makes it infinite."""
         return special.ndtri(special.gammainc(self.shape, self.rate * x))
 
-    def at_scores(self, scores: Array) -> Array:
+    def at_scores(self, scores: Array | float) -> Array:
         """The inverse of `scores_of`."""
         return special.gammaincinv(self.shape, special.ndtr(scores)) / self.rate
 
@@ -99,7 +98,7 @@ class Errors(NamedTuple):
         if noise is not None and noise.size:
             latent = latent + space.linear.dense_designs[1] @ noise
         weights = data.weighted(np.ones(len(data)))
-        variance = cast(StudentT, space.problem.family).scale([mean, latent[:, None]]) ** 2
+        variance = np.exp(latent) + space.problem.family.noise_floor
         share = np.exp(latent) / variance
         return cls(space, np.exp(log_freedom / 2), variance, share, weights, data.y - mean)
 

@@ -1,4 +1,4 @@
-"""The order of a chain's moves. `choice.py` picks them, and the warm-up sets only their pace."""
+"""The order of a chain's moves. `choice.py` picks them, and the warm-up sets their pace."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

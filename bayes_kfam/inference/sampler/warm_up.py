@@ -42,7 +42,7 @@ _SLOW_LAG, _SLOW, _STILL_SLOW = 8, 0.4, 0.2
 _MOST_SLOW = 6
 #: The rate of acceptance under which jumps in all of η cost more than they gain, and are given up.
 _HOPELESS = 0.1
-#: The most iterations of jumps to each joint move, in the warm-up and where the noise varies.
+#: The most iterations of jumps to each joint move, in the warm-up and where those move a noise too.
 _FEW_JUMPS = 5
 #: The lag-1 autocorrelation over which a move in reserve pays for itself, and the fewest draws to
 #: show that. The first stages have fewer, and mix slowly for want of a refit.
@@ -99,11 +99,12 @@ def refitted(
 
 
 def _with_any_reserve(sampler: Sampler, draws: Sequence[Draw], correlation: float) -> Sampler:
-    """It uses its moves in reserve if the chains are slow, or if only those link θ's modes."""
+    """It turns to its reserve if the chains are slow, or if only that links θ's modes."""
     if is_scale_mixture(space := sampler.space):
         pairs = find_rival_rows(space, draws).union(sampler.rival_rows)
         sampler = replace(sampler, rival_rows=sorted(pairs))
-    return with_reserve(sampler) if correlation > _NEEDS_RESERVE or sampler.rival_rows else sampler
+    is_needed = correlation > _NEEDS_RESERVE or sampler.rival_rows
+    return with_reserve(sampler, draws) if is_needed else sampler
 
 
 def _modes_to_refit(sampler: Sampler, points: Array) -> Iterator[tuple[int, Array]]:
@@ -149,7 +150,8 @@ def with_paced_jumps(sampler: Sampler, rates: Sequence[float], warming_up: bool)
 
     At a rate of acceptance a there are 1 + 36 a²: two at a = 0.2, and ten at a = 0.5. The warm-up
     makes only a few, since its metric needs the joint moves' gradients. So do chains whose noise
-    varies: they have tails that only a joint move leaves. Hopeless jumps are dropped.
+    varies by a latent or by mixing variables: they have tails that only a joint move leaves.
+    Hopeless jumps are dropped.
     """
     if not rates:
         return sampler
