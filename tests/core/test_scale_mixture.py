@@ -12,11 +12,15 @@ from bayes_kfam.core import additions
 from bayes_kfam.inference import mcmc
 from bayes_kfam.inference.sampler import choice
 from bayes_kfam.inference.sampler.choice import choose_sampler
+from bayes_kfam.inference.sampler.mixture import StudentMixture
 from bayes_kfam.inference.sampler.new_modes import with_added_mode
+from bayes_kfam.inference.sampler.problem_space import ProblemSpace
+from bayes_kfam.inference.sampler.scale_mixture import move_given_mixing, redraw_mixing
 from bayes_kfam.inference.sampler.schedule import Schedule
 from bayes_kfam.inference.sampler.space import Draw
 from bayes_kfam.kernels import RBF, Laplacian
-from tests.core.test_joint_moves import assert_has_weighted_moments
+from bayes_kfam.model import problem_of
+from tests.core.test_joint_moves import assert_has_weighted_moments, table
 from tests.core.test_samplers import PAPER, assert_has_mean
 
 
@@ -62,6 +66,21 @@ def test_moves_given_mixing_alone_follow_importance_sampling_from_the_prior(monk
         (fit.predict(x, offset=offset)[..., 1], theta[1]),
     ]
     assert_has_weighted_moments(pairs, heights)
+
+
+@pytest.mark.parametrize(("lightest", "collapses"), [(0.5, True), (1e-3, False)])
+def test_chains_keep_no_mixing_variable_that_can_round_to_zero(lightest, collapses):
+    X, y = table()
+    weights = np.append(lightest, np.ones(len(y) - 1))
+    problem = problem_of(bk.KernelModel("student_t"), X, y, "keep", weights=weights)
+    middle = problem.prior_quantile(0.5)
+    space = ProblemSpace(problem.with_pivots(middle[None], 1e-6, 12, np.ones(1)))
+    start = space.draw(middle, np.zeros(len(space.precision)))
+    mixture = StudentMixture.at_modes(np.ones(1), start.point[None], np.eye(len(middle))[None])
+    moves = choice.with_reserve(choose_sampler(space, [start], mixture), [start]).schedule.cycle()[
+        0
+    ]
+    assert (redraw_mixing in moves, move_given_mixing in moves) == (collapses, not collapses)
 
 
 @pytest.mark.calibration

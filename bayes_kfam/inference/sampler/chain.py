@@ -87,7 +87,10 @@ class Sampler:
         return self.whitening(self.space.prior(point), u=u).located(u)
 
     def in_coordinates_of(self, mode: int, position: Position) -> Position:
-        """The same η and u under this mode's approximation. Exact ones share their main z."""
+        """The same η and u under this mode's approximation.
+
+        Approximations that are exact all map the main z to the same u, so that z is kept.
+        """
         old, approximation = position.whitening, self.approximations[mode]
         if old.approximation is approximation:
             return position

@@ -14,7 +14,7 @@ and z is too far from normal for long Metropolis steps.
 
 The whitened latents z always have a move of their own as well, which needs no factorisation. A
 move by the gradient costs about ten Metropolis steps. So jumps in η come between two of them, as
-many as the warm-up finds to pay. Chains that prove slow change once more, by `with_reserve`.
+many as the warm-up finds to pay. `with_reserve` has other moves for chains that prove slow.
 """
 
 from collections.abc import Sequence
@@ -26,7 +26,12 @@ import numpy as np
 
 from bayes_kfam.inference.sampler import interweaving, moves
 from bayes_kfam.inference.sampler.chain import ChainState, Move, Sampler, StepSize
-from bayes_kfam.inference.sampler.collapsed import CollapsedWhitening, GivenMixing, score_moments
+from bayes_kfam.inference.sampler.collapsed import (
+    CollapsedWhitening,
+    GivenMixing,
+    can_collapse,
+    score_moments,
+)
 from bayes_kfam.inference.sampler.joint import move_jointly
 from bayes_kfam.inference.sampler.marginal import MarginalWhitening, suits_marginal
 from bayes_kfam.inference.sampler.metric import Metric
@@ -143,26 +148,29 @@ def _with_joint_moves(
     quick: list[Move] = [moves.move_latents]
     quick += [moves.move_noise] if approximation.noise else []
     jumps = _JUMPS if len(space.is_lengthscale) <= _MOST_JUMPED else ()
-    schedule, kind = Schedule[Move](main, quick, jumps), _whitening_kind(approximation, starts)
+    reserve: list[Move] = [move_given_mixing] if is_scale_mixture(space) else []
+    schedule = Schedule[Move](main, quick, jumps, reserve)
+    kind = _whitening_kind(approximation, starts)
     return Sampler(space, schedule, starts, mixture, [approximation], [metric], kind)
 
 
 def with_reserve(sampler: Sampler, draws: Sequence[Draw]) -> Sampler:
     """The sampler for chains that its usual moves do not serve, given a few draws or modes.
 
-    Joint moves under Student's errors go over to the coordinates of `collapsed.py`, where each
-    iteration begins with a draw of the mixing variables. Other chains add any moves in reserve.
+    Joint moves under Student's errors go over to the coordinates of `collapsed.py` if they can, and
+    each iteration begins with a draw of the mixing variables. Other chains add any reserve moves.
     """
     schedule = sampler.schedule
-    if not (sampler.metrics and is_scale_mixture(sampler.space)):
+    if not (sampler.metrics and can_collapse(sampler.space)):
         return replace(sampler, schedule=replace(schedule, uses_reserve=True))
     if sampler.whitening_kind is CollapsedWhitening:
         return sampler
     each = [GivenMixing(**vars(approximation)) for approximation in sampler.approximations]
-    moments = score_moments(sampler.space, draws)
+    moments, main = score_moments(sampler.space, draws), [redraw_mixing, *schedule.main]
+    count = min(schedule.iterations_with_jumps, 1)  # until any warm-up sets their pace anew
     return replace(
         sampler,
-        schedule=Schedule([redraw_mixing, *schedule.main], [redraw_mixing], schedule.jumps),
+        schedule=Schedule(main, [redraw_mixing], schedule.jumps, iterations_with_jumps=count),
         approximations=each,
         metrics=[metric.with_scores(*moments) for metric in sampler.metrics],
         whitening_kind=CollapsedWhitening,

@@ -1,8 +1,8 @@
 """Coordinates for Student's errors in which the latent function θ is integrated out exactly.
 
-Given the mixing variables λ of `mixing.py` the errors are normal, and so is θ's posterior. Each λ
-is held as the normal score s = Φ⁻¹(F(λ)) of its quantile in its prior F. So many λ would pin ν
-down, whereas s is N(0, I) a priori at every η. That is a non-centred parametrisation
+Given the mixing variables λ of `mixing.py` the errors are normal, and so is θ's posterior. Holding
+all the λ fixed would pin ν down. So each is held as its normal score Φ⁻¹(F(λ)), where F is its
+prior, or a stand-in for that under weights. This is a non-centred parametrisation
 (Papaspiliopoulos, Roberts and Sköld 2007). The scores join any noise block's z, so that the moves
 of a `normal` model with varying noise serve here too, and the main z is exactly standard normal.
 
@@ -14,7 +14,7 @@ mean is the squared residual plus θ's variance there.
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Self, cast
+from typing import Self, TypeGuard, cast
 
 import numpy as np
 
@@ -25,9 +25,9 @@ from bayes_kfam.inference.sampler.marginal import (
     MarginalWhitening,
     suits_marginal,
 )
-from bayes_kfam.inference.sampler.mixing import Errors
+from bayes_kfam.inference.sampler.mixing import Errors, is_scale_mixture
 from bayes_kfam.inference.sampler.problem_space import ProblemSpace
-from bayes_kfam.inference.sampler.space import Draw, LatentPrior
+from bayes_kfam.inference.sampler.space import Draw, LatentPrior, Space
 from bayes_kfam.inference.sampler.whitening import GaussianApproximation, Position, Whitening
 
 #: The step in log ν of a forward difference. F has no closed derivative in its shape.
@@ -36,6 +36,17 @@ _STEP = 1e-5
 _GUESSES = -37.0, 8.0
 #: The most draws from which the scores' moments are estimated. Each costs a kernel matrix.
 _MOST_DRAWS = 60
+#: The least weight of a row. The λ of a lighter one may round to zero, which has no score, and
+#: chains that hold the scores would favour values of ν at which that happens less.
+_LEAST_WEIGHT = 0.05
+
+
+def can_collapse(space: Space) -> TypeGuard[ProblemSpace]:
+    """Whether a chain can keep the scores of Student's errors from one move to the next."""
+    if not is_scale_mixture(space):
+        return False
+    data = space.problem.data
+    return bool(data.weighted(np.ones(len(data))).min() >= _LEAST_WEIGHT)
 
 
 class GivenMixing(GaussianApproximation):
@@ -93,7 +104,11 @@ class CollapsedWhitening(Whitening):
 
     @cached_property
     def log_marginal(self) -> float:
-        """The log density of η and `noise_z`. It is the joint one at z = 0, as z is independent."""
+        """The log density of η and `noise_z`.
+
+        The main z is independent of them, so this is the joint density at z = 0: that of η and θ,
+        times that of the scores given θ.
+        """
         errors, mixing = self.errors, self.mixing
         given_theta = errors.mixing_posterior(errors.residuals(self.mean.u)).log_density(mixing)
         value = self.mean.log_density - self.scores @ self.scores / 2
@@ -123,18 +138,19 @@ class CollapsedWhitening(Whitening):
     def slopes(self, leverages: Array) -> tuple[Latents, Array]:
         """The gradients of `log_marginal` in the latents for the scale and ν, and in the scores.
 
-        The list begins with zeros for the first latent, which is integrated out.
+        A row's leverage is θ's posterior variance there times its error's precision. The list
+        begins with zeros for the first latent, which is integrated out.
         """
         errors, mixing, scores = self.errors, self.mixing, self.scores
         variances = leverages * errors.variance / (errors.weights * mixing)
-        typical = np.sqrt(errors.residuals(self.mean.u) ** 2 + variances)
-        by_log_variance = errors.weights * (mixing * typical**2 / errors.variance - 1) / 2
+        rms_errors = np.sqrt(errors.residuals(self.mean.u) ** 2 + variances)
+        by_log_variance = errors.weights * (mixing * rms_errors**2 / errors.variance - 1) / 2
 
         other = errors._replace(freedom=errors.freedom * math.exp(_STEP))
-        by_log_freedom = other.log_joint(typical, other.mixing_prior.at_scores(scores))
-        by_log_freedom = (by_log_freedom - errors.log_joint(typical, mixing)) / _STEP
+        by_log_freedom = other.log_joint(rms_errors, other.mixing_prior.at_scores(scores))
+        by_log_freedom = (by_log_freedom - errors.log_joint(rms_errors, mixing)) / _STEP
 
-        own, given_theta = errors.mixing_prior, errors.mixing_posterior(typical)
+        own, given_theta = errors.mixing_prior, errors.mixing_posterior(rms_errors)
         by_mixing = (given_theta.shape - own.shape) / mixing - (given_theta.rate - own.rate)
         stretch = np.exp(-(scores**2) / 2 - own.log_density(mixing)) / math.sqrt(2 * math.pi)
         by_theta = (

@@ -49,7 +49,7 @@ def slow_gradient(whitening: Whitening, positions: Sequence[Position]) -> Array:
 
 
 def _given_mixing(whitening: CollapsedWhitening) -> Array:
-    """That of normal errors in the kernel, and the whitening's own in all else."""
+    """The `slow_gradient` under Student's errors. Its part in the kernel is that of normal ones."""
     normal, mean = whitening.normal, whitening.mean
     if isinstance(normal, MarginalWhitening):
         twice, leverages = normal.kernel_slopes()

@@ -14,8 +14,9 @@ rejections, which reverse the momentum, come in runs (Neal 2020).
 Where η has several modes, each has its own approximation and metric. A trajectory draws which of
 them to use, mode k with a probability r(k | η) that favours the nearest. As k is an auxiliary
 variable, the acceptance ratio gains the factor r(k | end) / r(k | start). So a trajectory may end
-in another mode, and no chain is trapped near the border between two. One that begins outside mode k
-may well fail. It is therefore not refined, and neither adapts the step size nor is a divergence.
+in another mode, and no chain is trapped near the border between two. A trajectory that begins
+outside mode k may well fail. So it is not tried again with smaller steps, does not adapt the step
+size, and is no divergence.
 """
 
 import math

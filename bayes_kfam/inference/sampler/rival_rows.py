@@ -30,7 +30,8 @@ def find_rival_rows(space: ProblemSpace, draws: Sequence[Draw]) -> set[tuple[int
     """The pairs that these draws show, each with its lower row first."""
     thetas = [space.theta_of(draws[i]) for i in spread_indices(len(draws), _MOST_DRAWS)]
     mean, log_variance = (np.array([theta[term][:, 0] for theta in thetas]) for term in (0, 1))
-    errors = (space.problem.data.y - mean) / (scale := np.exp(log_variance / 2))
+    scale = np.sqrt(np.exp(log_variance) + space.problem.family.noise_floor)
+    errors = (space.problem.data.y - mean) / scale
     shares = np.mean(abs(errors) > _OUTLYING, axis=0)
     outliers = np.flatnonzero(shares >= _LEAST_SHARE)[:_MOST_OUTLIERS]
 

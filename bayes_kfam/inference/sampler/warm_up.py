@@ -34,15 +34,16 @@ _GUIDED_FROM = 3
 _TAIL_SHARE = 0.015
 #: Entries of u whose mixing is watched. More catch a slow one, and also more noise.
 _PROBES = 48
-#: A hyperparameter is slow if its autocorrelation over so many iterations is above the second
-#: number. Lower would spend jumps on those that the joint move mixes well enough. Since those jumps
-#: lower it, it stays slow down to the third.
-_SLOW_LAG, _SLOW, _STILL_SLOW = 8, 0.4, 0.2
+#: The lag in iterations, and the autocorrelation there above which a hyperparameter is slow. Lower
+#: would spend redraws on those that the joint move mixes well enough.
+_SLOW_LAG, _SLOW = 8, 0.4
+#: That autocorrelation for one that was slow before, since its redraws lower it.
+_STILL_SLOW = 0.2
 #: The most of them that jump together. With more, the jumps are seldom accepted.
 _MOST_SLOW = 6
 #: The rate of acceptance under which jumps in all of η cost more than they gain, and are given up.
 _HOPELESS = 0.1
-#: The most iterations of jumps to each joint move, in the warm-up and where those move a noise too.
+#: The most iterations of jumps to each joint move, in the warm-up and where the noise varies.
 _FEW_JUMPS = 5
 #: The lag-1 autocorrelation over which a move in reserve pays for itself, and the fewest draws to
 #: show that. The first stages have fewer, and mix slowly for want of a refit.
@@ -92,7 +93,7 @@ def refitted(
         slow = _slow_entries(points, thinning, sampler.slow)
         sampler = replace(sampler, metrics=_refitted_metrics(sampler, seen), slow=slow)
         sampler = sampler if last else _with_approximations(sampler, draws, points)
-        if seen.jump_rates or len(sampler.approximations) > 1:
+        if seen.jump_rates or sampler.schedule.reserve or len(sampler.approximations) > 1:
             sampler = _with_proposals(sampler, points, correlation, seen)
     can_judge = len(draws) >= _FEWEST_FOR_RESERVE
     return _with_any_reserve(sampler, draws, correlation) if can_judge else sampler

@@ -167,7 +167,7 @@ class Whitening:
     def with_same_noise(
         self, approximation: GaussianApproximation, prior: LatentPrior, u: Array
     ) -> Self:
-        """Under another approximation or at another η, with the noise block of its position's u."""
+        """The map for another approximation or η that keeps the noise of this position's u."""
         return type(self)(approximation, prior, u=u)
 
 
